@@ -1,0 +1,1 @@
+"""Everything above the ranks: ingress, router, controller, engine and worker group."""

@@ -1,0 +1,72 @@
+"""What goes into an engine and what comes out: tokens, never text."""
+
+from typing import Literal
+
+from workers.sampling import Logprobs, SamplingParams
+from workers.wire import message
+
+FinishReason = Literal["stop", "length"]
+
+ErrorKind = Literal["failed", "too_long", "overloaded", "unavailable"]
+"""Why a request ended early.
+
+failed: the request itself breaks the model, and must not be tried elsewhere.
+too_long: it does not fit the context or the KV cache that the group has now.
+overloaded: too many sequences are waiting.
+unavailable: the group cannot serve it; another might.
+"""
+
+
+@message
+class Request:
+    """One sequence to generate. It holds all that is needed to resume it anywhere."""
+
+    id: str
+    tokens: list[int]
+    """The prompt, then any tokens already generated."""
+    prompt_len: int
+    max_tokens: int
+    """The most tokens after the prompt, those already generated included. 0 only scores the prompt."""
+    sampling: SamplingParams
+    stop_token_ids: list[int]
+    """Sampling one of these ends the sequence. It is the last token of the output."""
+    cache_salt: str = ""
+    """Requests share cached prefixes only if their salts are equal."""
+    score_from: int | None = None
+    """Also report the prompt's tokens from this position on (1 or more), with their logprobs."""
+    resumed: bool = False
+    """It was accepted before, so it goes first and is not refused for load."""
+
+    @property
+    def first_position(self) -> int:
+        """The position of the first token that will be reported."""
+        return len(self.tokens) if self.score_from is None else self.score_from
+
+
+@message
+class RequestError:
+    kind: ErrorKind
+    message: str
+
+
+@message
+class Output:
+    """The next tokens of one request. Its outputs cover consecutive positions, and exactly one is last.
+
+    Tokens at positions before `prompt_len` are the prompt's own, scored; one output can hold both kinds.
+    """
+
+    id: str
+    position: int
+    """Where `tokens[0]` stands in the sequence."""
+    tokens: list[int]
+    logprobs: list[Logprobs] | None = None
+    """One for each token, if the request asked."""
+    finish_reason: FinishReason | None = None
+    error: RequestError | None = None
+    cached_tokens: int = 0
+    """How many of the prompt's tokens came from the prefix cache."""
+
+    @property
+    def is_last(self) -> bool:
+        return self.finish_reason is not None or self.error is not None

@@ -1,0 +1,1 @@
+"""The public API: checks, templates, and text to tokens and back."""

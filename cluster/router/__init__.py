@@ -1,0 +1,1 @@
+"""The ingress's side of generation: choosing a group, and resuming requests when one is lost."""

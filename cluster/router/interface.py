@@ -1,0 +1,51 @@
+"""All that the ingress knows of the cluster behind it."""
+
+from typing import Any, Protocol
+
+from cluster.engine.request import Output, Request, RequestError
+
+
+class RefusedError(Exception):
+    """No sequence of the request was started."""
+
+    def __init__(self, error: RequestError) -> None:
+        super().__init__(error.message)
+        self.error = error
+
+
+class TokenStream(Protocol):
+    """The outputs of one client request's sequences, with no gap or repeat whatever fails behind it."""
+
+    async def read(self) -> list[Output]:
+        """Wait for outputs and return all that have come, or [] once every sequence has ended.
+
+        Cancelling the wait loses nothing.
+        """
+
+    def cancel(self, request_id: str) -> None:
+        """End one sequence and free its blocks. No later `read` returns an output of it."""
+
+    def close(self) -> None:
+        """Cancel every sequence that has not ended. Safe to call twice."""
+
+
+class TokenSource(Protocol):
+    """Generates tokens. Every method is called on the ingress's event loop."""
+
+    @property
+    def max_model_len(self) -> int:
+        """The effective context: the most that prompt plus `max_tokens` may be. It can change."""
+
+    @property
+    def healthy(self) -> bool:
+        """Whether some group is serving, or is loading or recovering within its deadline."""
+
+    @property
+    def ready(self) -> bool:
+        """Whether a generation has passed and a new request would be taken."""
+
+    def describe(self) -> dict[str, Any]:
+        """Return the body of `/cluster`."""
+
+    def open(self, requests: list[Request]) -> TokenStream:
+        """Start all of `requests`, whose ids must be unique for all time, or raise `RefusedError`."""

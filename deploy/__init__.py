@@ -1,0 +1,1 @@
+"""The `lockstep` command, its settings, and the Ray Serve application."""

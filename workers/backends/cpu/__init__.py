@@ -1,0 +1,1 @@
+"""The CPU back end: vector kernels, compiled for the host and replayed as one native program."""

@@ -1,0 +1,1 @@
+"""How the ranks of a group add up and exchange their results."""

@@ -1,0 +1,1 @@
+"""What a model is, and the one decoder that every family runs as."""
