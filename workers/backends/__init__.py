@@ -1,1 +1,7 @@
 """The fused operations that a model is written against, once for each kind of device."""
+
+BACKENDS = {
+    "reference": "workers.backends.reference.backend:ReferenceBackend",
+    "cpu": "workers.backends.cpu.backend:CpuBackend",
+}
+"""Named rather than imported, as each brings a large library that the others do not need."""

@@ -1,0 +1,62 @@
+"""The memory that a recorded program reads and writes: the batch, and activations."""
+
+import weakref
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workers.backends.cpu.native.vectors import padded
+from workers.backends.cpu.packing import aligned_zeros
+from workers.batch import Batch
+
+
+class BatchBuffers:
+    """The current batch, at addresses that never change."""
+
+    def __init__(self, max_tokens: int, max_sequences: int) -> None:
+        self.token_count, self.sequence_count = np.zeros(1, np.int64), np.zeros(1, np.int64)
+        self.ids, self.token_slots, self.positions = np.zeros((3, max_tokens), np.int32)
+        self.runs = np.zeros((max_sequences, 3), np.int32)
+
+    def fill(self, batch: Batch, tokens: NDArray[np.int32]) -> None:
+        self.token_count[0] = count = len(batch.positions)
+        self.ids[:count] = tokens[batch.token_slots, batch.positions]
+        self.token_slots[:count] = batch.token_slots
+        self.positions[:count] = batch.positions
+        self.sequence_count[0] = count = len(batch.slots)
+        self.runs[:count].T[:] = batch.slots, batch.starts, batch.counts
+
+
+@dataclass(frozen=True, eq=False)
+class Activations:
+    data: NDArray[np.float32]
+    """[most rows, padded width]."""
+    width: int
+    count: NDArray[np.int64]
+    """Holds the number of rows in use when the program runs."""
+
+    @property
+    def stride(self) -> int:
+        return int(self.data.shape[1])
+
+    def in_use(self) -> NDArray[np.float32]:
+        return self.data[: self.count[0], : self.width]
+
+
+class ActivationPool:
+    """Hands out the memory of activations that the model no longer refers to, so all layers share a few."""
+
+    def __init__(self) -> None:
+        self._free: defaultdict[tuple[int, int], list[NDArray[np.float32]]] = defaultdict(list)
+
+    def take(self, most_rows: int, width: int, count: NDArray[np.int64]) -> Activations:
+        free = self._free[most_rows, width]
+        data = free.pop() if free else aligned_zeros((most_rows, padded(width)), np.float32)
+        activations = Activations(data, width, count)
+        weakref.finalize(activations, free.append, data)
+        return activations
+
+    def like(self, other: Activations, width: int) -> Activations:
+        return self.take(len(other.data), width, other.count)

@@ -1,0 +1,95 @@
+"""Collectives through shared memory: `post`, `meet`, and then `add_up` or `line_up`.
+
+`mailboxes` is [2, ranks, capacity], and a round's parity picks the half. See `SharedMemoryCollective`.
+"""
+
+from workers.backends.cpu.kernels.sharing import share
+from workers.backends.cpu.native.vectors import LANES, Pointer, at, load, store
+from workers.backends.cpu.native.waiting import OK, increment, wait_for
+from workers.collectives.shared_memory import COUNTER_STRIDE
+
+
+def post(
+    thread: int,
+    threads: int,
+    counters: Pointer,
+    rank: int,
+    ranks: int,
+    mailboxes: Pointer,
+    capacity: int,
+    mail_stride: int,
+    rows: Pointer,
+    width: int,
+    x: Pointer,
+    x_stride: int,
+) -> int:
+    """Copy `x` to this rank's mailbox for the coming round."""
+    mailbox = at(mailboxes, ((counters[rank * COUNTER_STRIDE] + 1) % 2 * ranks + rank) * capacity)
+    first_row, end_row = share(thread, threads, rows[0])
+    for row in range(first_row, end_row):
+        for index in range(0, width, LANES):
+            store(mailbox, row * mail_stride + index, load(x, row * x_stride + index))
+    return OK
+
+
+def meet(thread: int, threads: int, counters: Pointer, rank: int, ranks: int, patience: Pointer) -> int:
+    """Enter the next round, and wait until every rank has."""
+    if thread == 0:
+        increment(counters, rank * COUNTER_STRIDE)
+        for peer in range(ranks):
+            status = wait_for(counters, peer * COUNTER_STRIDE, counters[rank * COUNTER_STRIDE], patience)
+            if status != OK:
+                return status
+    return OK
+
+
+def add_up(
+    thread: int,
+    threads: int,
+    counters: Pointer,
+    rank: int,
+    ranks: int,
+    mailboxes: Pointer,
+    capacity: int,
+    mail_stride: int,
+    rows: Pointer,
+    width: int,
+    out: Pointer,
+    out_stride: int,
+) -> int:
+    """Sum the mailboxes in the order of their ranks, so that every rank gets the very same bits."""
+    mail = at(mailboxes, counters[rank * COUNTER_STRIDE] % 2 * ranks * capacity)
+    first_row, end_row = share(thread, threads, rows[0])
+    for row in range(first_row, end_row):
+        for index in range(0, width, LANES):
+            total = load(mail, row * mail_stride + index)
+            for peer in range(1, ranks):
+                total = total + load(mail, peer * capacity + row * mail_stride + index)
+            store(out, row * out_stride + index, total)
+    return OK
+
+
+def line_up(
+    thread: int,
+    threads: int,
+    counters: Pointer,
+    rank: int,
+    ranks: int,
+    mailboxes: Pointer,
+    capacity: int,
+    mail_stride: int,
+    rows: Pointer,
+    widths: Pointer,
+    out: Pointer,
+    out_stride: int,
+) -> int:
+    """Put the mailboxes side by side. Each overwrites what the one before it ran over."""
+    mail = at(mailboxes, counters[rank * COUNTER_STRIDE] % 2 * ranks * capacity)
+    first_row, end_row = share(thread, threads, rows[0])
+    for row in range(first_row, end_row):
+        target = at(out, row * out_stride)
+        for peer in range(ranks):
+            for index in range(0, widths[peer], LANES):
+                store(target, index, load(mail, peer * capacity + row * mail_stride + index))
+            target = at(target, widths[peer])
+    return OK

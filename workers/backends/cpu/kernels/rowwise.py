@@ -1,0 +1,98 @@
+"""Kernels that treat each row by itself. Vectors may run on into a row's padding."""
+
+import math
+
+from workers.backends.cpu.kernels.sharing import share
+from workers.backends.cpu.native.vectors import (
+    LANES,
+    Pointer,
+    at,
+    exp,
+    fma,
+    keep_first,
+    load,
+    splat,
+    store,
+    sum_lanes,
+)
+
+_GELU_SCALE = 2 * math.sqrt(2 / math.pi)
+
+
+def add_norm(
+    thread: int,
+    threads: int,
+    rows: Pointer,
+    width: int,
+    stride: int,
+    x: Pointer,
+    residual: Pointer,
+    add: int,
+    centred: int,
+    eps: Pointer,
+    weight: Pointer,
+    bias: Pointer,
+) -> int:
+    """residual = x (+ residual, if `add`); x = its layer norm if `centred`, or else its RMS norm."""
+    first_row, end_row = share(thread, threads, rows[0])
+    for row in range(first_row, end_row):
+        values, sums = at(x, row * stride), at(residual, row * stride)
+        total = splat(0)
+        for index in range(0, width, LANES):
+            vector = load(values, index) + load(sums, index) if add else load(values, index)
+            vector = keep_first(vector, width - index, 0)
+            store(sums, index, vector)
+            total = total + vector
+        mean = splat(sum_lanes(total) / width if centred else 0.0)
+        squares = splat(0)
+        for index in range(0, width, LANES):
+            deviation = keep_first(load(sums, index) - mean, width - index, 0)
+            squares = fma(deviation, deviation, squares)
+        scale = splat(1 / math.sqrt(sum_lanes(squares) / width + eps[0]))
+        for index in range(0, width, LANES):
+            store(
+                values, index, fma((load(sums, index) - mean) * scale, load(weight, index), load(bias, index))
+            )
+    return 0
+
+
+def activate(
+    thread: int,
+    threads: int,
+    rows: Pointer,
+    width: int,
+    gelu: int,
+    gated: int,
+    x: Pointer,
+    x_stride: int,
+    out: Pointer,
+    out_stride: int,
+) -> int:
+    """SiLU and tanh-GELU are both x * sigmoid(a x + b x**3)."""
+    linear = splat(-_GELU_SCALE if gelu else -1.0)
+    cubic = splat(-_GELU_SCALE * 0.044715 if gelu else 0.0)
+    first_row, end_row = share(thread, threads, rows[0])
+    for row in range(first_row, end_row):
+        source, target = at(x, row * x_stride), at(out, row * out_stride)
+        for index in range(0, width, LANES):
+            value = load(source, index)
+            value = value / (splat(1) + exp(value * fma(cubic * value, value, linear)))
+            store(target, index, value * load(source, width + index) if gated else value)
+    return 0
+
+
+def select_rows(
+    thread: int,
+    threads: int,
+    rows: Pointer,
+    wanted: Pointer,
+    width: int,
+    stride: int,
+    x: Pointer,
+    out: Pointer,
+) -> int:
+    first_row, end_row = share(thread, threads, rows[0])
+    for row in range(first_row, end_row):
+        for index in range(0, width, LANES):
+            store(out, row * stride + index, load(x, wanted[row] * stride + index))
+    return 0

@@ -1,0 +1,1 @@
+"""What kernels are made of and run by: vectors, register tiles, the compiler, and programs."""

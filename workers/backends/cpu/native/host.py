@@ -1,0 +1,16 @@
+"""What this CPU's vector unit is like."""
+
+import platform
+
+from numba import config
+from numba.core.codegen import get_host_cpu_features
+
+_FEATURES = set((config.CPU_FEATURES or get_host_cpu_features()).split(","))
+_WIDE = "+avx512f" in _FEATURES
+
+CONVERTS_FLOAT16 = "+f16c" in _FEATURES or platform.machine().lower() in ("arm64", "aarch64")
+"""Whether float16 has instructions of its own. Without them it is stored as float32."""
+
+PANEL_COLUMNS = 32 if _WIDE else 16
+TILE_ROWS = 12 if _WIDE else 6
+"""A tile of sums, `TILE_ROWS` by `PANEL_COLUMNS`, fills three quarters of AVX-512's, AVX2's or NEON's registers."""

@@ -1,0 +1,249 @@
+"""A vector of 16 float32 values for Numba kernels, which LLVM maps onto whatever registers the host has.
+
+The width is the same on every host and nothing is reassociated, so a sum's order depends only on
+positions. A pointer's type says how its values are stored: float32 as itself, float16 as uint16, and
+bfloat16 as int16.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+Pointer: TypeAlias = Any
+Vector: TypeAlias = Any
+
+LANES = 16
+
+F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+_FLOATS, _INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+_FLOAT16_MAX = 65504.0
+
+
+class _VectorType(types.Type):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__(name=f"float32x{LANES}")
+
+
+register_model(_VectorType)(lambda manager, numba_type: models.PrimitiveModel(manager, numba_type, _FLOATS))
+VECTOR = _VectorType()
+
+
+def primitive(returns: Any, *takes: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Make `emit(builder, *values)` callable from kernels.
+
+    `takes` are Numba types, to which arguments are converted. None takes a pointer of any type, which
+    arrives as (value, type of its elements); as `returns` it stands for the first argument's type.
+    """
+
+    def define(emit: Callable[..., Any]) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            given = zip(cgutils.unpack_tuple(builder, arguments[0]), signature.args[0], takes, strict=True)
+            values = [
+                (value, kind.dtype) if wanted is None else context.cast(builder, value, kind, wanted)
+                for value, kind, wanted in given
+            ]
+            result = emit(builder, *values)
+            return context.get_dummy_value() if returns is types.void else result
+
+        def typer(_: Any, *kinds: Any) -> Any:
+            return (returns or kinds[0])(types.StarArgTuple.from_types(kinds)), generate
+
+        typer.__name__, typer.__doc__ = emit.__name__, emit.__doc__
+        return intrinsic(typer)
+
+    return define
+
+
+def call(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
+    signature = ir.FunctionType(returns, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def constant(vector_type: Any, value: float) -> Any:
+    return ir.Constant(vector_type, [value] * vector_type.count)
+
+
+def broadcast(builder: Any, scalar: Any, lanes: int) -> Any:
+    first = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, lanes), None), scalar, I32(0))
+    return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(I32, lanes), None))
+
+
+def multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return call(builder, f"llvm.fmuladd.v{a.type.count}f32", a.type, a, b, c)
+
+
+def read(builder: Any, pointer: Any, offset: Any, value_type: Any) -> Any:
+    return builder.load(builder.bitcast(builder.gep(pointer, [offset]), value_type.as_pointer()), align=1)
+
+
+def write(builder: Any, pointer: Any, offset: Any, value: Any) -> None:
+    builder.store(value, builder.bitcast(builder.gep(pointer, [offset]), value.type.as_pointer()), align=1)
+
+
+def read_floats(builder: Any, source: Any, offset: Any, lanes: int | None) -> Any:
+    """Load a vector, or one value if `lanes` is None, and widen it to float32."""
+
+    def shaped(element: Any) -> Any:
+        return element if lanes is None else ir.VectorType(element, lanes)
+
+    pointer, stored = source
+    if stored == types.uint16:
+        return builder.fpext(read(builder, pointer, offset, shaped(ir.HalfType())), shaped(F32))
+    if stored == types.int16:
+        bits = builder.zext(read(builder, pointer, offset, shaped(ir.IntType(16))), shaped(I32))
+        return builder.bitcast(
+            builder.shl(bits, I32(16) if lanes is None else constant(bits.type, 16)), shaped(F32)
+        )
+    assert stored == types.float32
+    return read(builder, pointer, offset, shaped(F32))
+
+
+def _larger(builder: Any, a: Any, b: Any) -> Any:
+    """A NaN in `b` comes through."""
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+def _smaller(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", a, b), a, b)
+
+
+def _fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    while (half := vector.type.count // 2) > 0:
+        picks = [ir.Constant(ir.VectorType(I32, half), list(range(at, at + half))) for at in (0, half)]
+        vector = combine(*(builder.shuffle_vector(vector, vector, pick) for pick in picks))
+    return builder.extract_element(vector, I32(0))
+
+
+def _define_operator(python_operator: Any, instruction: str) -> None:
+    type_callable(python_operator)(lambda _: lambda a, b: VECTOR if a == b == VECTOR else None)
+    lower_builtin(python_operator, VECTOR, VECTOR)(
+        lambda _, builder, __, args: getattr(builder, instruction)(*args)
+    )
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
+
+
+@primitive(None, None, types.int64)
+def at(builder: Any, pointer: Any, offset: Any) -> Any:
+    """Return the pointer `offset` elements further on."""
+    return builder.gep(pointer[0], [offset])
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def record_at(_: Any, records: Any, index: Any) -> Any:
+    """Return a view of one record of an array of them."""
+    return records.dtype(records, types.int64), lambda _, builder, __, args: builder.gep(args[0], [args[1]])
+
+
+@primitive(VECTOR, None, types.int64)
+def load(builder: Any, source: Any, offset: Any) -> Any:
+    return read_floats(builder, source, offset, LANES)
+
+
+@primitive(types.float32, None, types.int64)
+def load_one(builder: Any, source: Any, offset: Any) -> Any:
+    return read_floats(builder, source, offset, None)
+
+
+@primitive(types.void, None, types.int64, VECTOR)
+def store(builder: Any, target: Any, offset: Any, vector: Any) -> None:
+    assert target[1] == types.float32
+    write(builder, target[0], offset, vector)
+
+
+@primitive(types.void, None, types.int64, types.float32)
+def store_one(builder: Any, target: Any, offset: Any, value: Any) -> None:
+    """Store as float32, or as float16, which saturates rather than overflows."""
+    pointer, stored = target
+    if stored == types.uint16:
+        value = _larger(builder, F32(-_FLOAT16_MAX), _smaller(builder, F32(_FLOAT16_MAX), value))
+        value = builder.fptrunc(value, ir.HalfType())
+    write(builder, pointer, offset, value)
+
+
+@primitive(VECTOR, types.float32)
+def splat(builder: Any, value: Any) -> Any:
+    return broadcast(builder, value, LANES)
+
+
+@primitive(VECTOR, VECTOR, VECTOR, VECTOR)
+def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return multiply_add(builder, a, b, c)
+
+
+@primitive(VECTOR, VECTOR, VECTOR)
+def maximum(builder: Any, a: Any, b: Any) -> Any:
+    return _larger(builder, a, b)
+
+
+@primitive(VECTOR, VECTOR, types.int64, types.float32)
+def keep_first(builder: Any, vector: Any, count: Any, fill: Any) -> Any:
+    """Replace the lanes from `count` on, whatever they hold, with `fill`."""
+    lanes = ir.Constant(_INTS, list(range(LANES)))
+    kept = builder.icmp_signed("<", lanes, broadcast(builder, builder.trunc(count, I32), LANES))
+    return builder.select(kept, vector, broadcast(builder, fill, LANES))
+
+
+@primitive(VECTOR, VECTOR, VECTOR, VECTOR)
+def where_at_least(builder: Any, vector: Any, floor: Any, value: Any) -> Any:
+    """Return `value` in the lanes where `vector >= floor`, and 0 in the rest."""
+    return builder.select(builder.fcmp_ordered(">=", vector, floor), value, constant(_FLOATS, 0))
+
+
+@primitive(types.boolean, VECTOR, types.float32)
+def any_at_least(builder: Any, vector: Any, floor: Any) -> Any:
+    mask = builder.fcmp_ordered(">=", vector, broadcast(builder, floor, LANES))
+    return builder.icmp_unsigned("!=", builder.bitcast(mask, ir.IntType(LANES)), ir.IntType(LANES)(0))
+
+
+@primitive(types.float32, VECTOR)
+def sum_lanes(builder: Any, vector: Any) -> Any:
+    return _fold(builder, vector, builder.fadd)
+
+
+@primitive(types.float32, VECTOR)
+def max_lanes(builder: Any, vector: Any) -> Any:
+    return _fold(builder, vector, lambda a, b: _larger(builder, a, b))
+
+
+@primitive(VECTOR, VECTOR)
+def exp(builder: Any, x: Any) -> Any:
+    """e**x, within 2 units in the last place. It is 0 below -80, so that no slow denormal follows from it."""
+
+    def floats(value: float) -> Any:
+        return constant(_FLOATS, value)
+
+    # x = n ln 2 + r. Adding 1.5 * 2**23 rounds to an integer and leaves that integer in the low bits.
+    clamped = _larger(builder, floats(-80), _smaller(builder, floats(80), x))
+    shifted = multiply_add(builder, clamped, floats(1 / math.log(2)), floats(1.5 * 2**23))
+    n = builder.fsub(shifted, floats(1.5 * 2**23))
+    r = multiply_add(builder, n, floats(-355 / 512), clamped)
+    r = multiply_add(builder, n, floats(355 / 512 - math.log(2)), r)
+    series = floats(1 / math.factorial(7))
+    for power in reversed(range(7)):
+        series = multiply_add(builder, series, r, floats(1 / math.factorial(power)))
+    exponent = builder.shl(
+        builder.add(builder.bitcast(shifted, _INTS), constant(_INTS, 127)), constant(_INTS, 23)
+    )
+    result = builder.fmul(series, builder.bitcast(exponent, _FLOATS))
+    return builder.select(builder.fcmp_ordered("<", x, floats(-80)), floats(0), result)
+
+
+@primitive(types.float32, types.int32)
+def float_from_bits(builder: Any, bits: Any) -> Any:
+    return builder.bitcast(bits, F32)
+
+
+def padded(count: int) -> int:
+    """Return a row length that a vector may overrun `count` in, and that spreads rows over the cache's sets."""
+    return (-(-count // (2 * LANES)) * 2 + 1) * LANES

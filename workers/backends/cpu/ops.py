@@ -1,0 +1,142 @@
+"""The fused operations for CPUs. They compute nothing: each adds its kernels to the program being recorded."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workers.backends.cpu.buffers import ActivationPool, Activations, BatchBuffers
+from workers.backends.cpu.collectives import Exchange
+from workers.backends.cpu.kernels import attention, matmul, rowwise
+from workers.backends.cpu.native.host import CONVERTS_FLOAT16, TILE_ROWS
+from workers.backends.cpu.native.program import Program
+from workers.backends.cpu.native.vectors import padded
+from workers.backends.cpu.packing import PackedMatrix, aligned_zeros, pack_matrix, pack_vector
+from workers.backends.interface import RankContext
+from workers.loading.tensors import DTYPES, Array, Weight
+from workers.models.rope import rotation_table
+
+
+class PackedNorm(NamedTuple):
+    weight: NDArray[np.float32]
+    bias: NDArray[np.float32]
+
+
+class CpuOps:
+    """Arithmetic is always float32. `--dtype` decides only how weights and the KV cache are stored."""
+
+    program: Program
+    exchange: Exchange | None = None
+
+    def __init__(self, context: RankContext, tables: NDArray[np.int32]) -> None:
+        self._context, self._spec, self._shard = context, context.spec, context.shard
+        config, spec = context.config, context.spec
+        self._tables = tables
+        self.batch = BatchBuffers(config.max_num_batched_tokens, config.max_num_seqs)
+        self.pool = ActivationPool()
+        self.weight_bytes = 0
+        self.cache_dtype = np.dtype(
+            np.uint16 if config.dtype != "float32" and CONVERTS_FLOAT16 else np.float32
+        )
+        self.cache = aligned_zeros((0,), self.cache_dtype)
+        self._rotations = rotation_table(spec.rope_frequencies or (), config.max_model_len)
+        self._first_heads = np.searchsorted(self._shard.kv_head_of, np.arange(len(self._shard.kv_heads) + 1))
+        self._scores_at = padded(spec.head_size)
+        self._scratch = aligned_zeros(
+            (context.threads * TILE_ROWS, padded(self._scores_at + config.max_model_len)), np.float32
+        )
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        block_values = len(self._shard.kv_heads) * self._spec.head_size * self._context.config.block_size
+        shape = (self._spec.num_layers, 2, num_blocks, block_values)
+        if self.cache.shape != shape:
+            self.cache = aligned_zeros(shape, self.cache_dtype)
+
+    def load_matrix(self, weight: Weight) -> PackedMatrix:
+        self._context.watch.advance()
+        matrix = pack_matrix(weight, self._storage(weight.values))
+        self.weight_bytes += matrix.panels.nbytes + matrix.bias.nbytes
+        return matrix
+
+    def load_norm(self, weight: Weight) -> PackedNorm:
+        norm = PackedNorm(*(pack_vector(values, self._spec.hidden_size) for values in weight))
+        self.weight_bytes += norm.weight.nbytes + norm.bias.nbytes
+        return norm
+
+    def embed(self, tokens: PackedMatrix, positions: PackedMatrix | None) -> Activations:
+        batch = self.batch
+        out = self.pool.take(len(batch.ids), self._spec.hidden_size, batch.token_count)
+        look_ups = [
+            (tokens, batch.ids, self._shard.vocab),
+            (positions, batch.positions, self._shard.positions),
+        ]
+        for accumulate, (matrix, ids, held) in enumerate(look_ups):
+            if matrix is not None:
+                table = (held.start, len(held), matrix.panels, matrix.interleaved, out.width)
+                self.program.add(matmul.embed, out.count, ids, *table, accumulate, out.data, out.stride)
+        return out
+
+    def add_norm(
+        self, x: Activations, residual: Activations | None, norm: PackedNorm
+    ) -> tuple[Activations, Activations]:
+        total = residual or self.pool.like(x, x.width)
+        how = (residual is not None, self._spec.norm == "layer", self._spec.norm_eps)
+        self.program.add(rowwise.add_norm, x.count, x.width, x.stride, x.data, total.data, *how, *norm)
+        return x, total
+
+    def linear(self, x: Activations, matrix: PackedMatrix) -> Activations:
+        out, panels = self.pool.like(x, matrix.outputs), matrix.panels
+        weights = (panels, len(panels), x.width, panels.itemsize, matrix.bias)
+        self.program.add(matmul.matmul, x.count, x.data, x.stride, *weights, out.data, out.stride)
+        return out
+
+    def attend(self, qkv: Activations, layer: int) -> Activations:
+        batch, heads, head_size = self.batch, len(self._shard.heads), self._spec.head_size
+        out = self.pool.like(qkv, heads * head_size)
+        tables = (self._tables[0], self._tables.shape[2], self._context.config.block_size)
+        cache = (len(self._shard.kv_heads), head_size, *self.cache[layer])
+        self.program.add(
+            attention.rotate_and_cache,
+            *(qkv.count, batch.token_slots, batch.positions, *tables, heads, *cache, qkv.data, qkv.stride),
+            *(self._spec.rope_frequencies is not None, self._rotations),
+        )
+        self.program.add(
+            attention.attend,
+            *(batch.sequence_count, batch.runs, *tables, self._first_heads, *cache, self.cache.itemsize),
+            *(
+                qkv.data,
+                qkv.stride,
+                out.data,
+                out.stride,
+                self._scratch,
+                self._scratch.shape[1],
+                self._scores_at,
+            ),
+        )
+        return out
+
+    def activate(self, x: Activations) -> Activations:
+        out = self.pool.like(x, len(self._shard.mlp))
+        kind = (self._spec.activation == "gelu_tanh", self._spec.gated_mlp)
+        self.program.add(rowwise.activate, x.count, out.width, *kind, x.data, x.stride, out.data, out.stride)
+        return out
+
+    def all_reduce(self, x: Activations) -> Activations:
+        if self.exchange is not None:
+            self.exchange.all_reduce(self.program, x)
+        return x
+
+    def gather_vocab(self, x: Activations) -> Activations:
+        if self.exchange is None:
+            return x
+        out = self.pool.like(x, self._spec.vocab_size)
+        self.exchange.gather_columns(
+            self.program, x, [len(shard.vocab) for shard in self._context.shards], out
+        )
+        return out
+
+    def _storage(self, values: Array) -> np.dtype[Any]:
+        """16-bit weights stay as they are, since widening is exact. float32 ones lose least as float16."""
+        wanted = self._context.config.dtype
+        stored = values.dtype if values.itemsize == 2 else DTYPES["float16" if wanted == "auto" else wanted]
+        return DTYPES["float32"] if stored == np.float16 and not CONVERTS_FLOAT16 else stored

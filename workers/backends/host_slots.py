@@ -1,0 +1,58 @@
+"""Each slot's tokens, sampling parameters and block tables, for back ends that read them from host memory."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workers.backends.interface import RankContext
+from workers.block_tables import BlockTables
+from workers.messages import Admission
+from workers.sampling import GREEDY_BELOW, MAX_LOGIT_BIASES
+
+SLOT_PARAMS = np.dtype(
+    [
+        ("temperature", np.float32),  # 0 is greedy.
+        ("top_k", np.int32),
+        ("top_p", np.float32),
+        ("min_p", np.float32),
+        ("repetition_penalty", np.float32),
+        ("frequency_penalty", np.float32),
+        ("presence_penalty", np.float32),
+        ("prompt_len", np.int32),
+        ("bias_count", np.int32),
+        ("bias_ids", np.int32, MAX_LOGIT_BIASES),
+        ("bias_values", np.float32, MAX_LOGIT_BIASES),
+    ]
+)
+
+
+def write_params(record: np.void, admission: Admission) -> None:
+    """Fill one `SLOT_PARAMS` record."""
+    sampling, bias = admission.sampling, admission.sampling.logit_bias or {}
+    record["temperature"] = sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0
+    for name in ("top_k", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty"):
+        record[name] = getattr(sampling, name)
+    record["prompt_len"] = admission.prompt_len
+    record["bias_count"] = len(bias)
+    record["bias_ids"][: len(bias)] = list(bias)
+    record["bias_values"][: len(bias)] = list(bias.values())
+
+
+class HostSlots:
+    """The part of `Backend` that keeps the slots."""
+
+    def __init__(self, context: RankContext) -> None:
+        config = context.config
+        self.tokens = np.zeros((config.max_num_seqs, config.max_model_len), np.int32)
+        self.params = np.zeros(config.max_num_seqs, SLOT_PARAMS)
+        self.tables = BlockTables(context.spec.num_cache_groups, config.max_num_seqs, context.table_width)
+
+    def admit(self, admission: Admission) -> None:
+        self.tokens[admission.slot, : len(admission.tokens)] = admission.tokens
+        write_params(self.params[admission.slot], admission)
+        self.tables.clear(admission.slot)
+
+    def edit_tables(self, edits: NDArray[np.int32]) -> None:
+        self.tables.edit(edits)
+
+    def digest_tables(self, slots: NDArray[np.int32], width: int) -> int:
+        return self.tables.digest(slots, width)

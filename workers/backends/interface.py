@@ -1,0 +1,145 @@
+"""What a back end provides: `Ops` to the model above it, and `Backend` to the runner that drives it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workers.batch import Batch, LogitRows, Picks
+from workers.block_tables import blocks_for
+from workers.collectives.interface import Collective
+from workers.loading.tensors import Weight, WeightSource
+from workers.messages import Admission, Placement, WorkerConfig
+from workers.models.spec import ModelSpec
+from workers.resources import available_memory_bytes, usable_cores
+from workers.sharding import Shard, kv_values_per_token, plan_shards
+from workers.watch import Watch
+
+Rows = TypeVar("Rows")
+"""A back end's activations: one row for each token."""
+Matrix = TypeVar("Matrix")
+Norm = TypeVar("Norm")
+
+_MAX_DEFAULT_HOST_CACHE_BYTES = 4 * 2**30
+
+
+@dataclass(frozen=True)
+class RankContext:
+    """All that a back end is built from."""
+
+    config: WorkerConfig
+    placement: Placement
+    spec: ModelSpec
+    watch: Watch
+
+    @cached_property
+    def shards(self) -> list[Shard]:
+        return plan_shards(self.spec, self.placement.world_size)
+
+    @property
+    def shard(self) -> Shard:
+        return self.shards[self.placement.rank]
+
+    @cached_property
+    def threads(self) -> int:
+        return self.placement.threads or max(1, usable_cores() // self.placement.ranks_on_host)
+
+    @property
+    def table_width(self) -> int:
+        return blocks_for(self.config.max_model_len, self.config.block_size)
+
+    def blocks_in(self, free_bytes: int, value_bytes: int) -> int:
+        """Count the KV blocks that fit in `free_bytes`, or in the size that the operator set."""
+        block_bytes = kv_values_per_token(self.spec, self.shard) * self.config.block_size * value_bytes
+        return max(0, self.config.kv_cache_memory_bytes or free_bytes) // block_bytes
+
+    def host_cache_bytes(self) -> int:
+        """Return this rank's share of the host memory that may go to KV caches."""
+        return min(
+            _MAX_DEFAULT_HOST_CACHE_BYTES, available_memory_bytes() // 2 // self.placement.ranks_on_host
+        )
+
+
+class Ops(Protocol[Rows, Matrix, Norm]):
+    """The fused operations. An operation may overwrite the rows that it is given."""
+
+    def load_matrix(self, weight: Weight) -> Matrix: ...
+
+    def load_norm(self, weight: Weight) -> Norm: ...
+
+    def embed(self, tokens: Matrix, positions: Matrix | None) -> Rows:
+        """Look up the batch's tokens and positions. What is in another rank's shard counts as zero."""
+
+    def add_norm(self, x: Rows, residual: Rows | None, norm: Norm) -> tuple[Rows, Rows]:
+        """Return the norm of `x + residual`, and that sum."""
+
+    def linear(self, x: Rows, matrix: Matrix) -> Rows: ...
+
+    def attend(self, qkv: Rows, layer: int) -> Rows:
+        """Rotate queries and keys, write keys and values to the cache, and attend over the cache."""
+
+    def activate(self, x: Rows) -> Rows:
+        """Apply the activation. If the MLP is gated, apply it to the first half and multiply by the second."""
+
+    def all_reduce(self, x: Rows) -> Rows: ...
+
+    def gather_vocab(self, x: Rows) -> Rows:
+        """Join each rank's columns of the vocabulary."""
+
+
+class PendingPicks(Protocol):
+    """Picks that the device may still be working on."""
+
+    def done(self) -> bool: ...
+
+    def wait(self) -> Picks: ...
+
+
+@dataclass(frozen=True)
+class ReadyPicks:
+    picks: Picks
+
+    def done(self) -> bool:
+        return True
+
+    def wait(self) -> Picks:
+        return self.picks
+
+
+class Backend(Protocol):
+    """A loaded shard, with the state that steps change: each slot's tokens and tables, and the KV cache."""
+
+    device: str
+    weight_bytes: int
+
+    def __init__(self, context: RankContext, weights: WeightSource) -> None: ...
+
+    @classmethod
+    def warm(cls, context: RankContext) -> None:
+        """Do what a spare process can do ahead of loading, without taking a device."""
+
+    def kv_blocks_room(self) -> int:
+        """Count the blocks that fit beside the weights and the largest step. Asked before any `join`."""
+
+    def join(self, collective: Collective | None, num_blocks: int) -> None:
+        """Start an epoch. A lone rank has no collective."""
+
+    def leave(self) -> None:
+        """Let go of all that refers to the collective."""
+
+    def close(self) -> None:
+        """Give back threads and device memory, ahead of loading another shard."""
+
+    def admit(self, admission: Admission) -> None: ...
+
+    def edit_tables(self, edits: NDArray[np.int32]) -> None: ...
+
+    def digest_tables(self, slots: NDArray[np.int32], width: int) -> int:
+        """Digest the very array that attention reads. See `workers.block_tables`."""
+
+    def forward(self, batch: Batch) -> None: ...
+
+    def pick(self, rows: LogitRows) -> PendingPicks:
+        """Sample or score `rows` of the last forward pass. There may be none."""

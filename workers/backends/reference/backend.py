@@ -1,0 +1,85 @@
+"""The reference back end, as the runner drives it."""
+
+import numpy as np
+import torch
+
+from workers.backends.host_slots import HostSlots
+from workers.backends.interface import RankContext, ReadyPicks
+from workers.backends.reference.ops import ReferenceOps
+from workers.backends.reference.sampler import pick_rows
+from workers.batch import PICK, Batch, LogitRows
+from workers.collectives.distributed import DistributedCollective
+from workers.collectives.interface import Collective
+from workers.errors import ModelError
+from workers.loading.tensors import WeightSource
+from workers.models.decoder import Decoder
+
+_LOGIT_ROWS_AT_ONCE = 64
+
+
+class ReferenceBackend(HostSlots):
+    def __init__(self, context: RankContext, weights: WeightSource) -> None:
+        super().__init__(context)
+        self._context = context
+        self._device = torch.device("cpu")
+        if context.config.device == "cuda":
+            if not torch.cuda.is_available():
+                raise ModelError(f"--device cuda was asked for, but torch {torch.__version__} finds no GPU")
+            self._device = torch.device("cuda", context.placement.device_index)
+            torch.cuda.set_device(self._device)
+        torch.set_num_threads(context.threads)
+        self._dtype: torch.dtype = getattr(torch, self._dtype_name())
+        self._ops = ReferenceOps(context, self, self._device, self._dtype)
+        self._model = Decoder(context.spec, weights, self._ops)
+        self._num_blocks = 0
+        self.device = str(self._device)
+        self.weight_bytes = self._ops.weight_bytes
+
+    @classmethod
+    def warm(cls, context: RankContext) -> None:
+        """Importing torch, which has happened by now, is all there is to do."""
+
+    def kv_blocks_room(self) -> int:
+        context, config = self._context, self._context.config
+        if self._device.type == "cpu":
+            return context.blocks_in(context.host_cache_bytes(), self._dtype.itemsize)
+        free, total = torch.cuda.mem_get_info(self._device)
+        scores = 3 * len(context.shard.heads) * config.max_num_batched_tokens * config.max_model_len
+        kept_back = int(total * (1 - config.gpu_memory_utilization)) + min(4 * scores, total // 10)
+        return context.blocks_in(free - kept_back, self._dtype.itemsize)
+
+    def join(self, collective: Collective | None, num_blocks: int) -> None:
+        assert collective is None or isinstance(collective, DistributedCollective)
+        self._ops.collective = collective
+        if num_blocks != self._num_blocks:
+            spec, places = self._context.spec, num_blocks * self._context.config.block_size
+            shape = (spec.num_layers, 2, places, len(self._context.shard.kv_heads), spec.head_size)
+            self._ops.cache = torch.empty(0)  # The old cache must go before the new one is made.
+            self._ops.cache = torch.empty(shape, dtype=self._dtype, device=self._device)
+            self._num_blocks = num_blocks
+
+    def leave(self) -> None:
+        self._ops.collective = None
+
+    def close(self) -> None:
+        del self._model, self._ops
+        torch.cuda.empty_cache()
+
+    def forward(self, batch: Batch) -> None:
+        self._ops.batch = batch
+        self._hidden = self._model.forward()
+
+    def pick(self, rows: LogitRows) -> ReadyPicks:
+        picks = np.empty(len(rows), PICK)
+        for first in range(0, len(rows), _LOGIT_ROWS_AT_ONCE):
+            some = slice(first, first + _LOGIT_ROWS_AT_ONCE)
+            logits = self._model.logits(self._hidden[rows[some]["row"].tolist()])
+            picks[some] = pick_rows(logits, rows[some], self.params, self.tokens)
+        return ReadyPicks(picks)
+
+    def _dtype_name(self) -> str:
+        if self._context.config.dtype != "auto":
+            return self._context.config.dtype
+        if self._device.type == "cpu":
+            return "float32"
+        return "bfloat16" if self._context.spec.dtype == "bfloat16" else "float16"

@@ -1,0 +1,57 @@
+"""A step as a back end sees it: flat arrays of the tokens to compute and of the rows that need logits."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workers.sampling import MAX_LOGPROBS
+
+NON_FINITE = -1
+"""The token of a pick whose logits were not all finite."""
+
+LOGIT_ROW = np.dtype(
+    [
+        ("row", np.int32),  # Among the batch's tokens.
+        ("slot", np.int32),
+        ("position", np.int32),  # Of the token that the logits predict.
+        ("scored", np.int32),  # If set, that token is known. If not, it is sampled and written to the slot.
+        ("logprobs", np.int32),  # How many alternatives to report, or -1 for no logprobs at all.
+        ("key", np.uint32, 2),  # See `workers.sampling.position_keys`.
+    ]
+)
+
+PICK = np.dtype(
+    [
+        ("token", np.int32),
+        ("logprob", np.float32),
+        ("top_ids", np.int32, MAX_LOGPROBS),
+        ("top_logprobs", np.float32, MAX_LOGPROBS),
+    ]
+)
+
+LogitRows = NDArray[np.void]
+Picks = NDArray[np.void]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The tokens of each sequence are consecutive rows. Their ids are in the back end's slots."""
+
+    slots: NDArray[np.int32]
+    """[sequences], as are `starts` and `counts`."""
+    starts: NDArray[np.int32]
+    counts: NDArray[np.int32]
+    token_slots: NDArray[np.int32]
+    """[tokens], as is `positions`."""
+    positions: NDArray[np.int32]
+
+    @classmethod
+    def of(cls, slots: NDArray[np.int32], starts: NDArray[np.int32], counts: NDArray[np.int32]) -> "Batch":
+        return cls(slots, starts, counts, slots.repeat(counts), expand_runs(starts, counts))
+
+
+def expand_runs(starts: NDArray[np.int32], counts: NDArray[np.int32]) -> NDArray[np.int32]:
+    """Return `starts[i]`, `starts[i] + 1`, ... for `counts[i]` values, for each i in turn."""
+    offsets = (starts + counts - counts.cumsum(dtype=np.int32)).repeat(counts)
+    return offsets + np.arange(len(offsets), dtype=np.int32)

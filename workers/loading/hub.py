@@ -1,0 +1,105 @@
+"""From a hub name or a folder to files on this node."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from workers.errors import ModelError
+from workers.loading.checkpoint import INDEX_FILE, list_weight_files
+from workers.wire import message
+
+_DESCRIPTION_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer*.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.*",
+    INDEX_FILE,
+]
+
+
+@message
+class ModelSource:
+    """A model that every node resolves to the same weights."""
+
+    name: str
+    """An absolute folder, or a hub name."""
+    commit: str | None = None
+    """The hub commit; None for a folder."""
+    download_dir: str | None = None
+
+
+def pin(name: str, revision: str | None = None, download_dir: str | None = None) -> ModelSource:
+    """Settle what `name` means now, so that a later push to the hub changes nothing."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return ModelSource(str(folder.absolute()))
+    if name.startswith((".", "~")) or folder.is_absolute():
+        raise ModelError(f"there is no folder {folder}")
+    snapshot = _download(name, revision, download_dir, _DESCRIPTION_FILES)
+    return ModelSource(name, snapshot.name, download_dir)
+
+
+def fetch_description(source: ModelSource) -> Path:
+    """Return a folder with the config and the tokenizer."""
+    if source.commit is None:
+        return Path(source.name)
+    folder = _snapshot_folder(source)
+    if any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model")) and (
+        (folder / "config.json").exists() and (folder / "tokenizer_config.json").exists()
+    ):
+        return folder
+    return _download(source.name, source.commit, source.download_dir, _DESCRIPTION_FILES)
+
+
+def fetch_weights(source: ModelSource) -> Path:
+    """Return a folder with the weights too. The hub's locks let one process of a node download each file."""
+    folder = fetch_description(source)
+    files = list_weight_files(folder)
+    if source.commit is not None and not all((folder / name).exists() for name in files):
+        _download(source.name, source.commit, source.download_dir, files)
+    return folder
+
+
+def identify_weights(source: ModelSource) -> str:
+    """Return what differs between two sources unless their weights are the same."""
+    if source.commit is not None:
+        return source.commit
+    folder = Path(source.name)
+    digest = hashlib.sha256((folder / "config.json").read_bytes())
+    for path in (folder / name for name in list_weight_files(folder)):
+        if path.is_file():
+            _digest_samples(digest, path)
+    return digest.hexdigest()[:40]
+
+
+def _digest_samples(digest: "hashlib._Hash", path: Path) -> None:
+    """Add 256 pages from all over the file: reading the whole of a large model would take minutes."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        for offset in range(0, size, max(4096, size // 256)):
+            digest.update(os.pread(file.fileno(), 4096, offset))
+
+
+def _snapshot_folder(source: ModelSource) -> Path:
+    from huggingface_hub import constants
+
+    repository = "--".join(["models", *source.name.split("/")])
+    return Path(source.download_dir or constants.HF_HUB_CACHE) / repository / "snapshots" / str(source.commit)
+
+
+def _download(name: str, revision: str | None, download_dir: str | None, files: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, revision=revision, cache_dir=download_dir, allow_patterns=files))
+    except Exception as error:  # The hub raises its own errors, its HTTP client's and the file system's.
+        reason = " ".join(str(error).split())
+        raise ModelError(
+            f"{name} is not a folder, and could not be fetched from the Hugging Face hub "
+            f"(for a gated or private model, set HF_TOKEN): {reason}"
+        ) from error

@@ -1,0 +1,56 @@
+"""Weights on their way from disk to a back end: NumPy arrays, so that a CPU rank need not import torch."""
+
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
+"""NumPy has no such type. As a record, its bits cannot be mistaken for integers."""
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    "float32": np.dtype(np.float32),
+    "float16": np.dtype(np.float16),
+    "bfloat16": BFLOAT16,
+}
+
+
+class Weight(NamedTuple):
+    """A rank's slice of a matrix [outputs, inputs] or of a vector. It may be a view of a file."""
+
+    values: Array
+    bias: Array | None
+
+
+class WeightSource(Protocol):
+    def read(self, role: str, layer: int = 0) -> Weight: ...
+
+
+def convert(array: Array, dtype: np.dtype[Any]) -> Array:
+    """Return `array` in one of `DTYPES`, rounded to the nearest even."""
+    if array.dtype == dtype:
+        return array
+    if array.dtype == BFLOAT16:
+        array = (array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    if dtype != BFLOAT16:
+        return array.astype(dtype, copy=False)
+    bits = array.astype(np.float32, copy=False).view(np.uint32)
+    rounded: Array = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.uint16)
+    return rounded.view(BFLOAT16)
+
+
+def stack(*weights: Weight) -> Weight:
+    """Join matrices that take the same input, so that one matmul gives all their outputs."""
+    if len(weights) == 1:
+        return weights[0]
+    biases = [weight.bias for weight in weights if weight.bias is not None]
+    return Weight(_join([weight.values for weight in weights]), _join(biases) if biases else None)
+
+
+def _join(arrays: list[Array]) -> Array:
+    if len({array.dtype for array in arrays}) > 1:
+        arrays = [convert(array, DTYPES["float32"]) for array in arrays]
+    # Copying records is many times slower than copying integers of the same size.
+    return np.concatenate([array.view(f"u{array.itemsize}") for array in arrays]).view(arrays[0].dtype)

@@ -1,0 +1,213 @@
+"""What a controller and its ranks say to each other.
+
+A rank has two connections. On the step connection it obeys commands strictly in order and answers each.
+The control connection has a thread of its own, so it answers even while a step is stuck.
+"""
+
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workers.loading.hub import ModelSource
+from workers.sampling import Logprobs, SamplingParams
+from workers.wire import message
+
+Device = Literal["cpu", "cuda"]
+BackendName = Literal["reference", "cpu", "cuda"]
+CollectiveName = Literal["shm", "gloo", "nccl"]
+
+FailureKind = Literal["raised", "out_of_memory", "device", "digest", "collective", "aborted", "refused"]
+"""Why a command failed. `refused` is the model's or the settings' fault, and no retry will help."""
+
+
+@message
+class WorkerConfig:
+    """What all ranks of a group have in common."""
+
+    model: ModelSource
+    max_model_len: int
+    device: Device = "cpu"
+    backend: BackendName = "cpu"
+    dtype: str = "auto"
+    load_format: str = "auto"
+    block_size: int = 16
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int = 512
+    gpu_memory_utilization: float = 0.9
+    kv_cache_memory_bytes: int | None = None
+    collective_timeout_s: float = 120.0
+    """A backstop. The controller notices a stuck group sooner, and aborts it."""
+    runner_cls: str = "workers.runner:Runner"
+
+
+@message
+class Placement:
+    """Where one rank stands."""
+
+    rank: int = 0
+    world_size: int = 1
+    device_index: int = 0
+    ranks_on_host: int = 1
+    """How many ranks share this host's cores and memory."""
+    threads: int | None = None
+    """None takes an even share of the cores."""
+
+
+@message
+class Hello:
+    """A rank's first message on each of its connections."""
+
+    ticket: str
+    """Tells the controller which launch this process is."""
+    connection: Literal["steps", "control"]
+    pid: int
+    node_id: str
+    node_address: str
+    device_index: int | None
+    """The GPU that the launcher gave it, if any."""
+
+
+@message
+class Warm:
+    """Get ready to load quickly, without taking a device. Answered by `Done`."""
+
+    config: WorkerConfig
+
+
+@message
+class Load:
+    """Drop any shard and load this one. Answered by `Progress`, any number of times, then `Loaded`."""
+
+    config: WorkerConfig
+    placement: Placement
+
+
+@message
+class Progress:
+    stage: str
+    fraction: float
+
+
+@message
+class Loaded:
+    device: str
+    threads: int
+    weight_bytes: int
+    kv_blocks_room: int
+
+
+@message
+class Host:
+    """Open the place where the ranks of an epoch will meet. Sent to rank 0, and answered by `Hosting`."""
+
+    epoch: int
+    collective: CollectiveName
+
+
+@message
+class Hosting:
+    address: str
+
+
+@message
+class Join:
+    """Enter an epoch with empty tables and a KV cache of `num_blocks`. Answered by `Done`."""
+
+    epoch: int
+    collective: CollectiveName
+    address: str
+    num_blocks: int
+
+
+@message
+class Leave:
+    """Drop the collective and keep the weights. Answered by `Left`, after which nothing older is sent."""
+
+    epoch: int
+
+
+@message
+class Left:
+    epoch: int
+
+
+@message
+class Done:
+    pass
+
+
+@message
+class Admission:
+    """Gives a slot to a sequence, and empties the slot's block tables."""
+
+    slot: int
+    tokens: NDArray[np.int32]
+    """All that are known. Each rank appends its own samples, so a later plan can use one not yet reported."""
+    prompt_len: int
+    sampling: SamplingParams
+    score_from: int | None
+
+
+@message
+class StepPlan:
+    """One step, the same for every rank. Answered by `StepResult` or `Failed`.
+
+    Sequence i computes positions `starts[i]` to `starts[i] + counts[i] - 1` of the tokens in `slots[i]`.
+    """
+
+    epoch: int
+    step: int
+    admissions: list[Admission]
+    table_edits: NDArray[np.int32]
+    """[edits, 4]: cache group, slot, index in the slot's table, block. Applied after the admissions."""
+    digest: int
+    """Of the tables of `slots`, after the edits."""
+    slots: NDArray[np.int32]
+    starts: NDArray[np.int32]
+    counts: NDArray[np.int32]
+    samples: NDArray[np.bool_]
+    """Whether each sequence samples the token after its last position."""
+
+
+@message
+class StepResult:
+    epoch: int
+    step: int
+    digest: int
+    tokens: list[list[int]]
+    """For each sequence of the plan: the prompt tokens that were scored, then the sample, if any."""
+    logprobs: dict[int, list[Logprobs]]
+    """By index in the plan, for the sequences that asked. Only rank 0 sends them."""
+    non_finite: list[int]
+    """The indexes of the sequences whose logits were not finite. Their tokens mean nothing."""
+
+
+@message
+class Failed:
+    """After a failed step the rank ignores plans until it has joined a new epoch."""
+
+    kind: FailureKind
+    reason: str
+
+
+@message
+class Ping:
+    """Control. Answered by `Pong`. A rank that gets none for long has lost its controller, and exits."""
+
+    with_stacks: bool = False
+
+
+@message
+class Pong:
+    progress: int
+    """Grows whenever the rank finishes an operation, and not while it waits."""
+    step: int
+    stacks: str | None = None
+
+
+@message
+class Abort:
+    """Control. Stop any work or wait in this epoch or an earlier one."""
+
+    epoch: int

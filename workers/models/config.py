@@ -1,0 +1,80 @@
+"""Checked access to a checkpoint's `config.json`.
+
+It is read directly, as importing transformers would add seconds to the start of every rank.
+"""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from workers.errors import ModelError
+from workers.models.spec import Activation
+
+T = TypeVar("T")
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Return the object in a checkpoint's JSON file, in any encoding that JSON allows."""
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise ModelError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise ModelError(f"{path} must hold a JSON object")
+    return value
+
+
+class Config:
+    """The keys of a config, where null means absent."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.values = {key: value for key, value in values.items() if value is not None}
+
+    def size(self, key: str, default: int | None = None) -> int:
+        value = self.values.get(key, default)
+        if type(value) is not int or value < 1:
+            raise ModelError(f"config.json: {key} must be a positive integer, not {value!r}")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.values.get(key, default)
+        if not isinstance(value, int | float) or not 0 < value < float("inf"):
+            raise ModelError(f"config.json: {key} must be a positive number, not {value!r}")
+        return float(value)
+
+    def flag(self, key: str, default: bool) -> bool:
+        value = self.values.get(key, default)
+        if not isinstance(value, bool):
+            raise ModelError(f"config.json: {key} must be true or false, not {value!r}")
+        return value
+
+    def choice(self, key: str, options: Mapping[str, T], default: str | None = None) -> T:
+        value = self.values.get(key, default)
+        if not isinstance(value, str) or value not in options:
+            raise ModelError(
+                f"config.json: {key} {value!r} is not supported; these are: {', '.join(options)}"
+            )
+        return options[value]
+
+    def activation(self, key: str, default: str) -> Activation:
+        return self.choice(key, _ACTIVATIONS, default)
+
+    def require(self, key: str, supported: object) -> None:
+        """Refuse a setting that would change the maths."""
+        if (value := self.values.get(key, supported)) != supported:
+            raise ModelError(f"config.json: {key} = {value!r} is not supported")
+
+    @property
+    def dtype(self) -> str:
+        return str(self.values.get("dtype") or self.values.get("torch_dtype") or "float32")

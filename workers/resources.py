@@ -1,0 +1,58 @@
+"""The cores and memory that this process may really use, within its affinity and its container's limits."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def usable_cores() -> int:
+    """Count physical cores: a second thread on one only competes for its vector units."""
+    logical = psutil.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
+    cores = min(allowed, psutil.cpu_count(logical=False) or logical)
+    return max(1, min([cores, *map(int, cpu_quotas())]))
+
+
+def available_memory_bytes() -> int:
+    return min([int(psutil.virtual_memory().available), *memory_headrooms()])
+
+
+def cpu_quotas(root: Path = _CGROUP_ROOT, membership: Path = _MEMBERSHIP) -> Iterator[float]:
+    """Yield each limit, in cores, that cgroups v2 or v1 put on this process."""
+    for folder in _cgroups(root, membership, "cpu"):
+        limit = _words(folder / "cpu.max") or (
+            _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        )
+        if len(limit) == 2 and limit[0].isdigit():
+            yield int(limit[0]) / int(limit[1])
+
+
+def memory_headrooms(root: Path = _CGROUP_ROOT, membership: Path = _MEMBERSHIP) -> Iterator[int]:
+    """Yield the bytes left under each memory limit. Cached files do not count, as they can be dropped."""
+    for folder in _cgroups(root, membership, "memory"):
+        limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+        if limit and limit[0].isdigit():
+            words = _words(folder / "memory.stat")
+            stat = dict(zip(words[::2], words[1::2], strict=True))
+            yield max(0, int(limit[0]) - int(stat.get("anon") or stat.get("total_rss") or 0))
+
+
+def _cgroups(root: Path, membership: Path, controller: str) -> Iterator[Path]:
+    """Yield this process's cgroup and those above it."""
+    for line in _words(membership):
+        _, controllers, path = [*line.split(":", 2), "", ""][:3]
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            yield from (root / controllers / folder for folder in (own, *own.parents))
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
