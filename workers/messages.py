@@ -36,6 +36,9 @@ class WorkerConfig:
     max_num_batched_tokens: int = 512
     gpu_memory_utilization: float = 0.9
     kv_cache_memory_bytes: int | None = None
+    kv_cache_dtype: str = "auto"
+    enforce_eager: bool = False
+    deterministic: bool = False
     collective_timeout_s: float = 120.0
     """A backstop. The controller notices a stuck group sooner, and aborts it."""
     runner_cls: str = "workers.runner:Runner"
