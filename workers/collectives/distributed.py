@@ -49,7 +49,9 @@ class DistributedCollective:
         device: torch.device,
         watch: Watch,
         timeout_s: float,
+        deterministic: bool = False,
     ) -> None:
+        self._fixed_order = deterministic or device.type != "cuda"
         self._world_size = world_size
         self._on_gpu = device.type == "cuda"
         self._watch = watch
@@ -58,7 +60,7 @@ class DistributedCollective:
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Return the sum over ranks, perhaps in `x`."""
-        if self._on_gpu:
+        if not self._fixed_order:
             self._finish(self._group.allreduce([x]))
             return x
         # A ring would add in an order that depends on the size of the batch.
