@@ -1,0 +1,66 @@
+"""Keeps a client's text from becoming control tokens, while a template's own stay so.
+
+Before rendering, each control token in the client's strings is swapped for a placeholder. After it, the
+template's control tokens get secret aliases and the placeholders get their text back. A copy of the
+tokenizer that knows only the aliases then encodes the whole chat in one pass, so merges and leading
+spaces come out as they would for any other text.
+"""
+
+import re
+import secrets
+from functools import cached_property
+from typing import Any
+
+import orjson
+import tokenizers
+
+from cluster.ingress.text.tokenizer import Tokenizer
+
+
+class ControlTokenGuard:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._ids = {text: token for token, text in tokenizer.special_tokens.items()}
+        longest_first = sorted(self._ids, key=len, reverse=True)
+        self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        # Digits pass unchanged through a template's filters and a tokenizer's normalizer.
+        self._secret = f"{secrets.randbits(64):020}"
+        self._placeholder = re.compile(rf"{self._secret}:(\d+);")
+
+    def hide(self, value: Any) -> Any:
+        """Return JSON data with a placeholder for each control token in its strings."""
+        if isinstance(value, str):
+            return self._control.sub(lambda match: f"{self._secret}:{self._ids[match[0]]};", value)
+        if isinstance(value, list):
+            return [self.hide(item) for item in value]
+        if isinstance(value, dict):
+            return {self.hide(key): self.hide(item) for key, item in value.items()}
+        return value
+
+    def reveal(self, text: str) -> str:
+        return self._placeholder.sub(lambda match: self._tokenizer.special_tokens[int(match[1])], text)
+
+    def encode(self, rendered: str, *, add_special_tokens: bool) -> list[int]:
+        """Encode text that was rendered from the results of `hide`."""
+        if self._secret not in rendered:
+            return self._tokenizer.encode(rendered, add_special_tokens=add_special_tokens)
+        pipeline, real_ids = self._aliased
+        text = self.reveal(self._control.sub(lambda match: self._alias(match[0]), rendered))
+        encoding = pipeline.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
+        # What the post-processor puts around the text already has its real id.
+        pairs = zip(encoding.ids, encoding.special_tokens_mask, strict=True)
+        return [token if around else real_ids.get(token, token) for token, around in pairs]
+
+    def _alias(self, control_token: str) -> str:
+        return f"<{self._secret}={self._ids[control_token]}>"
+
+    @cached_property
+    def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[int | None, int]]:
+        """The copy, and the real id of each token that it numbers for itself. Few servers ever need it."""
+        definition = orjson.loads(self._tokenizer.pipeline.to_str())
+        added = definition["added_tokens"]
+        for token in added:
+            if token["special"]:
+                token["content"] = self._alias(token["content"])
+        pipeline = tokenizers.Tokenizer.from_str(orjson.dumps(definition).decode())
+        return pipeline, {pipeline.token_to_id(token["content"]): token["id"] for token in added}

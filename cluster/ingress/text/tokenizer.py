@@ -1,0 +1,72 @@
+"""A checkpoint's tokenizer. Its pipeline never changes once built, so threads may share it."""
+
+import re
+
+import tokenizers
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+# Byte-level vocabularies write a printable byte as itself, and the others as U+0100 onwards.
+_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and chr(byte) != " "]
+_BYTE_OF_CHAR = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Tokenizer:
+    def __init__(
+        self,
+        *,
+        pipeline: str,
+        longest_token_chars: int,
+        split_special_tokens: bool,
+        named_tokens: dict[str, str],
+        chat_template: str | None,
+    ) -> None:
+        self.pipeline = tokenizers.Tokenizer.from_str(pipeline)
+        self.pipeline.encode_special_tokens = split_special_tokens
+        self.longest_token_chars = longest_token_chars
+        self.named_tokens = named_tokens
+        """The text of `bos_token`, `eos_token` and the like."""
+        self.chat_template = chat_template
+        added = self.pipeline.get_added_tokens_decoder()
+        self.special_tokens: dict[int, str] = {id_: one.content for id_, one in added.items() if one.special}
+        self.anchor = self.encode("a", add_special_tokens=False)
+        """Stands for earlier text: a SentencePiece decoder drops the leading space of whatever is first."""
+        self._anchor_chars = len(self.pipeline.decode(self.anchor, skip_special_tokens=False))
+        self._spellings: dict[int, tuple[str, bytes]] = {}
+
+    def named_token_id(self, name: str) -> int | None:
+        text = self.named_tokens.get(name)
+        return None if text is None else self.pipeline.token_to_id(text)
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # The batch call is the one that releases the GIL and skips the offsets.
+        (encoding,) = self.pipeline.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        tokens: list[int] = encoding.ids
+        return tokens
+
+    def decode_after_text(self, tokens: list[int]) -> str:
+        """Return what `tokens` add to some text before them."""
+        text: str = self.pipeline.decode(self.anchor + tokens, skip_special_tokens=False)
+        return text[self._anchor_chars :]
+
+    def spell(self, token: int) -> tuple[str, bytes]:
+        """Return one token's name and bytes. Part of a character is named as OpenAI does: `bytes:\\xe2`."""
+        if (spelling := self._spellings.get(token)) is None:
+            raw = self._bytes_of(token)
+            try:
+                name = raw.decode()
+            except UnicodeDecodeError:
+                name = "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+            spelling = self._spellings[token] = name, raw
+        return spelling
+
+    def _bytes_of(self, token: int) -> bytes:
+        text = self.decode_after_text([token])
+        if "\ufffd" in text and (piece := self.pipeline.id_to_token(token)):
+            if match := _BYTE_TOKEN.fullmatch(piece):
+                return bytes.fromhex(match[1])
+            if all(char in _BYTE_OF_CHAR for char in piece):
+                return bytes(_BYTE_OF_CHAR[char] for char in piece)
+        return text.encode()
