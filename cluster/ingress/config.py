@@ -1,0 +1,31 @@
+"""The settings of an ingress. Importing this is cheap."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class IngressConfig:
+    served_model_names: list[str]
+    """A request may name any of these. Replies carry the first."""
+    tokenizer_folder: Path
+    model_folder: Path
+    """Holds `config.json`, and perhaps `generation_config.json`."""
+    vocab_size: int
+    """The model's, which can differ from the tokenizer's either way."""
+    chat_template: str | None = None
+    """The text of a template to use instead of the tokenizer's."""
+    generation_config: str = "auto"
+    """Where sampling defaults come from: "auto" (the checkpoint), "vllm" (neutral values) or a folder."""
+    seed: int | None = None
+    """Seeds the drawing of seeds for requests that bring none."""
+    api_keys: list[str] = field(default_factory=list, repr=False)
+    max_body_bytes: int = 32 * 2**20
+    max_json_depth: int = 128
+    max_sequences_per_request: int = 2048
+    keep_alive_s: float = 10.0
+    """A stream that is silent for this long gets a comment, so that no proxy cuts it."""
+
+    def __post_init__(self) -> None:
+        if not all(key.strip() for key in self.api_keys):
+            raise ValueError("An API key is blank, which would let anyone in. Give it a value or remove it.")

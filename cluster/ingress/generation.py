@@ -1,0 +1,88 @@
+"""A job while it runs: the one event stream that every protocol reads."""
+
+from cluster.ingress.choice import Choice
+from cluster.ingress.errors import ApiError
+from cluster.ingress.job import Delta, Job, Usage
+from cluster.ingress.text.tokenizer import Tokenizer
+from cluster.router.interface import RefusedError, TokenSource, TokenStream
+
+
+class Generation:
+    """Entering starts the sequences, and leaving frees whatever is left of them, however that comes about.
+
+    Every failure, a refusal to start included, is an `ApiError`.
+    """
+
+    def __init__(self, job: Job, tokenizer: Tokenizer, source: TokenSource) -> None:
+        self._job = job
+        self._source = source
+        self._choices = [Choice(job, index, tokenizer) for index in range(len(job.prompts) * job.options.n)]
+        self._running: dict[str, Choice] = {}
+        # The choices with something to report: a set that keeps its order.
+        self._changed = dict.fromkeys(choice for choice in self._choices if choice.finish_reason)
+        self._stream: TokenStream | None = None
+        self._error: ApiError | None = None
+
+    def __enter__(self) -> None:
+        requests = {choice: choice.request() for choice in self._choices if not choice.finish_reason}
+        self._running = {request.id: choice for choice, request in requests.items()}
+        try:
+            self._stream = self._source.open(list(requests.values())) if requests else None
+        except RefusedError as refusal:
+            raise ApiError.from_engine(refusal.error) from None
+
+    def __exit__(self, *_: object) -> None:
+        if self._stream is not None:
+            self._stream.close()
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether every delta has been read."""
+        return not (self._running or self._changed)
+
+    async def read(self) -> list[Delta]:
+        """Wait for progress, and return one delta for each choice that made some.
+
+        What came before a failure is returned first, and the next call raises.
+        """
+        while self._running and not self._changed:
+            await self._advance()
+        deltas = [choice.drain() for choice in self._changed]
+        self._changed.clear()
+        return deltas
+
+    async def read_all(self) -> list[Delta]:
+        """Wait for the end, and return each choice whole."""
+        while self._running:
+            await self._advance()
+        self._changed.clear()
+        return [choice.drain() for choice in self._choices]
+
+    def usage(self) -> Usage:
+        """Count each prompt once, however many choices it has."""
+        return Usage(
+            prompt_tokens=sum(len(prompt.tokens) for prompt in self._job.prompts),
+            cached_tokens=sum(choice.cached_tokens for choice in self._choices[:: self._job.options.n]),
+            completion_tokens=sum(choice.completion_tokens for choice in self._choices),
+        )
+
+    async def _advance(self) -> None:
+        if self._error:
+            raise self._error
+        assert self._stream is not None, "a generation is read only after it is entered"
+        outputs = await self._stream.read()
+        assert outputs, "the stream ended before its sequences did"
+        for output in outputs:
+            if (choice := self._running.get(output.id)) is None:
+                continue  # It was already on its way when a stop string ended its choice.
+            if output.tokens or output.finish_reason:
+                choice.take(output)
+                self._changed[choice] = None
+            if choice.finish_reason:
+                del self._running[output.id]
+                if not output.is_last:
+                    self._stream.cancel(output.id)
+            elif output.error:
+                self._error = ApiError.from_engine(output.error)
+                self._stream.close()
+                return

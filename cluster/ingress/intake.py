@@ -1,0 +1,175 @@
+"""Turns prompts and options into a `Job`, refusing all that the served model could not run.
+
+It can take seconds on a large request, so it runs on threads and never on the event loop.
+"""
+
+import random
+import reprlib
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from cluster.ingress.config import IngressConfig
+from cluster.ingress.defaults import load_defaults
+from cluster.ingress.errors import ApiError
+from cluster.ingress.job import Echo, Job, Prompt
+from cluster.ingress.options import Options, SamplingOptions
+from cluster.ingress.text.chat_template import ChatTemplate
+from cluster.ingress.text.detokenizer import Detokenizer
+from cluster.ingress.text.loading import load_tokenizer
+from workers.sampling import GREEDY_BELOW, SamplingParams
+
+MAX_LOGIT_BIAS = 100.0
+_TINY_PROBABILITY = 1e-30
+"""Cuts off what any smaller one would, and is still a normal number in float32."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Draft:
+    """What a protocol has made of a request, before the model has had a say."""
+
+    prompts: Sequence[str | list[int]]
+    prompt_field: str
+    """What the protocol calls the prompts, for errors to name."""
+    encode: Callable[[str], list[int]]
+    options: Options
+    max_tokens: int | None
+    default_max_tokens: int | None = None
+    """Used, as far as it fits, without `max_tokens`. None fills the context."""
+    logprobs: int | None = None
+    echo: bool = False
+
+
+class Intake:
+    def __init__(self, config: IngressConfig) -> None:
+        self.config = config
+        self.tokenizer = load_tokenizer(config.tokenizer_folder)
+        template = config.chat_template or self.tokenizer.chat_template
+        self._chat_template = ChatTemplate(template, self.tokenizer) if template else None
+        self._defaults = load_defaults(config, self.tokenizer.named_token_id("eos_token"))
+        self._seeds = random.Random(config.seed)
+
+    @property
+    def chat_template(self) -> ChatTemplate:
+        if self._chat_template is None:
+            raise ApiError(
+                "This model has no chat template. Start the server with --chat-template FILE, "
+                "or use /v1/completions.",
+                param="messages",
+            )
+        return self._chat_template
+
+    def check_model(self, name: str | None) -> None:
+        served = self.config.served_model_names
+        if name and name not in served:
+            message = f"The model {name[:200]!r} is not served here. Use one of: {', '.join(served)}."
+            raise ApiError(message, param="model", status=404, code="model_not_found")
+
+    def admit(self, draft: Draft, max_model_len: int) -> Job:
+        options, limit = draft.options, self.config.max_sequences_per_request
+        if len(draft.prompts) * options.n > limit:
+            raise ApiError(
+                f"{len(draft.prompts)} prompts times n={reprlib.repr(options.n)} is more than the limit of "
+                f"{limit} sequences in one request. Split the request.",
+                param="n" if options.n > 1 else draft.prompt_field,
+            )
+        self._check_tokens(options.stop_token_ids, "stop_token_ids")
+        ends = frozenset() if options.ignore_eos else self._defaults.end_tokens
+        sampling = self._sampling(options, draft.logprobs)
+        prompts = []
+        for given in draft.prompts:
+            tokens = self._tokens(given, draft, max_model_len)
+            max_tokens = _max_tokens(len(tokens), draft, max_model_len)
+            seed = self._seeds.getrandbits(64) if options.seed is None else options.seed % 2**64
+            echo = self._echo(given, tokens, options) if draft.echo else None
+            prompts.append(Prompt(tokens, max_tokens, replace(sampling, seed=seed), echo))
+        return Job(uuid.uuid4().hex, prompts, options, ends.union(options.stop_token_ids))
+
+    def _sampling(self, options: Options, logprobs: int | None) -> SamplingParams:
+        chosen: dict[str, Any] = options.model_dump(
+            include=set(SamplingOptions.model_fields), exclude_none=True
+        )
+        given = SamplingParams(**self._defaults.sampling | chosen)
+        return SamplingParams(
+            temperature=0.0 if given.temperature < GREEDY_BELOW else given.temperature,
+            top_k=min(max(given.top_k, 0), self.config.vocab_size),
+            top_p=max(given.top_p, _TINY_PROBABILITY),
+            min_p=0.0 if given.min_p < _TINY_PROBABILITY else given.min_p,
+            repetition_penalty=given.repetition_penalty,
+            frequency_penalty=options.frequency_penalty,
+            presence_penalty=options.presence_penalty,
+            logit_bias=self._logit_bias(options.logit_bias) or None,
+            logprobs=logprobs,
+        )
+
+    def _logit_bias(self, given: dict[str, float]) -> dict[int, float]:
+        biases = {}
+        for key, bias in given.items():
+            try:
+                biases[int(key)] = min(max(bias, -MAX_LOGIT_BIAS), MAX_LOGIT_BIAS)
+            except ValueError:
+                message = f"`logit_bias` has the key {reprlib.repr(key)}. Its keys must be token ids."
+                raise ApiError(message, param="logit_bias") from None
+        self._check_tokens(list(biases), "logit_bias")
+        return biases
+
+    def _tokens(self, given: str | list[int], draft: Draft, max_model_len: int) -> list[int]:
+        field = draft.prompt_field
+        # Tokenizing takes seconds and a gigabyte for the largest body, so hopeless text is spared it.
+        if isinstance(given, str) and len(given) > max_model_len * self.tokenizer.longest_token_chars:
+            raise _too_long(max_model_len, f"the prompt has {len(given)} characters", "Shorten it.", field)
+        tokens = draft.encode(given) if isinstance(given, str) else given
+        if not tokens:
+            raise ApiError("A prompt is empty. The model needs at least one token.", param=field)
+        if len(tokens) > max_model_len:
+            raise _too_long(max_model_len, f"the prompt has {len(tokens)} tokens", "Shorten it.", field)
+        self._check_tokens(tokens, field)
+        return tokens
+
+    def _check_tokens(self, tokens: list[int], field: str) -> None:
+        for token in (min(tokens), max(tokens)) if tokens else ():
+            if not 0 <= token < self.config.vocab_size:
+                raise ApiError(
+                    f"`{field}` holds the token id {reprlib.repr(token)}, which the model lacks. "
+                    f"Use ids from 0 to {self.config.vocab_size - 1}.",
+                    param=field,
+                )
+
+    def _echo(self, given: str | list[int], tokens: list[int], options: Options) -> Echo:
+        is_text = isinstance(given, str)
+        detokenizer = Detokenizer(
+            self.tokenizer, [], skip_special_tokens=is_text or options.skip_special_tokens
+        )
+        pieces, offsets, offset = [], [], 0
+        for token in tokens:
+            piece = detokenizer.push(token)
+            # Text is repeated as it came: with the special tokens that it spells, not those that were added.
+            special = self.tokenizer.special_tokens.get(token)
+            if special and isinstance(given, str) and given.startswith(special, offset):
+                piece = special
+            pieces.append(piece)
+            offsets.append(offset)
+            offset += len(piece)
+        return Echo(given if isinstance(given, str) else "".join(pieces) + detokenizer.flush(), offsets)
+
+
+def _max_tokens(prompt_len: int, draft: Draft, max_model_len: int) -> int:
+    room = max_model_len - prompt_len
+    if draft.max_tokens is None:
+        if room == 0:
+            problem = f"the prompt has {prompt_len} tokens, which leaves none for a reply"
+            raise _too_long(max_model_len, problem, "Shorten it.", draft.prompt_field)
+        return min(room, draft.default_max_tokens or room)
+    if draft.max_tokens > room:
+        problem = (
+            f"the prompt has {prompt_len} tokens and {reprlib.repr(draft.max_tokens)} more are asked for"
+        )
+        raise _too_long(max_model_len, problem, f"Shorten it, or ask for at most {room}.", "max_tokens")
+    return draft.max_tokens
+
+
+def _too_long(max_model_len: int, problem: str, remedy: str, field: str) -> ApiError:
+    # Clients such as LiteLLM recognise this error by OpenAI's opening words.
+    message = f"This model's maximum context length is {max_model_len} tokens, but {problem}. {remedy}"
+    return ApiError(message, param=field, code="context_length_exceeded")

@@ -1,0 +1,68 @@
+"""The one request that every protocol translates to, and the one event that each translates from."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cluster.engine.request import FinishReason
+from cluster.ingress.options import Options
+from workers.sampling import Logprobs, SamplingParams
+
+
+@dataclass(frozen=True)
+class Echo:
+    """A prompt as a reply repeats it."""
+
+    text: str
+    offsets: list[int]
+    """Where each of the prompt's tokens starts in `text`."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    max_tokens: int
+    sampling: SamplingParams
+    """That of its first choice."""
+    echo: Echo | None
+
+
+@dataclass(frozen=True)
+class Job:
+    """A client's request with every value checked. Choice `c` of prompt `p` has the index `p * n + c`."""
+
+    id: str
+    prompts: list[Prompt]
+    options: Options
+    stop_token_ids: frozenset[int]
+    """The client's own and, unless it ignores them, the checkpoint's."""
+
+
+class Score(NamedTuple):
+    token: int
+    offset: int
+    """Where the token starts in the choice's text."""
+    logprobs: Logprobs | None
+    """None for a prompt's first token, which nothing predicts."""
+
+
+@dataclass(slots=True)
+class Delta:
+    """What one choice has gained. Its deltas join to the same reply however they are cut."""
+
+    index: int
+    is_first: bool
+    text: str
+    """It can lag behind `tokens`, while a character or a stop string is incomplete."""
+    tokens: list[int]
+    """Those generated, never those echoed."""
+    scores: list[Score] | None
+    """For echoed and generated tokens alike, if logprobs were asked for."""
+    finish_reason: FinishReason | None
+    stop_reason: str | int | None
+    """The client's stop string or stop token that ended the choice."""
+
+
+class Usage(NamedTuple):
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int

@@ -1,0 +1,85 @@
+"""How to generate, as a client says it in any protocol, and the bounds on each value."""
+
+import reprlib
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from cluster.ingress.errors import ApiError
+from workers.sampling import MAX_LOGIT_BIASES
+
+MAX_STOP_STRINGS = 64
+MAX_STOP_STRING_CHARS = 1024
+MAX_STOP_TOKEN_IDS = 1024
+MAX_CACHE_SALT_CHARS = 1024
+
+StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_STRING_CHARS)]
+
+
+class Checked(BaseModel):
+    """Data from outside. A null is an absent field, and unknown fields are ignored."""
+
+    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
+
+    @classmethod
+    def check(cls, data: dict[str, Any]) -> Self:
+        try:
+            return cls.model_validate(data)
+        except ValidationError as failure:
+            error = failure.errors(include_url=False)[0]
+        path = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:64]}" for part in error["loc"])[1:]
+        param = str(error["loc"][0])
+        if error["type"] == "missing":
+            raise ApiError(f"`{path}` is required.", param=param)
+        reason = error["msg"].removeprefix("Value error, ")
+        raise ApiError(f"`{path}` cannot be {reprlib.repr(error['input'])}. {reason}.", param=param)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_as_json(cls, data: Any) -> Any:
+        """Drop nulls, and take 16.0 for 16: JSON has only one kind of number."""
+        if not isinstance(data, dict):
+            return data
+        return {
+            name: int(value) if isinstance(value, float) and value.is_integer() else value
+            for name, value in data.items()
+            if value is not None
+        }
+
+
+class SamplingOptions(Checked):
+    """The fields that a checkpoint can give defaults for. The wide bounds keep logits finite in float32."""
+
+    temperature: float | None = Field(None, ge=0, le=1000)
+    top_k: int | None = Field(None, ge=-1)
+    top_p: float | None = Field(None, gt=0, le=1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.001, le=1000)
+
+
+class Options(SamplingOptions):
+    n: int = Field(1, ge=1)
+    max_tokens: int | None = Field(None, ge=0)
+    seed: int | None = None
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    logit_bias: dict[str, float] = Field({})
+    stop: list[StopString] = Field([], max_length=MAX_STOP_STRINGS)
+    stop_token_ids: list[int] = Field([], max_length=MAX_STOP_TOKEN_IDS)
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    cache_salt: str = Field("", max_length=MAX_CACHE_SALT_CHARS)
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _list_stops(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _count_biases(cls, biases: Any) -> Any:
+        """Count first: pydantic would first build an error for each of a million bad entries."""
+        if isinstance(biases, dict) and len(biases) > MAX_LOGIT_BIASES:
+            raise ValueError(f"It has {len(biases)} entries, and the limit is {MAX_LOGIT_BIASES}")
+        return biases
