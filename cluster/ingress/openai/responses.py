@@ -1,0 +1,104 @@
+"""Sends a reply or an error over HTTP, and stops the work when the client goes away."""
+
+import asyncio
+import logging
+
+import orjson
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from cluster.ingress.errors import ApiError
+from cluster.ingress.event_stream import EventStream
+from cluster.ingress.generation import Generation
+from cluster.ingress.openai.reply import Json, Reply, event
+
+logger = logging.getLogger(__name__)
+
+_DONE = b"data: [DONE]\n\n"
+_ERROR_TYPES = {
+    401: "authentication_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "server_error",
+}
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+def json_response(content: Json, status: int = 200) -> Response:
+    return Response(orjson.dumps(content), status, media_type="application/json")
+
+
+def error_response(error: ApiError) -> Response:
+    response = json_response(_error_body(error), error.status)
+    response.headers.update(_ERROR_HEADERS.get(error.status, {}))
+    return response
+
+
+def _error_body(error: ApiError) -> Json:
+    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
+    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+
+
+class GeneratedResponse(Response):
+    """Runs a generation for as long as its client listens. Nothing starts until this is sent."""
+
+    def __init__(self, generation: Generation, reply: Reply, keep_alive_s: float) -> None:
+        super().__init__()
+        self._generation = generation
+        self._reply = reply
+        self._keep_alive_s = keep_alive_s
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            with self._generation:
+                sending = (
+                    self._stream(send) if self._reply.fields.stream else self._whole(scope, receive, send)
+                )
+                work, watch = asyncio.create_task(sending), asyncio.create_task(_disconnect(receive))
+                try:
+                    await asyncio.wait((work, watch), return_when=asyncio.FIRST_COMPLETED)
+                finally:
+                    work.cancel()
+                    watch.cancel()
+                if work.done():
+                    work.result()
+        except ApiError as error:
+            await error_response(error)(scope, receive, send)
+
+    async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        deltas, usage = await self._generation.read_all(), self._generation.usage()
+        if deltas[0].scores:
+            # Wording the logprobs of many long prompts takes seconds.
+            body = await asyncio.to_thread(self._reply.body, deltas, usage)
+        else:
+            body = self._reply.body(deltas, usage)
+        await Response(body, media_type="application/json")(scope, receive, send)
+
+    async def _stream(self, send: Send) -> None:
+        stream = EventStream(send, self._keep_alive_s)
+        with stream:
+            try:
+                ending = await self._stream_all_but_the_end(stream)
+            except Exception as error:
+                if not stream.has_started:
+                    raise
+                if not isinstance(error, ApiError):
+                    logger.exception("A stream failed")
+                ending = event(_error_body(error if isinstance(error, ApiError) else ApiError.internal()))
+            await stream.write(ending + _DONE, is_last=True)
+
+    async def _stream_all_but_the_end(self, stream: EventStream) -> bytes:
+        """Return the last events unsent, so that they can share a write with the end mark."""
+        generation, reply, options = self._generation, self._reply, self._reply.fields.stream_options
+        while True:
+            deltas = await generation.read()
+            events = reply.chunks(deltas, generation.usage() if options.continuous_usage_stats else None)
+            if generation.is_finished:
+                return events + reply.usage_chunk(generation.usage()) if options.include_usage else events
+            if events:
+                await stream.write(events)
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -1,0 +1,93 @@
+"""A `TokenSource` that plays back given tokens, and keeps the engine's contract while it does."""
+
+import asyncio
+import itertools
+
+from cluster.engine.request import Output
+from cluster.router.interface import RefusedError
+from workers import wire
+from workers.sampling import Logprobs
+
+
+def logprobs_at(position, alternatives):
+    """The alternatives are the ids from 100 up."""
+    ranks = range(alternatives)
+    return Logprobs(-position / 4, [100 + rank for rank in ranks], [-rank / 8 for rank in ranks])
+
+
+class ScriptedSource:
+    def __init__(self):
+        self.reset()
+
+    def reset(self):
+        self.max_model_len = 64
+        self.healthy = self.ready = True
+        self.scripts = [list(range(300, 364))]
+        """What the sequences generate, in turn. One that runs out of tokens stalls, or gets `error`."""
+        self.error = None
+        """Ends the first sequence of a request."""
+        self.refusal = None
+        self.tokens_per_output = [1]
+        self.outputs_per_read = 1
+        self.read_delay_s = 0
+        self.cached_tokens = 0
+        self.requests = []
+        self.streams = []
+
+    def describe(self):
+        return {"groups": [{"id": "a1", "state": "ready"}]}
+
+    def open(self, requests):
+        if self.refusal:
+            raise RefusedError(self.refusal)
+        requests = wire.decode(wire.encode(requests)[wire.HEADER.size :])
+        self.requests += requests
+        plays = [self._play(request, nth) for nth, request in enumerate(requests)]
+        outputs = [output for turn in itertools.zip_longest(*plays) for output in turn if output]
+        self.streams.append(ScriptedStream(self, {request.id for request in requests}, outputs))
+        return self.streams[-1]
+
+    def _play(self, request, nth):
+        assert request.max_tokens or request.first_position < request.prompt_len, "there is nothing to do"
+        new = self.scripts[nth % len(self.scripts)][: request.max_tokens]
+        reason = "length" if len(new) == request.max_tokens else None
+        if stops := [at for at, token in enumerate(new) if token in request.stop_token_ids]:
+            new, reason = new[: stops[0] + 1], "stop"
+        tokens, start, top = request.tokens + new, request.first_position, request.sampling.logprobs
+        sizes = itertools.cycle(self.tokens_per_output)
+        while start < len(tokens):
+            end = min(start + next(sizes), len(tokens))
+            logprobs = None if top is None else [logprobs_at(at, top) for at in range(start, end)]
+            finish_reason = reason if end == len(tokens) else None
+            yield Output(
+                request.id, start, tokens[start:end], logprobs, finish_reason, None, self.cached_tokens
+            )
+            start = end
+        if self.error and not reason and nth == 0:
+            yield Output(request.id, start, [], error=self.error)
+
+
+class ScriptedStream:
+    def __init__(self, source, ids, outputs):
+        self._source = source
+        self._outputs = outputs
+        self.live = ids
+        self.cancelled = []
+
+    async def read(self):
+        await asyncio.sleep(self._source.read_delay_s)
+        if self.live and not self._outputs:
+            await asyncio.Event().wait()
+        count = self._source.outputs_per_read
+        outputs, self._outputs = self._outputs[:count], self._outputs[count:]
+        self.live -= {output.id for output in outputs if output.is_last}
+        return outputs
+
+    def cancel(self, request_id):
+        self.cancelled.append(request_id)
+        self.live.discard(request_id)
+        self._outputs = [output for output in self._outputs if output.id != request_id]
+
+    def close(self):
+        for request_id in list(self.live):
+            self.cancel(request_id)
