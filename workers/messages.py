@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from workers.connection import Endpoint
 from workers.loading.hub import ModelSource
 from workers.sampling import Logprobs, SamplingParams
 from workers.wire import message
@@ -58,13 +59,23 @@ class Placement:
 
 
 @message
+class Invitation:
+    """All that a new process is given."""
+
+    controller: Endpoint
+    ticket: str
+    """Tells the controller which launch this process is."""
+
+
+@message
 class Hello:
     """A rank's first message on each of its connections."""
 
     ticket: str
-    """Tells the controller which launch this process is."""
     connection: Literal["steps", "control"]
     pid: int
+    started_at: float
+    """Tells this process from a later one with the same pid."""
     node_id: str
     node_address: str
     device_index: int | None

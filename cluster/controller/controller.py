@@ -1,0 +1,187 @@
+"""The controller: the thin shell that gives an engine its ranks and its clock."""
+
+import asyncio
+import logging
+import os
+import secrets
+import time
+from collections.abc import Callable
+
+from cluster.controller.messages import GroupStatus, RankStatus
+from cluster.engine.config import EngineConfig
+from cluster.engine.engine import CanaryError, Engine
+from cluster.engine.request import Output, Request
+from cluster.group.config import GroupConfig
+from cluster.group.launcher import Launcher
+from cluster.group.worker_group import TICK_S, EpochEndedError, WorkerGroup
+from workers.messages import StepResult
+
+logger = logging.getLogger("lockstep.controller")
+
+
+class StartupError(Exception):
+    """The group never became ready."""
+
+
+class Controller:
+    """Runs on one event loop. In steady state a rank's result leads straight to the next plan, with no task."""
+
+    def __init__(self, engine_config: EngineConfig, group_config: GroupConfig, launcher: Launcher) -> None:
+        self.id = secrets.token_hex(4)
+        self.engine = Engine(engine_config)
+        self.group = WorkerGroup(group_config, launcher, self._on_result)
+        self.on_outputs: Callable[[list[Output]], None] = lambda _: None
+        self.on_status: Callable[[], None] = lambda: None
+        """Called at every tick, and when the state changes or the engine falls idle."""
+        self.crash: BaseException | None = None
+        """Set if a bug has stopped the controller, which must then be replaced."""
+        self._steps = self._preemptions = self._num_blocks = 0
+        self._growing = False
+        self._settled = asyncio.Event()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def start(self) -> None:
+        """Return once a generation has passed through every rank, or stop and raise `StartupError`."""
+        await self.group.roster.start()
+        self._tasks = [asyncio.create_task(self._run_epochs()), asyncio.create_task(self._run_ticks())]
+        for task in self._tasks:
+            task.add_done_callback(self._note_crash)
+        await self._settled.wait()
+        if self.engine.recovery.state != "ready":
+            await self.stop()
+            raise StartupError(repr(self.crash) if self.crash else self.engine.recovery.incidents[-1].cause)
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await self.group.roster.close()
+
+    def submit(self, requests: list[Request]) -> None:
+        self.engine.add(requests)
+        self._pump()
+
+    def cancel(self, request_ids: list[str]) -> None:
+        for request_id in request_ids:
+            self.engine.abort(request_id)
+        self._pump()
+
+    def status(self) -> GroupStatus:
+        engine, scheduler = self.engine, self.engine.scheduler
+        ranks = [
+            RankStatus(
+                rank=rank,
+                pid=link.hello.pid,
+                node=link.hello.node_address,
+                device=link.loaded and link.loaded.device,
+                table_digest=f"{link.digest:016x}",
+                threads=link.loaded and link.loaded.threads,
+                weight_bytes=link.loaded and link.loaded.weight_bytes,
+            )
+            for rank, link in enumerate(self.group.ranks)
+        ]
+        return GroupStatus(
+            id=self.id,
+            state=engine.recovery.state,
+            epoch=engine.epoch,
+            recoveries=engine.recovery.recoveries,
+            controller_pid=os.getpid(),
+            collective=self.group.collective,
+            max_model_len=engine.max_model_len,
+            kv_blocks_total=self._num_blocks,
+            kv_blocks_in_use=scheduler.pool.in_use if scheduler else 0,
+            running=engine.running,
+            waiting=engine.waiting,
+            steps=self._steps,
+            preemptions=self._preemptions + (scheduler.preemptions if scheduler else 0),
+            spares=len(self.group.roster.warm_spares),
+            ranks=ranks,
+            incidents=list(engine.recovery.incidents),
+        )
+
+    async def _run_epochs(self) -> None:
+        while True:
+            try:
+                self._num_blocks = await self.group.form(self.engine.next_epoch())
+                self.engine.begin_epoch(self._num_blocks)
+                self._pump()
+                await self.group.ended.wait()
+            except EpochEndedError:
+                pass
+            self._preemptions = self.status().preemptions
+            if self._growing:
+                await self._grow()
+            else:
+                await self._recover()
+
+    async def _grow(self) -> None:
+        logger.info("group %s: there is room for more ranks again, re-sharding", self.id)
+        self._growing = False
+        self.engine.suspend(time.monotonic())
+        await self.group.wind_up()
+
+    async def _recover(self) -> None:
+        self.engine.end_epoch(time.monotonic())
+        self.on_status()
+        remedy = self.engine.diagnose(await self.group.wind_up(), time.monotonic())
+        incident, state = self.engine.recovery.incidents[-1], self.engine.recovery.state
+        if state == "unhealthy" and not self._settled.is_set():
+            self._settled.set()  # `start` reports it.
+        else:
+            logger.error(
+                "group %s, epoch %d: %s; %s, %s", self.id, incident.epoch, incident.cause, state, remedy
+            )
+        self._pump()
+        self.group.apply(remedy)
+        await asyncio.sleep(remedy.wait_s)
+
+    async def _run_ticks(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_S)
+            serving = self.engine.recovery.state == "ready"
+            self.group.tick(serving=serving)
+            self.engine.tick(time.monotonic())
+            if serving and self.group.could_grow and not self.group.ended.is_set():
+                self._growing = True
+                self.group.ended.set()
+            self._pump()
+            self.on_status()
+
+    def _on_result(self, result: StepResult) -> None:
+        was_ready = self.engine.recovery.state == "ready"
+        self._steps += 1
+        try:
+            self.engine.commit(result, time.monotonic())
+        except CanaryError as error:
+            self.group.record_fault("refused", str(error))
+        self._pump()
+        if not was_ready and self.engine.recovery.state == "ready":
+            self._announce_ready()
+
+    def _announce_ready(self) -> None:
+        ranks = self.group.ranks
+        logger.info(
+            "group %s, epoch %d: ready on %s, with %d KV blocks and a context of %d tokens",
+            *(
+                self.id,
+                self.engine.epoch,
+                f"{len(ranks)} ranks over {self.group.collective}" if ranks[1:] else "1 rank",
+            ),
+            *(self._num_blocks, self.engine.max_model_len),
+        )
+        self._settled.set()
+        self.on_status()
+
+    def _pump(self) -> None:
+        """Keep the ranks fed, and then pass on what they have produced."""
+        while not self.group.ended.is_set() and (plan := self.engine.plan()) is not None:
+            self.group.broadcast(plan)
+        if outputs := self.engine.take_outputs():
+            if not self.engine.sequences:
+                self.on_status()  # First, so that a client who has its answer sees a status no older.
+            self.on_outputs(outputs)
+
+    def _note_crash(self, task: "asyncio.Task[None]") -> None:
+        if not task.cancelled():
+            self.crash = task.exception()
+            logger.critical("group %s: the controller has a bug", self.id, exc_info=self.crash)
+            self._settled.set()

@@ -1,0 +1,65 @@
+"""What an ingress and a controller say to each other, over one channel for all of their requests."""
+
+from typing import Literal
+
+from cluster.engine.recovery import Incident, State
+from cluster.engine.request import Output, Request
+from workers.wire import message
+
+
+@message
+class Submit:
+    """From the ingress: the sequences of one client request."""
+
+    requests: list[Request]
+
+
+@message
+class Cancel:
+    request_ids: list[str]
+
+
+@message
+class Heartbeat:
+    """From the ingress. When they stop, the controller aborts that ingress's requests."""
+
+
+@message
+class Outputs:
+    """From the controller: all that one step gave this ingress's requests."""
+
+    outputs: list[Output]
+
+
+@message
+class RankStatus:
+    rank: int
+    pid: int
+    node: str
+    device: str | None
+    """None until the rank has loaded."""
+    table_digest: str
+    threads: int | None
+    weight_bytes: int | None
+
+
+@message
+class GroupStatus:
+    """The controller's heartbeat, and one entry of `/cluster`."""
+
+    id: str
+    state: State | Literal["stopping", "lost"]
+    epoch: int
+    recoveries: int
+    controller_pid: int
+    collective: str
+    max_model_len: int
+    kv_blocks_total: int
+    kv_blocks_in_use: int
+    running: int
+    waiting: int
+    steps: int
+    preemptions: int
+    spares: int
+    ranks: list[RankStatus]
+    incidents: list[Incident]

@@ -1,0 +1,24 @@
+"""The engine's settings."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from workers.messages import WorkerConfig
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    max_model_len: int
+    block_size: int = 16
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int = 512
+    enable_prefix_caching: bool = True
+    max_waiting_seqs: int = 8192
+    recovery_timeout_s: float = 300.0
+    """How long requests wait for a group to come back before it counts as unhealthy."""
+
+    @classmethod
+    def matching(cls, worker: WorkerConfig, **others: Any) -> "EngineConfig":
+        """Take the sizes that the ranks' buffers were made for."""
+        sizes = (worker.max_model_len, worker.block_size, worker.max_num_seqs, worker.max_num_batched_tokens)
+        return cls(*sizes, **others)

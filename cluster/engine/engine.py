@@ -1,0 +1,212 @@
+"""The engine: it keeps a group's requests across epochs, and decides which of them each epoch may run.
+
+    begin_epoch ─▶ plan, commit, plan, commit, ... ─▶ end_epoch ─▶ diagnose ─▶ begin_epoch
+
+Every epoch starts with an empty cache and a canary, a tiny generation that runs alone. Whatever ended the
+last one, the cure is the same: compute the known tokens again.
+"""
+
+from cluster.engine.config import EngineConfig
+from cluster.engine.faults import Fault, root_cause
+from cluster.engine.isolation import Isolation
+from cluster.engine.recovery import Recovery, Remedy
+from cluster.engine.request import ErrorKind, Output, Request, RequestError
+from cluster.engine.scheduler import Scheduler
+from cluster.engine.sequence import Sequence
+from workers.messages import StepPlan, StepResult
+from workers.sampling import SamplingParams
+
+_CANARY = "\0canary"
+
+
+class CanaryError(Exception):
+    """The ranks ran the canary, but what they computed is not finite."""
+
+
+class Engine:
+    def __init__(self, config: EngineConfig) -> None:
+        self._config = config
+        self.epoch = 0
+        self.max_model_len = config.max_model_len
+        """The effective context: no more than the KV cache holds."""
+        self.recovery = Recovery(config.recovery_timeout_s)
+        self.scheduler: Scheduler | None = None
+        """None between epochs."""
+        self.sequences: dict[str, Sequence] = {}
+        self._isolation = Isolation()
+        self._scheduled: set[str] | None = set()
+        """The requests that the scheduler has been given; None if it has them all."""
+        self._involved: dict[str, int] = {}
+        self._failed_tokens = 0
+        self._token_budget = config.max_num_batched_tokens
+        self._outputs: list[Output] = []
+
+    @property
+    def running(self) -> int:
+        return (
+            0 if self.scheduler is None else len(self.scheduler.running) - (_CANARY in self.scheduler.running)
+        )
+
+    @property
+    def waiting(self) -> int:
+        return len(self.sequences) - self.running
+
+    def take_outputs(self) -> list[Output]:
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
+    def add(self, requests: list[Request]) -> None:
+        """Take the sequences of one client request. For load they are refused all together or not at all."""
+        waiting = self.waiting + len(requests)
+        for request in requests:
+            assert (
+                request.id not in self.sequences
+                and request.first_position < request.prompt_len + request.max_tokens
+            )
+            self.sequences[request.id] = sequence = Sequence(request)
+            if self.recovery.state == "unhealthy":
+                self._refuse(request.id, "unavailable", self._outage())
+            elif waiting > self._config.max_waiting_seqs and not request.resumed:
+                self._refuse(
+                    request.id, "overloaded", describe_overload(waiting, self._config.max_waiting_seqs)
+                )
+            elif self._check_fit(sequence) and self.scheduler is not None and self._scheduled is None:
+                self.scheduler.add(sequence)
+
+    def abort(self, request_id: str) -> None:
+        if self.sequences.pop(request_id, None) is not None:
+            self._isolation.forget(request_id)
+            if self.scheduler is not None:
+                self.scheduler.remove(request_id)
+
+    def next_epoch(self) -> int:
+        """Number the epoch that the ranks are about to form."""
+        self.epoch += 1
+        return self.epoch
+
+    def begin_epoch(self, num_blocks: int) -> None:
+        self.max_model_len = min(self._config.max_model_len, num_blocks * self._config.block_size)
+        for sequence in list(self.sequences.values()):
+            self._check_fit(sequence)
+        self.scheduler = Scheduler(self._config, self.epoch, num_blocks)
+        self.scheduler.token_budget = self._token_budget
+        self._scheduled = set()
+        canary = Request(_CANARY, [0], 1, min(2, self.max_model_len - 1), SamplingParams(logprobs=0), [])
+        self.scheduler.add(Sequence(canary))
+
+    def plan(self) -> StepPlan | None:
+        if self.scheduler is None:
+            return None
+        if self.recovery.state == "ready" and self._scheduled != self._isolation.cohort:
+            self._change_cohort(self.scheduler)
+        return self.scheduler.plan()
+
+    def commit(self, result: StepResult, now: float) -> None:
+        """Take the result of the oldest step in flight, or raise `CanaryError`. A late one is dropped."""
+        if self.scheduler is None or result.epoch != self.epoch:
+            return
+        chunks = self.scheduler.in_flight[0]
+        outputs = self.scheduler.commit(result)
+        if self.recovery.state != "ready":
+            self._judge_canary(outputs, now)
+            return
+        self.recovery.step_committed()
+        if self._isolation.has_suspects:
+            for lease, start, size, _ in chunks:
+                self._isolation.record_progress(lease.sequence.id, start + size)
+        self._outputs += outputs
+        for output in outputs:
+            if output.is_last:
+                self.abort(output.id)
+
+    def end_epoch(self, now: float) -> None:
+        """Void the steps in flight, and note who was in them."""
+        steps = [] if self.scheduler is None else self.scheduler.in_flight
+        self._involved = {c.lease.sequence.id: c.start + c.size for step in steps for c in step}
+        self._failed_tokens = max((sum(chunk.size for chunk in step) for step in steps), default=0)
+        if self._involved.pop(_CANARY, None) is not None:
+            self._isolation.excuse_lone_failures()
+        self.recovery.epoch_ended(now, idle=not steps)
+        self.scheduler = None
+
+    def suspend(self, now: float) -> None:
+        """End the epoch with nothing wrong, to form a larger group."""
+        self.recovery.pause(now)
+        self.scheduler = None
+
+    def diagnose(self, faults: list[Fault], now: float) -> Remedy:
+        """Decide, from all that the ranks reported after `end_epoch`, what to do about it."""
+        cause = root_cause(faults)
+        explained = cause.kind == "out_of_memory" and self._failed_tokens > 1 and bool(self._involved)
+        if explained:
+            self._token_budget = self._failed_tokens // 2
+        elif cause.kind != "digest":
+            explained = self._isolation.record_failure(self._involved, cause.kind)
+            for request_id in self._involved.keys() - self.sequences.keys():
+                self._isolation.forget(request_id)
+        remedy = self.recovery.choose_remedy(faults, self.epoch, now, isolating=explained)
+        self.tick(now)
+        return remedy
+
+    def tick(self, now: float) -> None:
+        """Let time pass."""
+        self.recovery.check_deadline(now)
+        if self.recovery.state == "unhealthy":
+            for request_id in list(self.sequences):
+                # One that may be the cause must not go on to break another replica.
+                isolated = self._isolation.is_isolated(request_id)
+                self._refuse(request_id, "failed" if isolated else "unavailable", self._outage())
+        elif self.scheduler is not None and not self.sequences and self.recovery.has_sustained(now):
+            self.scheduler.token_budget = self._token_budget = self._config.max_num_batched_tokens
+
+    def _judge_canary(self, outputs: list[Output], now: float) -> None:
+        for output in outputs:
+            if output.error is not None:
+                self._isolation.excuse_lone_failures()
+                raise CanaryError("the model gives logits that are not finite even for a test request")
+            if output.is_last:
+                if (accused := self._isolation.accused) is not None:
+                    cause = self.recovery.incidents[-1].cause
+                    self._refuse(
+                        accused, "failed", f"this request failed each time that it ran alone ({cause})"
+                    )
+                    self.recovery.failure_explained()
+                self.recovery.canary_passed(now)
+
+    def _change_cohort(self, scheduler: Scheduler) -> None:
+        cohort, scheduled = self._isolation.cohort, self._scheduled or set()
+        if cohort is not None:
+            for request_id in scheduled - cohort:
+                scheduler.remove(request_id)
+            self._scheduled = scheduled = scheduled & cohort
+            if scheduler.in_flight:
+                return  # A failure must not be shared between two cohorts.
+        for request_id, sequence in self.sequences.items():
+            if request_id not in scheduled and (cohort is None or request_id in cohort):
+                scheduler.add(sequence)
+        self._scheduled = None if cohort is None else set(cohort)
+
+    def _check_fit(self, sequence: Sequence) -> bool:
+        if sequence.end <= self.max_model_len:
+            return True
+        limit = (
+            f"this request needs {sequence.end} tokens, but the model's context is now {self.max_model_len}"
+        )
+        self._refuse(sequence.id, "too_long", f"{limit}: shorten the prompt or lower max_tokens")
+        return False
+
+    def _refuse(self, request_id: str, kind: ErrorKind, message: str) -> None:
+        self._outputs.append(self.sequences[request_id].refuse(RequestError(kind, message)))
+        self.abort(request_id)
+
+    def _outage(self) -> str:
+        cause = (
+            self.recovery.incidents[-1].cause
+            if self.recovery.incidents
+            else "its ranks did not regroup in time"
+        )
+        return f"the model is unavailable ({cause})"
+
+
+def describe_overload(waiting: int, limit: int) -> str:
+    return f"{waiting} sequences would be waiting, over the limit of {limit} (--max-waiting-seqs): try again shortly"

@@ -1,0 +1,79 @@
+"""A request while an engine has it: the tokens, which are the truth, and how far the KV cache has caught up."""
+
+import hashlib
+from array import array
+from dataclasses import dataclass, field
+
+from cluster.engine.request import FinishReason, Output, Request, RequestError
+from workers.sampling import Logprobs
+
+
+class Sequence:
+    """What outlives any preemption or failure."""
+
+    __slots__ = ("_hashes", "_stop_ids", "cached_tokens", "end", "id", "next_position", "request", "tokens")
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.id = request.id
+        self.tokens = list(request.tokens)
+        self.next_position = request.first_position
+        """Of the next token to report. It is below `len(tokens)` only while the prompt is being scored."""
+        self.end = request.prompt_len + request.max_tokens
+        self.cached_tokens: int | None = None
+        self._stop_ids = frozenset(request.stop_token_ids)
+        self._hashes: list[bytes] = []
+
+    def block_hash(self, index: int, block_size: int) -> bytes:
+        """Name a full block by the salt and every token up to its end, in a way that cannot be forged."""
+        while (done := len(self._hashes)) <= index:
+            parent = (
+                self._hashes[-1]
+                if done
+                else hashlib.sha256(b"salt" + self.request.cache_salt.encode()).digest()
+            )
+            tokens = array("i", self.tokens[done * block_size : (done + 1) * block_size])
+            self._hashes.append(hashlib.sha256(b"next" + parent + tokens.tobytes()).digest())
+        return self._hashes[index]
+
+    def accept(self, tokens: list[int], logprobs: list[Logprobs] | None) -> Output:
+        """Take a step's scored and sampled tokens, up to the one that ends the sequence."""
+        position = self.next_position
+        reason: FinishReason | None = None
+        for token in tokens:
+            if self.next_position == len(self.tokens):
+                self.tokens.append(token)
+                reason = "stop" if token in self._stop_ids else None
+            self.next_position += 1
+            if reason is None and self.next_position == self.end:
+                reason = "length"
+            if reason is not None:
+                count = self.next_position - position
+                tokens, logprobs = tokens[:count], logprobs and logprobs[:count]
+                break
+        return Output(self.id, position, tokens, logprobs, reason, None, self.cached_tokens or 0)
+
+    def refuse(self, error: RequestError) -> Output:
+        return Output(self.id, self.next_position, [], error=error)
+
+
+@dataclass(eq=False, slots=True)
+class Lease:
+    """A running sequence's slot and blocks. It ends at a finish, a preemption or the end of the epoch."""
+
+    sequence: Sequence
+    slot: int
+    blocks: list[int] = field(default_factory=list)
+    planned: int = 0
+    """Tokens that will have been computed when the steps in flight are done."""
+    known: int = 0
+    """Tokens that the ranks will hold by then."""
+    published: int = 0
+    """Blocks that have been offered to the prefix cache."""
+    steps_in_flight: int = 0
+    ended: bool = False
+
+    @property
+    def backlog(self) -> int:
+        """Count the tokens that could be computed now. A sequence's last token never needs to be."""
+        return min(self.known, self.sequence.end - 1) - self.planned

@@ -1,0 +1,27 @@
+"""A worker group's settings."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from workers.messages import WorkerConfig
+
+
+@dataclass(frozen=True)
+class GroupConfig:
+    worker: WorkerConfig
+    size: int = 1
+    min_size: int | None = None
+    """The fewest ranks to re-shard over when there is no room for `size`. None never re-shards."""
+    spares: int = 0
+    collective: Literal["auto", "gloo"] = "auto"
+    num_blocks_override: int | None = None
+    threads_per_rank: int | None = None
+    groups_per_host: int = 1
+    """How many groups are known to share each host's cores and memory."""
+    step_timeout_s: float = 30.0
+    placement_timeout_s: float = 300.0
+    load_timeout_s: float = 3600.0
+    shrink_after_s: float = 20.0
+    """How long to wait for a replacement before re-sharding without it."""
+    grow_after_s: float = 30.0
+    """How long more ranks must have been at hand before re-sharding over them."""

@@ -1,0 +1,85 @@
+"""Ranks as Ray actors in a placement group that the controller owns.
+
+Ray moves the bundles of a lost node when there is room again, and an actor launched into one waits until
+then. So a seat is a bundle, and the survivors' bundles are never disturbed.
+"""
+
+import os
+from typing import Any
+
+import ray
+from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+
+from cluster.group.config import GroupConfig
+from cluster.killing import kill_actor
+from workers.actor import Worker
+from workers.messages import Hello, Invitation
+
+_FORWARDED_PREFIXES = ("NCCL_", "TORCH_NCCL_", "GLOO_")
+
+
+def collective_environment() -> dict[str, str]:
+    """Return this process's settings for the collective libraries, which the ranks must get too."""
+    return {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED_PREFIXES)}
+
+
+class ActorProcess:
+    def __init__(self, invitation: Invitation, options: dict[str, Any]) -> None:
+        self._actor: Any = ray.remote(Worker).options(**options).remote()
+        self._run = self._actor.run.remote(invitation)
+
+    async def wait(self) -> str:
+        try:
+            await self._run
+        except ray.exceptions.RayError as error:
+            return " ".join(str(error).split())
+        return "it returned"
+
+    async def kill(self, hello: Hello | None) -> None:
+        if hello is None:
+            ray.kill(self._actor)
+        else:
+            await kill_actor(self._actor, hello.node_id, hello.pid, hello.started_at)
+
+
+class RayLauncher:
+    def __init__(self, config: GroupConfig, environment: dict[str, str]) -> None:
+        self.host: str = ray.util.get_node_ip_address()
+        self._size = config.size
+        self._resource = "GPU" if config.worker.device == "cuda" else "CPU"
+        self._amount = 1 if self._resource == "GPU" else config.threads_per_rank or 1
+        if self._resource == "GPU":
+            environment = environment | {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
+        # Asking for an environment rules out the processes that Ray has already started, so only if it differs.
+        inherited = (
+            self._resource == "CPU" and len(ray.nodes()) == 1 and environment.items() <= os.environ.items()
+        )
+        self._options = {} if inherited or not environment else {"runtime_env": {"env_vars": environment}}
+        self._groups = [placement_group([{self._resource: self._amount}] * config.size, strategy="PACK")]
+        self._bundles = [(self._groups[0], index) for index in range(config.size)]
+
+    def launch(self, seat: int, invitation: Invitation) -> ActorProcess:
+        resources = {"num_cpus": 0, f"num_{self._resource.lower()}s": self._amount}
+        strategy = PlacementGroupSchedulingStrategy(*self._bundles[seat])
+        return ActorProcess(invitation, {**self._options, **resources, "scheduling_strategy": strategy})
+
+    def launch_spare(self, node_id: str, invitation: Invitation) -> ActorProcess:
+        strategy = NodeAffinitySchedulingStrategy(node_id, soft=False)
+        return ActorProcess(invitation, {**self._options, "num_cpus": 0, "scheduling_strategy": strategy})
+
+    def retire(self, seat: int) -> None:
+        """The old bundle stays reserved, so that Ray cannot hand the same device back."""
+        self._groups.append(placement_group([{self._resource: self._amount}]))
+        self._bundles[seat] = (self._groups[-1], 0)
+
+    def describe_room(self) -> str:
+        total, free = (r.get(self._resource, 0) for r in (ray.cluster_resources(), ray.available_resources()))
+        return (
+            f"{self._size} ranks need {self._size * self._amount} {self._resource}s, and the Ray cluster has "
+            f"{total:g}, of which {free:g} are free: add a node or lower --tensor-parallel-size"
+        )
+
+    def close(self) -> None:
+        for group in self._groups:
+            remove_placement_group(group)

@@ -1,0 +1,249 @@
+"""Forms the roster's processes into one epoch's ranks, broadcasts its steps, and winds it up after a fault."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+
+from cluster.engine.faults import Fault, FaultKind
+from cluster.engine.recovery import Remedy
+from cluster.group.config import GroupConfig
+from cluster.group.launcher import Launcher
+from cluster.group.rank_link import RankError, RankLink
+from cluster.group.roster import Roster
+from workers.block_tables import blocks_for
+from workers.messages import CollectiveName, Done, Host, Hosting, Join, Placement, StepPlan, StepResult
+from workers.wire import encode
+
+logger = logging.getLogger("lockstep.group")
+
+TICK_S = 0.25
+"""Timeouts are counted in ticks, so a controller that was itself paused does not blame its ranks."""
+
+_WARM_UP_TIMEOUT_S = 300.0
+"""The first steps of an epoch may compile kernels."""
+_LOADING_SILENCE_S = 60.0
+"""Importing a large library can keep the control thread from running."""
+_LAST_CHANCE_S = 1.0
+_FAILED_LAUNCHES_TO_GIVE_UP = 3
+
+
+class EpochEndedError(Exception):
+    """A fault has been recorded; `wind_up` returns it."""
+
+
+class WorkerGroup:
+    def __init__(
+        self, config: GroupConfig, launcher: Launcher, on_result: Callable[[StepResult], None]
+    ) -> None:
+        self._config, self._launcher, self._on_result = config, launcher, on_result
+        self.roster = Roster(config, launcher)
+        self.ranks: list[RankLink] = []
+        self.collective: CollectiveName = "shm"
+        self.ended = asyncio.Event()
+        """Set from the first fault of an epoch until the next is formed."""
+        self._epoch = 0
+        self._joined = self._stalled = False
+        self._faults: list[Fault] = []
+        self._results: list[deque[StepResult]] = []
+        self._steps_in_flight = self._ticks_without_progress = self._progress = 0
+
+    @property
+    def could_grow(self) -> bool:
+        settled = time.monotonic() - self._config.grow_after_s
+        return sum(link in self.ranks or link.connected_at < settled for link in self.roster.seated) > len(
+            self.ranks
+        )
+
+    async def form(self, epoch: int) -> int:
+        """Bring the ranks into `epoch` and return its number of KV blocks, or raise `EpochEndedError`."""
+        self._epoch, self._faults, self._stalled, self._steps_in_flight = epoch, [], False, 0
+        self.ended.clear()
+        for link in self.ranks:
+            link.on_fault = lambda kind, reason: None
+        self.ranks = await self._gather_ranks()
+        self._results = [deque() for _ in self.ranks]
+        for rank, link in enumerate(self.ranks):
+            link.on_fault, link.on_result = (
+                partial(self.record_fault, rank=rank),
+                partial(self._collect, rank),
+            )
+        loads = [link.load(self._config.worker, self._place(link)) for link in self.ranks]
+        await self._finish(
+            "load their weights", list(map(asyncio.shield, loads)), self._config.load_timeout_s
+        )
+        num_blocks = self._count_blocks()
+        self.collective, self._joined = self._choose_collective(), True
+        await self._finish("join the group", [self._join(num_blocks)], self._config.load_timeout_s)
+        return num_blocks
+
+    def broadcast(self, plan: StepPlan) -> None:
+        frame = encode(plan)
+        self._steps_in_flight += 1
+        for link in self.ranks:
+            link.send_plan(frame)
+
+    def record_fault(self, kind: FaultKind, reason: str, rank: int | None = None) -> None:
+        self._faults.append(Fault(kind, reason, rank))
+        self.ended.set()
+
+    def tick(self, *, serving: bool) -> None:
+        """Send heartbeats, and look for a rank that is silent or a step that gets nowhere."""
+        timeout_s = self._config.step_timeout_s
+        for link in self.roster.links:
+            limit_s = (
+                timeout_s
+                if link.loaded and link in self.ranks and serving
+                else max(timeout_s, _LOADING_SILENCE_S)
+            )
+            if link.unanswered_pings * TICK_S > limit_s:
+                link.drop("frozen", f"process {link.hello.pid} was silent for {limit_s:g} s")
+            link.ping()
+        progress = sum(link.last_pong.progress for link in self.ranks)
+        waiting = self._steps_in_flight and progress == self._progress and not self.ended.is_set()
+        self._progress, self._ticks_without_progress = (
+            progress,
+            self._ticks_without_progress + 1 if waiting else 0,
+        )
+        if self._ticks_without_progress * TICK_S > (
+            timeout_s if serving else max(timeout_s, _WARM_UP_TIMEOUT_S)
+        ):
+            self._stalled = True
+            self.record_fault("collective", f"no rank made progress for {timeout_s:g} s (--step-timeout)")
+        if serving:
+            self.roster.stock_spares()
+
+    async def wind_up(self) -> list[Fault]:
+        """Get every rank out of the epoch, give up those that do not come, and return all that went wrong."""
+        self.ended.set()
+        alive = [link for link in self.ranks if not link.lost.is_set()]
+        if self._stalled or any(fault.kind == "frozen" for fault in self._faults):
+            stacks = await asyncio.gather(*(link.describe_stacks(_LAST_CHANCE_S) for link in self.ranks))
+            logger.warning("%s", "\n".join(f"rank {rank}, {text}" for rank, text in enumerate(stacks)))
+        if self._joined and alive:
+            self._joined = False
+            leaving = {asyncio.create_task(link.leave(self._epoch)): link for link in alive}
+            patience_s = _LAST_CHANCE_S if self._stalled else self._config.step_timeout_s
+            for task in (await asyncio.wait(leaving, timeout=patience_s))[1]:
+                link = leaving[task]
+                link.drop("frozen", f"process {link.hello.pid} is stuck at step {link.last_pong.step}")
+        return list(self._faults)
+
+    def apply(self, remedy: Remedy) -> None:
+        for rank, link in enumerate(self.ranks):
+            if rank in remedy.retire_ranks:
+                self.roster.retire(link)
+            elif remedy.restart_group or rank in remedy.replace_ranks:
+                link.drop()
+
+    def _collect(self, rank: int, result: StepResult) -> None:
+        if self.ended.is_set() or result.epoch != self._epoch:
+            return
+        self._results[rank].append(result)
+        if all(self._results):
+            first, *others = (results.popleft() for results in self._results)
+            self._steps_in_flight -= 1
+            self._ticks_without_progress = 0
+            if any(other.tokens != first.tokens for other in others):
+                self.record_fault("digest", f"the ranks picked different tokens at step {first.step}")
+            else:
+                self._on_result(first)
+
+    async def _gather_ranks(self) -> list[RankLink]:
+        config, began = self._config, time.monotonic()
+        # A group must start whole, or a slow launch would be taken for a lack of room.
+        fewest = config.min_size if self.ranks and config.min_size else config.size
+        while len(seated := self.roster.seated) < config.size:
+            waited_s = time.monotonic() - began
+            shrunk_already = len(seated) >= len(self.ranks) and len(self.ranks) < config.size
+            if len(seated) >= fewest and (shrunk_already or waited_s > config.shrink_after_s):
+                break
+            if (
+                len(self.roster.failed_launches) >= _FAILED_LAUNCHES_TO_GIVE_UP * config.size
+                and not self.ranks
+            ):
+                raise self._end(
+                    "refused", f"the ranks' processes do not start: {self.roster.failed_launches[-1]}"
+                )
+            if waited_s > config.placement_timeout_s:
+                reason = f"no room after {config.placement_timeout_s:g} s: {self._launcher.describe_room()}"
+                raise self._end("no_room" if self.ranks else "refused", reason)
+            self.roster.changed.clear()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.roster.changed.wait(), TICK_S)
+        return seated
+
+    def _place(self, link: RankLink) -> Placement:
+        neighbours = sum(other.hello.node_address == link.hello.node_address for other in self.ranks)
+        placement = Placement(
+            rank=self.ranks.index(link),
+            world_size=len(self.ranks),
+            device_index=link.device_index,
+            ranks_on_host=neighbours * self._config.groups_per_host,
+            threads=self._config.threads_per_rank,
+        )
+        held = link.placement  # A survivor keeps its weights even if it has gained or lost a neighbour.
+        return (
+            held
+            if held and (held.rank, held.world_size) == (placement.rank, placement.world_size)
+            else placement
+        )
+
+    def _count_blocks(self) -> int:
+        """Return the usable blocks. Each rank holds one more, the null block."""
+        config, worker = self._config, self._config.worker
+        room = min(link.loaded.kv_blocks_room for link in self.ranks if link.loaded) - 1
+        wanted = worker.max_num_seqs * blocks_for(worker.max_model_len, worker.block_size)
+        num_blocks = config.num_blocks_override or min(room, wanted)
+        if num_blocks * worker.block_size < 2:
+            raise self._end(
+                "refused",
+                f"on {len(self.ranks)} ranks the weights leave no room for a KV cache: use more ranks, or raise "
+                "--gpu-memory-utilization or --kv-cache-memory-bytes",
+            )
+        return num_blocks
+
+    def _choose_collective(self) -> CollectiveName:
+        if self._config.worker.device == "cuda":
+            return "nccl"
+        one_node = len({link.hello.node_id for link in self.ranks}) == 1
+        return (
+            "shm"
+            if one_node and self._config.collective == "auto" and self._config.worker.backend == "cpu"
+            else "gloo"
+        )
+
+    async def _join(self, num_blocks: int) -> None:
+        address = ""
+        if len(self.ranks) > 1:
+            address = (await self.ranks[0].call(Host(self._epoch, self.collective), Hosting)).address
+        join = Join(self._epoch, self.collective, address, num_blocks + 1)
+        await asyncio.gather(*(link.call(join, Done) for link in self.ranks), return_exceptions=True)
+
+    async def _finish(self, what: str, work: Sequence[Awaitable[None]], timeout_s: float) -> None:
+        """Wait for all of `work`, unless the epoch ends first."""
+        everything, ended = (
+            asyncio.gather(*work, return_exceptions=True),
+            asyncio.ensure_future(self.ended.wait()),
+        )
+        try:
+            await asyncio.wait([everything, ended], timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+            if self.ended.is_set():
+                raise EpochEndedError
+            if not everything.done():
+                for link in self.ranks:
+                    link.drop("frozen", f"the ranks did not {what} in {timeout_s:g} s (--load-timeout)")
+                raise self._end("frozen", f"the ranks did not {what}")
+            for outcome in everything.result():
+                if isinstance(outcome, BaseException) and not isinstance(outcome, RankError):
+                    raise outcome
+        finally:
+            ended.cancel()
+            everything.cancel()
+
+    def _end(self, kind: FaultKind, reason: str) -> EpochEndedError:
+        self.record_fault(kind, reason)
+        return EpochEndedError()
