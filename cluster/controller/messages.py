@@ -4,7 +4,22 @@ from typing import Literal
 
 from cluster.engine.recovery import Incident, State
 from cluster.engine.request import Output, Request
+from workers.connection import Endpoint
 from workers.wire import message
+
+
+@message
+class GroupRecord:
+    """How to find one controller, and how to end it if it freezes."""
+
+    id: str
+    endpoint: Endpoint
+    weights: str
+    """A request moves only between groups with the same weights."""
+    actor_name: str
+    node_id: str
+    pid: int
+    started_at: float
 
 
 @message

@@ -21,7 +21,5 @@ class GroupConfig:
     step_timeout_s: float = 30.0
     placement_timeout_s: float = 300.0
     load_timeout_s: float = 3600.0
-    shrink_after_s: float = 20.0
-    """How long to wait for a replacement before re-sharding without it."""
-    grow_after_s: float = 30.0
-    """How long more ranks must have been at hand before re-sharding over them."""
+    reshard_delay_s: float = 20.0
+    """How long a rank must be missing, or be back, before the group is re-sharded."""

@@ -53,7 +53,7 @@ class WorkerGroup:
 
     @property
     def could_grow(self) -> bool:
-        settled = time.monotonic() - self._config.grow_after_s
+        settled = time.monotonic() - self._config.reshard_delay_s
         return sum(link in self.ranks or link.connected_at < settled for link in self.roster.seated) > len(
             self.ranks
         )
@@ -159,7 +159,7 @@ class WorkerGroup:
         while len(seated := self.roster.seated) < config.size:
             waited_s = time.monotonic() - began
             shrunk_already = len(seated) >= len(self.ranks) and len(self.ranks) < config.size
-            if len(seated) >= fewest and (shrunk_already or waited_s > config.shrink_after_s):
+            if len(seated) >= fewest and (shrunk_already or waited_s > config.reshard_delay_s):
                 break
             if (
                 len(self.roster.failed_launches) >= _FAILED_LAUNCHES_TO_GIVE_UP * config.size

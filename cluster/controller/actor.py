@@ -1,0 +1,50 @@
+"""A controller as one replica of a Serve deployment."""
+
+import os
+
+import psutil
+import ray
+from ray import serve
+
+from cluster.controller.controller import Controller
+from cluster.controller.messages import GroupRecord
+from cluster.controller.server import ControllerServer
+from cluster.directory import RayDirectory
+from cluster.engine.config import EngineConfig
+from cluster.group.config import GroupConfig
+from cluster.group.ray_launcher import RayLauncher
+from cluster.logs import configure_logging
+
+
+class ControllerActor:
+    """Serve counts it as started only once it can generate. Until then ingresses see it as loading."""
+
+    async def __init__(  # type: ignore[misc]  # Serve awaits it.
+        self, engine: EngineConfig, group: GroupConfig, weights: str, environment: dict[str, str]
+    ) -> None:
+        configure_logging()
+        context, launcher = ray.get_runtime_context(), RayLauncher(group, environment)
+        self._controller = Controller(engine, group, launcher)
+        self._server = ControllerServer(self._controller)
+        self._directory = RayDirectory(serve.get_replica_context().app_name)
+        self._record = GroupRecord(
+            id=self._controller.id,
+            endpoint=await self._server.start(launcher.host),
+            weights=weights,
+            actor_name=str(context.get_actor_name()),
+            node_id=context.get_node_id(),
+            pid=os.getpid(),
+            started_at=psutil.Process().create_time(),
+        )
+        await self._directory.register(self._record)
+        await self._controller.start()
+
+    async def check_health(self) -> None:
+        """Passes during recovery, which a new controller could do no better."""
+        if self._controller.crash is not None:
+            raise self._controller.crash
+
+    async def __del__(self) -> None:
+        await self._directory.remove(self._record)
+        self._server.stop()
+        await self._controller.stop()

@@ -1,0 +1,95 @@
+"""A controller's side of its channels to the ingresses."""
+
+import asyncio
+import logging
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+
+from cluster.channel import Channel, listen
+from cluster.controller.controller import Controller
+from cluster.controller.messages import Cancel, Outputs, Submit
+from cluster.engine.request import Output
+from workers.connection import Endpoint
+from workers.wire import encode
+
+logger = logging.getLogger("lockstep.controller")
+
+INGRESS_TIMEOUT_S = 30
+
+
+class ControllerServer:
+    """A request belongs to the channel that last submitted it, and is aborted when that channel is lost."""
+
+    def __init__(self, controller: Controller) -> None:
+        self._controller = controller
+        self._silence_s: dict[Channel, int] = {}
+        self._owners: dict[str, Channel] = {}
+        controller.on_outputs, controller.on_status = self._send_outputs, self._send_status
+
+    async def start(self, host: str) -> Endpoint:
+        self._server, endpoint = await listen(host, self._on_connection)
+        self._watcher = asyncio.create_task(self._drop_silent_ingresses())
+        return endpoint
+
+    def stop(self) -> None:
+        """Hand every request back: the ingresses resume them elsewhere, and hold it against none."""
+        self._watcher.cancel()
+        self._server.close()
+        for channel in list(self._silence_s):
+            channel.send(replace(self._controller.status(), state="stopping"))
+            channel.close()
+
+    def _on_connection(self, channel: Channel) -> None:
+        self._silence_s[channel] = 0
+        channel.on_message, channel.on_close = (
+            partial(self._on_message, channel),
+            partial(self._on_close, channel),
+        )
+        channel.send(self._controller.status())
+
+    def _on_message(self, channel: Channel, message: object) -> None:
+        self._silence_s[channel] = 0
+        match message:
+            case Submit(requests):
+                # An ingress that has reconnected may be here before its old channel is seen to be gone.
+                if stale := [request.id for request in requests if request.id in self._owners]:
+                    self._cancel(stale)
+                self._owners.update((request.id, channel) for request in requests)
+                self._controller.submit(requests)
+            case Cancel(request_ids):
+                self._cancel(
+                    [request_id for request_id in request_ids if self._owners.get(request_id) is channel]
+                )
+
+    def _on_close(self, channel: Channel) -> None:
+        del self._silence_s[channel]
+        self._cancel([request_id for request_id, owner in self._owners.items() if owner is channel])
+
+    def _cancel(self, request_ids: list[str]) -> None:
+        for request_id in request_ids:
+            del self._owners[request_id]
+        self._controller.cancel(request_ids)
+
+    def _send_outputs(self, outputs: list[Output]) -> None:
+        by_channel: defaultdict[Channel, list[Output]] = defaultdict(list)
+        for output in outputs:
+            by_channel[self._owners.pop(output.id) if output.is_last else self._owners[output.id]].append(
+                output
+            )
+        for channel, own in by_channel.items():
+            channel.send(Outputs(own))
+
+    def _send_status(self) -> None:
+        frame = encode(self._controller.status())
+        for channel in self._silence_s:
+            channel.send_frame(frame)
+
+    async def _drop_silent_ingresses(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            for channel in self._silence_s:
+                self._silence_s[channel] += 1
+                if self._silence_s[channel] > INGRESS_TIMEOUT_S:
+                    logger.warning("an ingress was silent for %d s: aborting its requests", INGRESS_TIMEOUT_S)
+                    channel.close()

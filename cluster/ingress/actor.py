@@ -1,0 +1,49 @@
+"""An ingress as one replica of a Serve deployment."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ray import serve
+
+from cluster.directory import RayDirectory
+from cluster.ingress.app import create_app
+from cluster.ingress.config import IngressConfig
+from cluster.logs import configure_logging
+from cluster.router.router import Router, RouterConfig
+from workers.loading.hub import ModelSource, fetch_description
+
+
+class IngressActor:
+    async def __init__(  # type: ignore[misc]  # Serve awaits it.
+        self,
+        config: IngressConfig,
+        router: RouterConfig,
+        model: ModelSource,
+        tokenizer: ModelSource,
+        _: object,
+    ) -> None:
+        """The last argument is Serve's handle to the controllers. Passing it is what deploys them."""
+        configure_logging()
+        self._router = Router(router, RayDirectory(serve.get_replica_context().app_name))
+        self._router.start()
+
+        def build() -> Callable[..., Any]:
+            # The folders in `config` are the builder's. This node may keep the hub's files elsewhere.
+            folders: tuple[Path, Path] = fetch_description(model), fetch_description(tokenizer)
+            return create_app(
+                replace(config, model_folder=folders[0], tokenizer_folder=folders[1]), self._router
+            )
+
+        self._app = await asyncio.to_thread(build)
+
+    def __serve_build_asgi_app__(self) -> Callable[..., Any]:
+        return self._app
+
+    async def is_ready(self) -> bool:
+        return self._router.ready
+
+    async def drain(self, timeout_s: float) -> None:
+        await self._router.drain(timeout_s)

@@ -1,0 +1,164 @@
+"""The groups that an ingress is connected to: finding them, hearing their heartbeats, and losing them."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Protocol
+
+from cluster.channel import Channel, connect
+from cluster.controller.messages import GroupRecord, GroupStatus, Heartbeat, Outputs
+from cluster.engine.recovery import Incident
+from cluster.engine.request import Output
+
+logger = logging.getLogger("lockstep.router")
+
+TICK_S = 0.25
+_TICKS_A_SECOND = round(1 / TICK_S)
+_CONNECT_TIMEOUT_S = 5.0
+_INCIDENTS_KEPT = 20
+
+
+class Directory(Protocol):
+    async def records(self) -> list[GroupRecord]: ...
+
+    async def evict_if_unresponsive(self, record: GroupRecord) -> None: ...
+
+
+@dataclass(eq=False)
+class GroupLink:
+    record: GroupRecord
+    channel: Channel
+    status: GroupStatus | None = None
+    assigned: set[str] = field(default_factory=set)
+    """The ids of the sequences whose current attempt is on this group."""
+    submitted_since_status: int = 0
+    silent_ticks: int = 0
+
+    @property
+    def state(self) -> str:
+        return "loading" if self.status is None else self.status.state
+
+    @property
+    def max_model_len(self) -> int:
+        return self.status.max_model_len if self.status else 0
+
+    @property
+    def waiting(self) -> int:
+        return (self.status.waiting if self.status else 0) + self.submitted_since_status
+
+    @property
+    def load(self) -> int:
+        return (self.status.running if self.status else 0) + self.waiting
+
+
+class Groups:
+    def __init__(self, directory: Directory, weights: str, timeout_s: float) -> None:
+        self.links: dict[str, GroupLink] = {}
+        self.lost: list[GroupStatus] = []
+        """The last word of each lost group that nothing has replaced yet."""
+        self.incidents: deque[Incident] = deque(maxlen=_INCIDENTS_KEPT)
+        self.on_outputs: Callable[[GroupLink, list[Output]], None] = lambda link, outputs: None
+        self.on_lost: Callable[[GroupLink], None] = lambda link: None
+        self.on_change: Callable[[], None] = lambda: None
+        """Called at every tick, and when a group's state changes."""
+        self._directory, self._weights, self._timeout_s = directory, weights, timeout_s
+        self._busy_with: set[str] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def start(self) -> None:
+        self._spawn(self._discover())
+        self._spawn(self._run_ticks())
+
+    def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        for link in self.links.values():
+            link.channel.on_close = lambda: None
+            link.channel.close()
+
+    async def _discover(self) -> None:
+        while True:
+            try:
+                records = await self._directory.records()
+            except (
+                Exception
+            ) as error:  # Whatever keeps the directory away, the groups that we have still serve.
+                logger.warning("cannot list the groups: %s", error)
+                records = []
+            for record in records:
+                if (
+                    record.weights == self._weights
+                    and record.id not in self.links
+                    and record.id not in self._busy_with
+                ):
+                    self._busy_with.add(record.id)
+                    self._spawn(self._connect(record))
+            await asyncio.sleep(1 if self.links and not self.lost else TICK_S)
+
+    async def _connect(self, record: GroupRecord) -> None:
+        try:
+            await connect(record.endpoint, partial(self._on_open, record), _CONNECT_TIMEOUT_S)
+            self._busy_with.discard(record.id)
+        except OSError:
+            await self._evict(record)
+
+    async def _evict(self, record: GroupRecord) -> None:
+        try:
+            await self._directory.evict_if_unresponsive(record)
+        except Exception as error:  # It is tried again when the next attempt to connect fails.
+            logger.warning("cannot check on group %s: %s", record.id, error)
+        finally:
+            self._busy_with.discard(record.id)
+
+    async def _run_ticks(self) -> None:
+        """Silence is counted in ticks, so an ingress that was itself paused does not blame its controllers."""
+        while True:
+            for tick in range(_TICKS_A_SECOND):
+                await asyncio.sleep(TICK_S)
+                for link in self.links.values():
+                    link.silent_ticks += 1
+                    if link.silent_ticks * TICK_S > self._timeout_s:
+                        link.channel.close()
+                    elif tick == 0:
+                        link.channel.send(Heartbeat())
+                self.on_change()
+
+    def _on_open(self, record: GroupRecord, channel: Channel) -> None:
+        self.links[record.id] = link = GroupLink(record, channel)
+        self.lost = self.lost[1:]
+        channel.on_message, channel.on_close = partial(self._on_message, link), partial(self._on_close, link)
+
+    def _on_message(self, link: GroupLink, message: Outputs | GroupStatus) -> None:
+        link.silent_ticks = 0
+        if isinstance(message, Outputs):
+            self.on_outputs(link, message.outputs)
+            return
+        changed = message.state != link.state
+        link.status, link.submitted_since_status = message, 0
+        if changed:
+            self.on_change()
+
+    def _on_close(self, link: GroupLink) -> None:
+        record = link.record
+        del self.links[record.id]
+        if link.state != "stopping":
+            silent = link.silent_ticks * TICK_S > self._timeout_s
+            how = f"was silent for {self._timeout_s:g} s" if silent else "closed its connection"
+            cause = f"the controller of group {record.id}, process {record.pid}, {how}"
+            action = f"resuming {len(link.assigned)} sequences elsewhere"
+            logger.error("%s; %s", cause, action)
+            self.incidents.append(
+                Incident(link.status.epoch if link.status else 0, "controller", cause, action)
+            )
+            if link.status is not None:
+                self.lost.append(replace(link.status, state="lost", kv_blocks_in_use=0, running=0, waiting=0))
+            self._busy_with.add(record.id)
+            self._spawn(self._evict(record))
+        self.on_lost(link)
+
+    def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(coroutine))
+        task.add_done_callback(self._tasks.discard)

@@ -1,0 +1,44 @@
+"""The ingress's own record of a sequence. It is enough to resume the sequence on any group."""
+
+from dataclasses import replace
+
+from cluster.engine.request import ErrorKind, Output, Request, RequestError
+
+MAX_STRIKES = 3
+
+
+class Progress:
+    __slots__ = ("_cached_tokens", "_generated", "next_position", "request", "strikes")
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.next_position = request.first_position
+        self.strikes = 0
+        """Controllers that were lost while they had this sequence, since it last gained a token."""
+        self._generated: list[int] = []
+        self._cached_tokens: int | None = None
+
+    def accept(self, output: Output) -> Output | None:
+        """Return the output for the client, or None unless it carries on from the last one."""
+        if output.position != self.next_position:
+            return None
+        self._generated += output.tokens[max(0, len(self.request.tokens) - output.position) :]
+        self.next_position += len(output.tokens)
+        if output.tokens:
+            self.strikes = 0
+        if self._cached_tokens is None:
+            self._cached_tokens = output.cached_tokens
+        elif output.cached_tokens != self._cached_tokens:
+            return replace(output, cached_tokens=self._cached_tokens)
+        return output
+
+    def remainder(self) -> Request:
+        """Return the request that yields the rest of the same tokens."""
+        scoring = self.next_position < len(self.request.tokens)
+        tokens = self.request.tokens + self._generated
+        return replace(
+            self.request, tokens=tokens, score_from=self.next_position if scoring else None, resumed=True
+        )
+
+    def failure(self, kind: ErrorKind, message: str) -> Output:
+        return Output(self.request.id, self.next_position, [], error=RequestError(kind, message))

@@ -1,0 +1,207 @@
+"""Sends each request to a group, and to another if that one is lost. Clients see one unbroken stream."""
+
+import asyncio
+import os
+import time
+from collections import defaultdict
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from cluster.controller.messages import Cancel, Submit
+from cluster.engine.engine import describe_overload
+from cluster.engine.request import ErrorKind, Output, Request, RequestError
+from cluster.router.groups import Directory, GroupLink, Groups
+from cluster.router.interface import RefusedError
+from cluster.router.progress import MAX_STRIKES, Progress
+from cluster.router.stream import Stream
+
+
+@dataclass(frozen=True)
+class RouterConfig:
+    weights: str
+    max_model_len: int
+    max_waiting_seqs: int = 8192
+    max_unread_bytes: int = 16 * 2**20
+    controller_timeout_s: float = 10.0
+    recovery_timeout_s: float = 300.0
+
+
+@dataclass(eq=False, slots=True)
+class _Entry:
+    progress: Progress
+    stream: Stream
+    link: GroupLink | None = None
+    parked_at: float = 0.0
+
+
+class Router:
+    """A `TokenSource`. A sequence is on one group, or is parked here until some group is ready."""
+
+    def __init__(self, config: RouterConfig, directory: Directory) -> None:
+        self._config = config
+        self._groups = Groups(directory, config.weights, config.controller_timeout_s)
+        self._groups.on_outputs, self._groups.on_lost = self._on_outputs, self._on_lost
+        self._groups.on_change = self._on_change
+        self._entries: dict[str, _Entry] = {}
+        self._parked: dict[str, _Entry] = {}
+        self._has_served = self._draining = False
+        self._served_at = time.monotonic()
+        self.max_model_len = config.max_model_len
+
+    def start(self) -> None:
+        self._groups.start()
+
+    def stop(self) -> None:
+        self._groups.stop()
+
+    async def drain(self, timeout_s: float) -> None:
+        """Refuse new requests, and give those that are running `timeout_s` to finish."""
+        self._draining = True
+        deadline = time.monotonic() + timeout_s
+        while self._entries and time.monotonic() < deadline:  # noqa: ASYNC110 (off the path of every token)
+            await asyncio.sleep(0.05)
+        self._fail(list(self._entries), "unavailable", "the server shut down before this request finished")
+
+    @property
+    def healthy(self) -> bool:
+        states = {link.state for link in self._groups.links.values()}
+        if states & {"ready", "recovering"} or ("loading" in states and not self._has_served):
+            return True
+        # A controller is missing or is starting afresh, which is a recovery too, and has the same deadline.
+        in_time = time.monotonic() - self._served_at < self._config.recovery_timeout_s
+        return in_time and (states != {"unhealthy"} or bool(self._groups.lost))
+
+    @property
+    def ready(self) -> bool:
+        return self._has_served and self._refusal(1) is None
+
+    def describe(self) -> dict[str, Any]:
+        statuses = [link.status for link in self._groups.links.values() if link.status] + self._groups.lost
+        return {
+            "groups": [asdict(status) for status in statuses],
+            "ingress": {
+                "pid": os.getpid(),
+                "sequences": len(self._entries),
+                "parked": len(self._parked),
+                "draining": self._draining,
+                "incidents": [asdict(incident) for incident in self._groups.incidents],
+            },
+        }
+
+    def open(self, requests: list[Request]) -> Stream:
+        if (refusal := self._refusal(len(requests))) is not None:
+            raise RefusedError(refusal)
+        stream = Stream([request.id for request in requests], self._abort)
+        entries = [_Entry(Progress(request), stream) for request in requests]
+        self._entries.update((entry.progress.request.id, entry) for entry in entries)
+        if (link := self._choose(requests)) is None:
+            self._park(entries)
+        else:
+            self._submit(link, entries, requests)
+        return stream
+
+    def _refusal(self, count: int) -> RequestError | None:
+        if self._draining:
+            return RequestError("unavailable", "the server is shutting down")
+        if not self.healthy:
+            return RequestError("unavailable", self._outage())
+        queues = [
+            link.waiting for link in self._groups.links.values() if link.state in ("ready", "recovering")
+        ]
+        waiting = min(queues, default=0) + len(self._parked) + count
+        if waiting > self._config.max_waiting_seqs:
+            return RequestError("overloaded", describe_overload(waiting, self._config.max_waiting_seqs))
+        return None
+
+    def _choose(self, requests: list[Request]) -> GroupLink | None:
+        """Return the least busy of the ready groups, preferring one whose context holds the requests."""
+        needed = max(request.prompt_len + request.max_tokens for request in requests)
+        ready = [link for link in self._groups.links.values() if link.state == "ready"]
+        return min(ready, key=lambda link: (link.max_model_len < needed, link.load), default=None)
+
+    def _submit(self, link: GroupLink, entries: list[_Entry], requests: list[Request]) -> None:
+        for entry in entries:
+            entry.link = link
+        link.assigned.update(request.id for request in requests)
+        link.submitted_since_status += len(requests)
+        link.channel.send(Submit(requests))
+
+    def _park(self, entries: list[_Entry]) -> None:
+        for entry in entries:
+            request_id = entry.progress.request.id
+            if entry.link is not None:
+                entry.link.assigned.remove(request_id)
+            entry.link, entry.parked_at = None, time.monotonic()
+            self._parked[request_id] = entry
+
+    def _on_outputs(self, link: GroupLink, outputs: list[Output]) -> None:
+        for output in outputs:
+            entry = self._entries.get(output.id)
+            if entry is None or entry.link is not link:
+                continue
+            if output.error is not None and output.error.kind == "unavailable":
+                self._park([entry])
+            elif (accepted := entry.progress.accept(output)) is not None:
+                entry.stream.put(accepted)
+                if output.is_last:
+                    del self._entries[output.id]
+                    link.assigned.remove(output.id)
+                elif entry.stream.unread_bytes > self._config.max_unread_bytes:
+                    limit = f"{self._config.max_unread_bytes} bytes (--max-unread-bytes)"
+                    self._fail(
+                        list(entry.stream.unfinished), "failed", f"the client left more than {limit} unread"
+                    )
+
+    def _on_lost(self, link: GroupLink) -> None:
+        entries = [entry for entry in self._entries.values() if entry.link is link]
+        self._park(entries)
+        for entry in entries:
+            entry.progress.strikes += link.state != "stopping"
+        struck_out = [entry.progress.request.id for entry in entries if entry.progress.strikes >= MAX_STRIKES]
+        self._fail(
+            struck_out, "failed", f"{MAX_STRIKES} controllers in a row were lost while they ran this request"
+        )
+        self._on_change()
+
+    def _on_change(self) -> None:
+        now, links = time.monotonic(), self._groups.links.values()
+        if contexts := [link.max_model_len for link in links if link.state == "ready"]:
+            self._has_served, self._served_at, self.max_model_len = True, now, max(contexts)
+        # Sequences that were running go before those that came while no group was ready.
+        for request_id, entry in sorted(self._parked.items(), key=lambda item: not item[1].progress.strikes):
+            if (link := self._choose([entry.progress.request])) is not None:
+                del self._parked[request_id]
+                self._submit(link, [entry], [entry.progress.remainder()])
+            elif not self.healthy or now - entry.parked_at > self._config.recovery_timeout_s:
+                self._fail([request_id], "unavailable", self._outage())
+
+    def _outage(self) -> str:
+        known = [
+            incident
+            for link in self._groups.links.values()
+            if link.status
+            for incident in link.status.incidents
+        ]
+        incidents = known or list(self._groups.incidents)
+        cause = (
+            incidents[-1].cause
+            if incidents
+            else f"no group was ready within {self._config.recovery_timeout_s:g} s"
+        )
+        return f"the model is unavailable ({cause})"
+
+    def _fail(self, request_ids: list[str], kind: ErrorKind, message: str) -> None:
+        for entry in map(self._entries.__getitem__, request_ids):
+            entry.stream.put(entry.progress.failure(kind, message))
+        self._abort(request_ids)
+
+    def _abort(self, request_ids: list[str]) -> None:
+        by_link: defaultdict[GroupLink, list[str]] = defaultdict(list)
+        for request_id in request_ids:
+            if (link := self._entries.pop(request_id).link) is None:
+                del self._parked[request_id]
+            else:
+                link.assigned.remove(request_id)
+                by_link[link].append(request_id)
+        for link, own in by_link.items():
+            link.channel.send(Cancel(own))

@@ -1,0 +1,47 @@
+"""The outputs of one client request, waiting to be read."""
+
+import asyncio
+from collections.abc import Callable
+
+from cluster.engine.request import Output
+
+_BYTES_A_TOKEN = 64
+"""About what a token, or one alternative to it, takes up in a reply."""
+
+
+class Stream:
+    """A `TokenStream`."""
+
+    def __init__(self, request_ids: list[str], abort: Callable[[list[str]], None]) -> None:
+        self.unfinished = set(request_ids)
+        self.unread_bytes = 0
+        self._abort = abort
+        self._outputs: list[Output] = []
+        self._arrived = asyncio.Event()
+
+    def put(self, output: Output) -> None:
+        self._outputs.append(output)
+        alternatives = len(output.logprobs[0].top_ids) if output.logprobs else 0
+        self.unread_bytes += len(output.tokens) * (1 + alternatives) * _BYTES_A_TOKEN
+        if output.is_last:
+            self.unfinished.remove(output.id)
+        self._arrived.set()
+
+    async def read(self) -> list[Output]:
+        while self.unfinished and not self._outputs:
+            self._arrived.clear()
+            await self._arrived.wait()
+        outputs, self._outputs, self.unread_bytes = self._outputs, [], 0
+        return outputs
+
+    def cancel(self, request_id: str) -> None:
+        self._outputs = [output for output in self._outputs if output.id != request_id]
+        if request_id in self.unfinished:
+            self.unfinished.remove(request_id)
+            self._abort([request_id])
+            self._arrived.set()
+
+    def close(self) -> None:
+        unfinished, self.unfinished, self._outputs = list(self.unfinished), set(), []
+        self._abort(unfinished)
+        self._arrived.set()

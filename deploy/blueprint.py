@@ -1,0 +1,153 @@
+"""From settings to what each part of the server is given. All that can be checked without a cluster is."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from cluster.engine.config import EngineConfig
+from cluster.group.config import GroupConfig
+from cluster.ingress.config import IngressConfig
+from cluster.router.router import RouterConfig
+from deploy.errors import SettingsError
+from deploy.settings import Settings
+from workers.loading.hub import ModelSource, fetch_description, fetch_weights, identify_weights, pin
+from workers.loading.shard_reader import ShardReader
+from workers.messages import Device, WorkerConfig
+from workers.models.families import read_spec
+from workers.models.spec import ModelSpec
+from workers.sharding import plan_shards
+
+_CPU_RANKS = 2
+_BATCHED_TOKENS = {"cpu": 512, "cuda": 8192}
+
+
+@dataclass(frozen=True)
+class Model:
+    """A model whose files have been found and checked."""
+
+    source: ModelSource
+    tokenizer: ModelSource
+    spec: ModelSpec
+    max_model_len: int
+    chat_template: str | None
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    engine: EngineConfig
+    group: GroupConfig
+    router: RouterConfig
+    ingress: IngressConfig
+
+
+def inspect_model(settings: Settings, *, download_weights: bool) -> Model:
+    """Raise `ModelError` or `SettingsError` for anything that would stop the model from loading."""
+    source = pin(settings.model, settings.revision, settings.download_dir)
+    spec = read_spec(fetch_description(source))
+    shard = plan_shards(
+        spec, 1 if settings.tensor_parallel_size == "auto" else settings.tensor_parallel_size
+    )[0]
+    max_model_len = settings.max_model_len or spec.max_positions
+    if max_model_len > spec.max_positions:
+        raise SettingsError(
+            f"--max-model-len is {max_model_len}, but the model has {spec.max_positions} positions"
+        )
+    template = _read_template(settings.chat_template)
+    tokenizer = pin(settings.tokenizer, None, settings.download_dir) if settings.tokenizer else source
+    if settings.load_format != "dummy" and (download_weights or source.commit is None):
+        ShardReader(fetch_weights(source), spec, shard).check()
+    return Model(source, tokenizer, spec, max_model_len, template)
+
+
+def draw_blueprint(settings: Settings, model: Model, gpus: int, *, one_host: bool = False) -> Blueprint:
+    """Settle each `auto`, for a cluster with `gpus` GPUs."""
+    device: Device = ("cuda" if gpus else "cpu") if settings.device == "auto" else settings.device
+    backend = device if settings.backend == "auto" else settings.backend
+    if backend not in (device, "reference"):
+        raise SettingsError(f"--backend {backend} cannot run on --device {device}")
+    if settings.kv_cache_dtype != "auto" and backend != "cuda":
+        raise SettingsError(
+            f"--kv-cache-dtype {settings.kv_cache_dtype} needs the cuda back end, not {backend}"
+        )
+    worker = WorkerConfig(
+        model=model.source,
+        max_model_len=model.max_model_len,
+        device=device,
+        backend=backend,
+        dtype=settings.dtype,
+        load_format=settings.load_format,
+        block_size=settings.block_size,
+        max_num_seqs=settings.max_num_seqs,
+        max_num_batched_tokens=settings.max_num_batched_tokens or _BATCHED_TOKENS[device],
+        gpu_memory_utilization=settings.gpu_memory_utilization,
+        kv_cache_memory_bytes=settings.kv_cache_memory_bytes,
+        kv_cache_dtype=settings.kv_cache_dtype,
+        enforce_eager=settings.enforce_eager,
+        deterministic=settings.deterministic,
+        collective_timeout_s=max(120, 4 * settings.step_timeout),
+        runner_cls=settings.runner_cls,
+    )
+    size = settings.tensor_parallel_size
+    if size == "auto":
+        size = max(1, gpus // settings.data_parallel_size) if device == "cuda" else _CPU_RANKS
+        size = min(size, model.spec.num_heads)
+    group = GroupConfig(
+        worker=worker,
+        size=size,
+        min_size=settings.min_tensor_parallel_size and min(size, settings.min_tensor_parallel_size),
+        spares=settings.spare_workers,
+        collective=settings.collective,
+        num_blocks_override=settings.num_gpu_blocks_override,
+        threads_per_rank=settings.threads_per_rank,
+        groups_per_host=settings.data_parallel_size if one_host else 1,
+        step_timeout_s=settings.step_timeout,
+        placement_timeout_s=settings.placement_timeout,
+        load_timeout_s=settings.load_timeout,
+        reshard_delay_s=settings.reshard_delay,
+    )
+    engine = EngineConfig.matching(
+        worker,
+        enable_prefix_caching=settings.enable_prefix_caching,
+        max_waiting_seqs=settings.max_waiting_seqs,
+        recovery_timeout_s=settings.recovery_timeout,
+    )
+    router = RouterConfig(
+        weights="dummy" if settings.load_format == "dummy" else identify_weights(model.source),
+        max_model_len=model.max_model_len,
+        max_waiting_seqs=settings.max_waiting_seqs,
+        max_unread_bytes=settings.max_unread_bytes,
+        controller_timeout_s=settings.controller_timeout,
+        recovery_timeout_s=settings.recovery_timeout,
+    )
+    return Blueprint(engine, group, router, _ingress_config(settings, model))
+
+
+def _ingress_config(settings: Settings, model: Model) -> IngressConfig:
+    defaults = settings.generation_config
+    return IngressConfig(
+        served_model_names=settings.served_model_name or [settings.model],
+        tokenizer_folder=fetch_description(model.tokenizer),
+        model_folder=fetch_description(model.source),
+        vocab_size=model.spec.vocab_size,
+        chat_template=model.chat_template,
+        generation_config=defaults
+        if defaults in ("auto", "vllm")
+        else str(Path(defaults).expanduser().absolute()),
+        seed=settings.seed,
+        api_keys=settings.api_key,
+        max_body_bytes=settings.max_body_bytes,
+        max_json_depth=settings.max_json_depth,
+        max_sequences_per_request=settings.max_sequences_per_request,
+    )
+
+
+def _read_template(value: str | None) -> str | None:
+    if value is None or "{{" in value or "{%" in value:
+        return value
+    path = Path(value).expanduser()
+    try:
+        utf16 = path.read_bytes()[:2] in (b"\xff\xfe", b"\xfe\xff")
+        return path.read_text("utf-16" if utf16 else "utf-8-sig")
+    except OSError as error:
+        raise SettingsError(f"--chat-template: cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise SettingsError(f"--chat-template: {path} is not UTF-8 or UTF-16 text") from None

@@ -1,0 +1,141 @@
+"""`lockstep serve`: check, deploy, stay in the foreground, and take everything down again."""
+
+import logging
+import os
+import re
+import signal
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+from typing import Any
+
+from deploy.blueprint import Model, draw_blueprint, inspect_model
+from deploy.errors import ServeError, SettingsError
+from deploy.local_ray import local_ray
+from deploy.settings import Settings
+
+logger = logging.getLogger("lockstep")
+
+APPLICATION = "lockstep"
+
+
+class _Terminated(BaseException):
+    """SIGTERM came."""
+
+
+def serve(settings: Settings) -> None:
+    """Return after SIGTERM, once running requests have finished. Ctrl-C does not wait for them."""
+    began = time.monotonic()
+    address = settings.address or os.environ.get("RAY_ADDRESS")
+    private = address in (None, "", "local")
+    if private:
+        _check_port(settings.host, settings.port)
+    model = inspect_model(settings, download_weights=private)
+    with suppress(_Terminated), local_ray(_cpus_needed(settings)) if private else _joined(str(address)):
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+            signal.signal(number, _stop)
+        ingress = _deploy(settings, model, private)
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        logger.info(
+            "serving %s at http://%s:%d after %.1f s",
+            settings.model,
+            host,
+            settings.port,
+            time.monotonic() - began,
+        )
+        try:
+            while True:
+                signal.pause()
+        except _Terminated:
+            logger.info("draining for up to %g s; Ctrl-C stops at once", settings.shutdown_timeout)
+            signal.signal(signal.SIGINT, _stop)
+            _drain(ingress, settings.shutdown_timeout)
+
+
+def _stop(number: int, _: FrameType | None) -> None:
+    """Further signals are ignored, so that none cuts the cleaning up short."""
+    for other in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        signal.signal(other, signal.SIG_IGN)
+    raise KeyboardInterrupt if number == signal.SIGINT else _Terminated
+
+
+def _deploy(settings: Settings, model: Model, private: bool) -> Any:
+    import ray.serve
+
+    from deploy.app import bind, count_gpus
+
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    gpus = count_gpus()
+    blueprint = draw_blueprint(settings, model, gpus, one_host=private)
+    ranks = blueprint.group.size * settings.data_parallel_size
+    if private and blueprint.group.worker.device == "cuda" and ranks > gpus:
+        raise SettingsError(f"{ranks} ranks need {ranks} GPUs, but this machine has {gpus}")
+    try:
+        ray.serve.start(
+            http_options={"host": settings.host, "port": settings.port},
+            logging_config={"enable_access_log": False},
+        )
+        ingress = ray.serve.run(bind(settings, model, blueprint), name=APPLICATION)
+    except (
+        RuntimeError,
+        TimeoutError,
+        ray.exceptions.RayError,
+        ray.serve.exceptions.RayServeException,
+    ) as error:
+        raise ServeError(f"could not start: {_last_cause(error)}") from error
+    while not ingress.is_ready.remote().result():
+        time.sleep(0.05)
+    return ingress
+
+
+def _drain(ingress: Any, timeout_s: float) -> None:
+    try:
+        ingress.drain.remote(timeout_s).result(timeout_s=timeout_s + 5)
+    except Exception as error:  # With no ingress to ask, there is nothing to wait for.
+        logger.warning("could not drain: %s", _last_cause(error))
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
+    import ray
+    import ray.serve
+
+    try:
+        ray.init(address, logging_level="ERROR")
+    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+        raise ServeError(f"cannot join the Ray cluster at {address}: {error}") from error
+    if APPLICATION in ray.serve.status().applications:
+        raise ServeError(f"the cluster at {address} already runs an application named {APPLICATION}")
+    try:
+        yield
+    finally:
+        # An application outlives its driver. Serve itself is stopped only if nobody else is using it.
+        if ray.serve.status().applications.keys() - {APPLICATION}:
+            ray.serve.delete(APPLICATION)
+        else:
+            ray.serve.shutdown()
+        ray.shutdown()
+
+
+def _cpus_needed(settings: Settings) -> int:
+    ranks = 2 if settings.tensor_parallel_size == "auto" else settings.tensor_parallel_size
+    return ranks * settings.data_parallel_size * (settings.threads_per_rank or 1)
+
+
+def _check_port(host: str, port: int) -> None:
+    """HAProxy would share a busy port without a word."""
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        socket.create_server((str(address[0]), port), family=family).close()
+    except OSError as error:
+        raise SettingsError(
+            f"cannot listen on {host}:{port} ({error.strerror}): change --host or --port"
+        ) from None
+
+
+def _last_cause(error: Exception) -> str:
+    """Serve wraps a replica's error in tracebacks. Return what the last one says."""
+    lines = re.findall(r"^[\w.]*(?:Error|Exception): (.+)$", str(error), re.MULTILINE)
+    return str(lines[-1] if lines else error)

@@ -1,0 +1,211 @@
+"""Every setting, once: for flags, YAML files, `LOCKSTEP_*` variables and the Serve application builder."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from deploy.errors import SettingsError
+
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*([kKmMgG])(i?)B?")
+
+
+def _as_list(value: object) -> object:
+    return [str(value)] if isinstance(value, str | int) else value
+
+
+def _as_count(value: object) -> object:
+    """Read 8k as 8,000 and 8K as 8,192, as vLLM does; also 8KB and 8KiB."""
+    if isinstance(value, str) and (match := _SIZE.fullmatch(value.strip())):
+        number, unit, binary = match.groups()
+        base = 1024 if binary or (unit.isupper() and not value.endswith("B")) else 1000
+        return int(float(number) * base ** ("kmg".index(unit.lower()) + 1))
+    return value
+
+
+Count = Annotated[int, BeforeValidator(_as_count), Field(ge=1)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Names = Annotated[list[str], NoDecode, BeforeValidator(_as_list)]
+
+
+class Settings(BaseSettings):
+    """A field's docstring is its help text."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="LOCKSTEP_",
+        env_ignore_empty=True,
+        extra="forbid",
+        use_attribute_docstrings=True,
+        coerce_numbers_to_str=True,
+        hide_input_in_errors=True,
+    )
+
+    model: str
+    """A Hugging Face name or a folder."""
+    revision: str | None = None
+    """The hub branch, tag or commit. It is pinned to a commit at start."""
+    tokenizer: str | None = None
+    """A name or folder to take the tokenizer from instead."""
+    download_dir: str | None = None
+    """Where hub files are kept, instead of the Hugging Face cache."""
+    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+    """`dummy` makes up random weights, for measuring."""
+    served_model_name: Names = []
+    """The names that requests may use. The default is the model's."""
+    chat_template: str | None = None
+    """A Jinja file, or the template itself, to use instead of the model's."""
+    generation_config: str = "auto"
+    """Where sampling defaults come from: `auto` (the checkpoint), `vllm` (neutral values) or a folder."""
+    seed: int | None = None
+    """Seeds the seeds of requests that bring none."""
+
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    port: Annotated[int, Field(ge=1, le=65535)] = 8000
+    """The HTTP port."""
+    api_key: Names = Field(default=[], repr=False)
+    """Keys, one of which every request needs. Also read from `VLLM_API_KEY`."""
+    address: str | None = None
+    """The Ray cluster to join. The default is `RAY_ADDRESS`, or else a private local one."""
+
+    tensor_parallel_size: Annotated[int, Field(ge=1)] | Literal["auto"] = 1
+    """Ranks in a group, up to the number of query heads. `auto` is every GPU, or two CPU ranks."""
+    data_parallel_size: Count = 1
+    """Groups, each with a whole copy of the model."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes GPUs if the cluster has any."""
+    backend: Literal["auto", "cpu", "cuda", "reference"] = "auto"
+    """The kernels. `auto` is the device's own; `reference` is plain PyTorch."""
+    collective: Literal["auto", "gloo"] = "auto"
+    """`auto` is NCCL on GPUs, shared memory between CPU ranks of one node, and gloo between nodes."""
+    threads_per_rank: Count | None = None
+    """CPU threads, and Ray CPUs reserved, for each rank. The default shares out the node's cores."""
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """`auto` keeps weights and the KV cache in 16 bits."""
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    """`fp8` halves the KV cache on GPUs."""
+    enforce_eager: bool = False
+    """Do not use CUDA graphs."""
+    deterministic: bool = False
+    """On GPUs, make results independent of the batch. On CPUs they always are."""
+
+    max_model_len: Annotated[Count, Field(ge=2)] | None = None
+    """The context, in tokens. The default is the model's."""
+    max_num_seqs: Count = 256
+    """The most sequences that run at once in a group."""
+    max_num_batched_tokens: Count | None = None
+    """The most tokens in one step. The default is 512 on CPUs and 8192 on GPUs."""
+    block_size: Count = 16
+    """Tokens in a KV block."""
+    num_gpu_blocks_override: Count | None = None
+    """The number of KV blocks, on any device."""
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.9
+    """The share of each GPU's memory to use."""
+    kv_cache_memory_bytes: Count | None = None
+    """The size of each rank's KV cache. On CPUs the default is at most 4 GiB."""
+    enable_prefix_caching: bool = True
+    """Reuse the KV blocks of prompts that start alike."""
+
+    step_timeout: Seconds = 30.0
+    """Seconds without progress after which a rank counts as frozen."""
+    controller_timeout: Annotated[Seconds, Field(ge=1)] = 10.0
+    """Seconds without a heartbeat after which a controller counts as lost."""
+    recovery_timeout: Seconds = 300.0
+    """Seconds that requests wait for a recovery before they get a 503."""
+    placement_timeout: Seconds = 300.0
+    """Seconds to wait for the cluster to have room for the ranks."""
+    load_timeout: Seconds = 3600.0
+    """Seconds that downloading and loading may take."""
+    shutdown_timeout: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 120.0
+    """Seconds that running requests get to finish after SIGTERM."""
+    spare_workers: Annotated[int, Field(ge=0)] = 0
+    """Warm processes in each group, ready to take a dead rank's place."""
+    min_tensor_parallel_size: Count | None = None
+    """The fewest ranks to re-shard over while there is no room for a replacement."""
+    reshard_delay: Seconds = 20.0
+    """Seconds to wait before re-sharding over fewer ranks, or over more once they are back."""
+
+    max_body_bytes: Count = 32 * 2**20
+    """The largest request body."""
+    max_json_depth: Count = 128
+    """The deepest nesting in a request body."""
+    max_sequences_per_request: Count = 2048
+    """The most prompts times `n` in one request."""
+    max_waiting_seqs: Count = 8192
+    """The most sequences that may wait in a group; more get a 429."""
+    max_unread_bytes: Count = 16 * 2**20
+    """The most output that a slow client may leave unread."""
+
+    runner_cls: str = "workers.runner:Runner"
+    """For Lockstep's own tests: the class that runs steps on a rank."""
+
+    @field_validator("port", mode="before")
+    @classmethod
+    def _ignore_service_link(cls, value: object) -> object:
+        """Kubernetes sets LOCKSTEP_PORT=tcp://... in every pod beside a Service named lockstep."""
+        return cls.model_fields["port"].default if str(value).startswith("tcp://") else value
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _accept_dtype_aliases(cls, value: object) -> object:
+        return _DTYPE_ALIASES.get(str(value), value)
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if not self.api_key and (key := os.environ.get("VLLM_API_KEY")):
+            self.api_key = [key]
+        if not all(key.strip() for key in self.api_key):
+            raise ValueError("--api-key is blank: give it a value or leave it out")
+        size, fewest = self.tensor_parallel_size, self.min_tensor_parallel_size
+        if fewest is not None and size != "auto" and fewest > size:
+            raise ValueError(
+                f"--min-tensor-parallel-size is {fewest}, above --tensor-parallel-size, which is {size}"
+            )
+        return self
+
+
+def flag_of(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def make_settings(values: dict[str, Any]) -> Settings:
+    """Validate `values`, which outrank the environment, or raise `SettingsError`."""
+    try:
+        return Settings(**values)
+    except ValidationError as error:
+        problems: dict[str, str] = {}
+        for problem in error.errors():
+            name = str(problem["loc"][0]) if problem["loc"] else ""
+            text = problem["msg"].removeprefix("Value error, ")
+            if problem["type"] == "extra_forbidden":
+                text = "there is no such setting"
+            elif name and name != "api_key" and problem["type"] != "missing":
+                text += f", not {problem['input']!r}"
+            problems.setdefault(name, f"{flag_of(name)}: {text}" if name else text)
+        raise SettingsError("; ".join(problems.values())) from None
+
+
+def read_settings_file(path: Path) -> dict[str, Any]:
+    """Read YAML whose keys are flags or field names. The parser takes UTF-8 or UTF-16, with any line ends."""
+    try:
+        data = path.read_bytes()
+        tree, values = yaml.compose(data, yaml.SafeLoader), yaml.safe_load(data) or {}
+    except OSError as error:
+        raise SettingsError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.YAMLError as error:
+        raise SettingsError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(values, dict):
+        raise SettingsError(f"{path} must hold lines of the form `setting: value`")
+    names = [field_of(str(key.value)) for key, _ in tree.value] if values else []
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise SettingsError(f"{path} sets {repeated[0]} twice")
+    return {field_of(str(key)): value for key, value in values.items() if value is not None}
+
+
+def field_of(flag: str) -> str:
+    return flag.lstrip("-").replace("-", "_")

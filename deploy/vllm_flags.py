@@ -1,0 +1,46 @@
+"""vLLM's common flags that Lockstep has no setting for. One that bears on security or output is never ignored."""
+
+import logging
+from typing import Any
+
+from deploy.errors import SettingsError
+from deploy.settings import flag_of
+
+logger = logging.getLogger("lockstep")
+
+HARMLESS = {
+    "swap_space": "a preempted sequence is computed again, not swapped",
+    "uvicorn_log_level": "Ray Serve runs the HTTP server",
+    "disable_uvicorn_access_log": "there is no access log",
+    "disable_log_requests": "requests are never logged",
+    "disable_log_stats": "statistics are not logged",
+    "disable_custom_all_reduce": "GPUs always use NCCL",
+    "distributed_executor_backend": "ranks are always Ray actors",
+    "enable_chunked_prefill": "prefill is always chunked",
+    "async_scheduling": "planning is always one step ahead",
+    "disable_sliding_window": "no supported family has a window",
+}
+
+UNSUPPORTED = {
+    "trust_remote_code": "a checkpoint's own code is never run",
+    "quantization": "quantized weights are not supported",
+    "pipeline_parallel_size": "only tensor and data parallelism are supported",
+    "enable_lora": "LoRA adapters are not supported",
+    "speculative_config": "speculative decoding is not supported",
+    "enable_auto_tool_choice": "tool calling is not supported",
+    "tool_call_parser": "tool calling is not supported",
+    "reasoning_parser": "reasoning is not split from the reply",
+    "root_path": "strip the prefix in the proxy in front",
+    "ssl_certfile": "end TLS in the proxy in front",
+    "ssl_keyfile": "end TLS in the proxy in front",
+}
+
+
+def without_vllm_flags(values: dict[str, Any]) -> dict[str, Any]:
+    """Drop the harmless ones with one warning, and raise `SettingsError` for the rest."""
+    for name in values.keys() & UNSUPPORTED.keys():
+        if values[name] is not False:
+            raise SettingsError(f"{flag_of(name)} cannot be used: {UNSUPPORTED[name]}")
+    if ignored := [f"{flag_of(name)} ({HARMLESS[name]})" for name in values if name in HARMLESS]:
+        logger.warning("ignoring %s", ", ".join(ignored))
+    return {name: value for name, value in values.items() if name not in HARMLESS and name not in UNSUPPORTED}
