@@ -11,6 +11,7 @@ import site
 import socket
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -35,6 +36,7 @@ def private_environment(folder: Path) -> dict[str, str]:
         "TRITON_HOME": str(Path(cache) / "lockstep"),
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_DEDUP_LOGS": "0",
+        "RAY_worker_niceness": "0",
         "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
         "RAY_SERVE_ENABLE_HA_PROXY": str(int(_has_haproxy())),
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
@@ -66,8 +68,11 @@ def private_environment(folder: Path) -> dict[str, str]:
 
 
 @contextmanager
-def local_ray(cpus: int) -> Iterator[None]:
-    """Run a Ray with room for `cpus` CPUs' worth of ranks, however few cores there are."""
+def local_ray(cpus: int, preload: str) -> Iterator[None]:
+    """Run a Ray with room for `cpus` CPUs' worth of ranks, however few cores there are.
+
+    Ray mostly waits while it starts, so the module named `preload` is imported meanwhile.
+    """
     # The path must be short, as Ray's sockets go under it. On macOS the default temporary folder's is not.
     folder = Path(
         tempfile.mkdtemp(prefix="lockstep-", dir="/tmp" if len(tempfile.gettempdir()) > 16 else None)
@@ -75,6 +80,8 @@ def local_ray(cpus: int) -> Iterator[None]:
     os.environ.update(private_environment(folder))
     import ray
 
+    importer = threading.Thread(target=importlib.import_module, args=[preload], daemon=True)
+    importer.start()
     try:
         ray.init(
             "local",
@@ -84,6 +91,7 @@ def local_ray(cpus: int) -> Iterator[None]:
             logging_level="ERROR",
             _temp_dir=str(folder),
         )
+        importer.join()
         yield
     finally:
         processes = psutil.Process().children(recursive=True)

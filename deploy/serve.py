@@ -1,5 +1,6 @@
 """`lockstep serve`: check, deploy, stay in the foreground, and take everything down again."""
 
+import asyncio
 import logging
 import os
 import re
@@ -33,10 +34,12 @@ def serve(settings: Settings) -> None:
     if private:
         _check_port(settings.host, settings.port)
     model = inspect_model(settings, download_weights=private)
-    with suppress(_Terminated), local_ray(_cpus_needed(settings)) if private else _joined(str(address)):
+    cluster = local_ray(_cpus_needed(settings), preload="deploy.app") if private else _joined(str(address))
+    with suppress(_Terminated), cluster, asyncio.Runner() as loop:  # A Serve handle belongs to one event loop.
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
             signal.signal(number, _stop)
         ingress = _deploy(settings, model, private)
+        loop.run(_wait_until_ready(ingress))
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         logger.info(
             "serving %s at http://%s:%d after %.1f s",
@@ -51,7 +54,7 @@ def serve(settings: Settings) -> None:
         except _Terminated:
             logger.info("draining for up to %g s; Ctrl-C stops at once", settings.shutdown_timeout)
             signal.signal(signal.SIGINT, _stop)
-            _drain(ingress, settings.shutdown_timeout)
+            loop.run(_drain(ingress, settings.shutdown_timeout))
 
 
 def _stop(number: int, _: FrameType | None) -> None:
@@ -77,7 +80,7 @@ def _deploy(settings: Settings, model: Model, private: bool) -> Any:
             http_options={"host": settings.host, "port": settings.port},
             logging_config={"enable_access_log": False},
         )
-        ingress = ray.serve.run(bind(settings, model, blueprint), name=APPLICATION)
+        return ray.serve.run(bind(settings, model, blueprint), name=APPLICATION)
     except (
         RuntimeError,
         TimeoutError,
@@ -85,14 +88,15 @@ def _deploy(settings: Settings, model: Model, private: bool) -> Any:
         ray.serve.exceptions.RayServeException,
     ) as error:
         raise ServeError(f"could not start: {_last_cause(error)}") from error
-    while not ingress.is_ready.remote().result():
-        time.sleep(0.05)
-    return ingress
 
 
-def _drain(ingress: Any, timeout_s: float) -> None:
+async def _wait_until_ready(ingress: Any) -> None:
+    await ingress.wait_until_ready.remote()
+
+
+async def _drain(ingress: Any, timeout_s: float) -> None:
     try:
-        ingress.drain.remote(timeout_s).result(timeout_s=timeout_s + 5)
+        await asyncio.wait_for(ingress.drain.remote(timeout_s), timeout_s + 5)
     except Exception as error:  # With no ingress to ask, there is nothing to wait for.
         logger.warning("could not drain: %s", _last_cause(error))
 

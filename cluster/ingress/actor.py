@@ -42,8 +42,9 @@ class IngressActor:
     def __serve_build_asgi_app__(self) -> Callable[..., Any]:
         return self._app
 
-    async def is_ready(self) -> bool:
-        return self._router.ready
+    async def wait_until_ready(self) -> None:
+        while not self._router.ready:  # noqa: ASYNC110 (once, at start)
+            await asyncio.sleep(0.05)
 
     async def drain(self, timeout_s: float) -> None:
         await self._router.drain(timeout_s)
