@@ -58,9 +58,7 @@ class Channel(asyncio.Protocol):
     def _shake_hands(self) -> None:
         if not self._answered and len(self._buffer) >= CHALLENGE_BYTES:
             self._answered = True
-            self._transport.write(
-                prove(self._secret, bytes(self._buffer[:CHALLENGE_BYTES]), as_server=self._is_server)
-            )
+            self._transport.write(prove(self._secret, bytes(self._buffer[:CHALLENGE_BYTES]), as_server=self._is_server))
             del self._buffer[:CHALLENGE_BYTES]
         if self._answered and len(self._buffer) >= PROOF_BYTES:
             expected = prove(self._secret, self._challenge, as_server=not self._is_server)
@@ -76,9 +74,7 @@ class Channel(asyncio.Protocol):
 async def listen(host: str, on_open: Callable[[Channel], None]) -> tuple[asyncio.Server, Endpoint]:
     """Accept, on a free port of `host`, whoever knows the returned endpoint's new secret."""
     secret = secrets.token_hex(32)
-    server = await asyncio.get_running_loop().create_server(
-        lambda: Channel(secret, on_open, is_server=True), host, 0
-    )
+    server = await asyncio.get_running_loop().create_server(lambda: Channel(secret, on_open, is_server=True), host, 0)
     return server, Endpoint(host, server.sockets[0].getsockname()[1], secret)
 
 
@@ -101,6 +97,4 @@ async def connect(endpoint: Endpoint, on_open: Callable[[Channel], None], timeou
             if not channel.trusted:
                 channel.close()
     if not channel.trusted:
-        raise ConnectionError(
-            f"{endpoint.host}:{endpoint.port} closed the connection or does not know the secret"
-        )
+        raise ConnectionError(f"{endpoint.host}:{endpoint.port} closed the connection or does not know the secret")

@@ -28,9 +28,7 @@ def _kill_process(pid: int, started_at: float) -> None:
     deadline = time.monotonic() + _TIMEOUT_S
     with contextlib.suppress(psutil.NoSuchProcess):
         process = psutil.Process(pid)
-        if (
-            abs(process.create_time() - started_at) < 2
-        ):  # The two readings differ if the clock was set between.
+        if abs(process.create_time() - started_at) < 2:  # The two readings differ if the clock was set between.
             process.kill()
             while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
                 time.sleep(0.01)

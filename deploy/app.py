@@ -31,7 +31,7 @@ def count_gpus() -> int:
 def bind(settings: Settings, model: Model, blueprint: Blueprint) -> Application:
     shared: dict[str, Any] = {
         "ray_actor_options": {"num_cpus": 0},
-        "logging_config": {"enable_access_log": False},
+        "logging_config": {"enable_access_log": False, "log_level": "WARNING"},
         "graceful_shutdown_wait_loop_s": 0.1,
     }
     controller = serve.deployment(
@@ -40,9 +40,7 @@ def bind(settings: Settings, model: Model, blueprint: Blueprint) -> Application:
         health_check_period_s=1,
         max_constructor_retry_count=1,
         **shared,
-    )(ControllerActor).bind(
-        blueprint.engine, blueprint.group, blueprint.router.weights, collective_environment()
-    )
+    )(ControllerActor).bind(blueprint.engine, blueprint.group, blueprint.router.weights, collective_environment())
     ingress = serve.deployment(
         name="ingress",
         max_ongoing_requests=_REQUESTS_AT_ONCE,

@@ -43,14 +43,10 @@ def inspect_model(settings: Settings, *, download_weights: bool) -> Model:
     """Raise `ModelError` or `SettingsError` for anything that would stop the model from loading."""
     source = pin(settings.model, settings.revision, settings.download_dir)
     spec = read_spec(fetch_description(source))
-    shard = plan_shards(
-        spec, 1 if settings.tensor_parallel_size == "auto" else settings.tensor_parallel_size
-    )[0]
+    shard = plan_shards(spec, 1 if settings.tensor_parallel_size == "auto" else settings.tensor_parallel_size)[0]
     max_model_len = settings.max_model_len or spec.max_positions
     if max_model_len > spec.max_positions:
-        raise SettingsError(
-            f"--max-model-len is {max_model_len}, but the model has {spec.max_positions} positions"
-        )
+        raise SettingsError(f"--max-model-len is {max_model_len}, but the model has {spec.max_positions} positions")
     template = _read_template(settings.chat_template)
     tokenizer = pin(settings.tokenizer, None, settings.download_dir) if settings.tokenizer else source
     if settings.load_format != "dummy" and (download_weights or source.commit is None):
@@ -65,9 +61,7 @@ def draw_blueprint(settings: Settings, model: Model, gpus: int, *, one_host: boo
     if backend not in (device, "reference"):
         raise SettingsError(f"--backend {backend} cannot run on --device {device}")
     if settings.kv_cache_dtype != "auto" and backend != "cuda":
-        raise SettingsError(
-            f"--kv-cache-dtype {settings.kv_cache_dtype} needs the cuda back end, not {backend}"
-        )
+        raise SettingsError(f"--kv-cache-dtype {settings.kv_cache_dtype} needs the cuda back end, not {backend}")
     worker = WorkerConfig(
         model=model.source,
         max_model_len=model.max_model_len,
@@ -129,9 +123,7 @@ def _ingress_config(settings: Settings, model: Model) -> IngressConfig:
         model_folder=fetch_description(model.source),
         vocab_size=model.spec.vocab_size,
         chat_template=model.chat_template,
-        generation_config=defaults
-        if defaults in ("auto", "vllm")
-        else str(Path(defaults).expanduser().absolute()),
+        generation_config=defaults if defaults in ("auto", "vllm") else str(Path(defaults).expanduser().absolute()),
         seed=settings.seed,
         api_keys=settings.api_key,
         max_body_bytes=settings.max_body_bytes,

@@ -35,8 +35,18 @@ def private_environment(folder: Path) -> dict[str, str]:
         "PYTHONUSERBASE": site.getuserbase(),
         "TRITON_HOME": str(Path(cache) / "lockstep"),
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve warns of its own calls.
+        "RAY_COLOR_PREFIX": str(int(sys.stderr.isatty())),
         "RAY_DEDUP_LOGS": "0",
         "RAY_worker_niceness": "0",
+        # Whenever Ray's housekeeping takes a core from one rank, every rank waits.
+        "RAY_enable_metrics_collection": "0",
+        "RAY_task_events_report_interval_ms": "0",
+        "RAY_raylet_report_resources_period_milliseconds": "500",
+        "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
+        "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
+        "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+        "REPORTER_UPDATE_INTERVAL_MS": "60000",
         "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
         "RAY_SERVE_ENABLE_HA_PROXY": str(int(_has_haproxy())),
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
@@ -55,16 +65,13 @@ def private_environment(folder: Path) -> dict[str, str]:
     defaults["RAY_SERVE_HAPROXY_SERVER_STATE_FILE"] = str(folder / "haproxy.state")
     chosen = {name: os.environ.get(name, value) for name, value in defaults.items()}
     chosen["RAY_SERVE_ENABLE_DIRECT_INGRESS"] = chosen["RAY_SERVE_ENABLE_HA_PROXY"]
-    return (
-        chosen
-        | {
-            "HOME": str(folder),
-            "RAY_AUTH_MODE": "token",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On every platform this keeps the node's address on loopback.
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_USAGE_STATS_REPORT_URL": "disabled",
-        }
-    )
+    return chosen | {
+        "HOME": str(folder),
+        "RAY_AUTH_MODE": "token",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On every platform this keeps the node's address on loopback.
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    }
 
 
 @contextmanager
@@ -74,9 +81,7 @@ def local_ray(cpus: int, preload: str) -> Iterator[None]:
     Ray mostly waits while it starts, so the module named `preload` is imported meanwhile.
     """
     # The path must be short, as Ray's sockets go under it. On macOS the default temporary folder's is not.
-    folder = Path(
-        tempfile.mkdtemp(prefix="lockstep-", dir="/tmp" if len(tempfile.gettempdir()) > 16 else None)
-    )
+    folder = Path(tempfile.mkdtemp(prefix="lockstep-", dir="/tmp" if len(tempfile.gettempdir()) > 16 else None))
     os.environ.update(private_environment(folder))
     import ray
 

@@ -7,8 +7,8 @@ import re
 import signal
 import socket
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
@@ -22,10 +22,6 @@ logger = logging.getLogger("lockstep")
 APPLICATION = "lockstep"
 
 
-class _Terminated(BaseException):
-    """SIGTERM came."""
-
-
 def serve(settings: Settings) -> None:
     """Return after SIGTERM, once running requests have finished. Ctrl-C does not wait for them."""
     began = time.monotonic()
@@ -35,33 +31,40 @@ def serve(settings: Settings) -> None:
         _check_port(settings.host, settings.port)
     model = inspect_model(settings, download_weights=private)
     cluster = local_ray(_cpus_needed(settings), preload="deploy.app") if private else _joined(str(address))
-    with suppress(_Terminated), cluster, asyncio.Runner() as loop:  # A Serve handle belongs to one event loop.
-        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-            signal.signal(number, _stop)
-        ingress = _deploy(settings, model, private)
-        loop.run(_wait_until_ready(ingress))
-        host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        logger.info(
-            "serving %s at http://%s:%d after %.1f s",
-            settings.model,
-            host,
-            settings.port,
-            time.monotonic() - began,
-        )
+    _on_signals(_stop)
+    with cluster:
         try:
-            while True:
-                signal.pause()
-        except _Terminated:
-            logger.info("draining for up to %g s; Ctrl-C stops at once", settings.shutdown_timeout)
-            signal.signal(signal.SIGINT, _stop)
-            loop.run(_drain(ingress, settings.shutdown_timeout))
+            _on_signals(_stop)  # Ray has put in a handler of its own.
+            asyncio.run(_attend(_deploy(settings, model, private), settings, began))
+        finally:
+            _on_signals(signal.SIG_IGN)
+
+
+async def _attend(ingress: Any, settings: Settings, began: float) -> None:
+    """Announce the server and wait for a signal. Serve's handle needs an event loop that keeps running."""
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    loop = asyncio.get_running_loop()
+    _on_signals(lambda number, _: loop.call_soon_threadsafe(signals.put_nowait, number))
+    announcing = asyncio.create_task(_announce(ingress, settings, began))
+    if await signals.get() == signal.SIGINT:
+        return
+    announcing.cancel()
+    logger.info("draining for up to %g s; Ctrl-C stops at once", settings.shutdown_timeout)
+    draining = asyncio.create_task(_drain(ingress, settings.shutdown_timeout))
+    draining.add_done_callback(lambda _: signals.put_nowait(signal.SIGINT))
+    while await signals.get() != signal.SIGINT:
+        continue
 
 
 def _stop(number: int, _: FrameType | None) -> None:
-    """Further signals are ignored, so that none cuts the cleaning up short."""
-    for other in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-        signal.signal(other, signal.SIG_IGN)
-    raise KeyboardInterrupt if number == signal.SIGINT else _Terminated
+    """Give up starting. Further signals are ignored, so that none cuts the cleaning up short."""
+    _on_signals(signal.SIG_IGN)
+    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(0)
+
+
+def _on_signals(handler: Callable[[int, FrameType | None], object] | signal.Handlers) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, handler)
 
 
 def _deploy(settings: Settings, model: Model, private: bool) -> Any:
@@ -78,7 +81,7 @@ def _deploy(settings: Settings, model: Model, private: bool) -> Any:
     try:
         ray.serve.start(
             http_options={"host": settings.host, "port": settings.port},
-            logging_config={"enable_access_log": False},
+            logging_config={"enable_access_log": False, "log_level": "WARNING"},
         )
         return ray.serve.run(bind(settings, model, blueprint), name=APPLICATION)
     except (
@@ -90,8 +93,12 @@ def _deploy(settings: Settings, model: Model, private: bool) -> Any:
         raise ServeError(f"could not start: {_last_cause(error)}") from error
 
 
-async def _wait_until_ready(ingress: Any) -> None:
+async def _announce(ingress: Any, settings: Settings, began: float) -> None:
     await ingress.wait_until_ready.remote()
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    logger.info(
+        "serving %s at http://%s:%d after %.1f s", settings.model, host, settings.port, time.monotonic() - began
+    )
 
 
 async def _drain(ingress: Any, timeout_s: float) -> None:
@@ -134,9 +141,7 @@ def _check_port(host: str, port: int) -> None:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         socket.create_server((str(address[0]), port), family=family).close()
     except OSError as error:
-        raise SettingsError(
-            f"cannot listen on {host}:{port} ({error.strerror}): change --host or --port"
-        ) from None
+        raise SettingsError(f"cannot listen on {host}:{port} ({error.strerror}): change --host or --port") from None
 
 
 def _last_cause(error: Exception) -> str:

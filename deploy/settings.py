@@ -163,9 +163,7 @@ class Settings(BaseSettings):
             raise ValueError("--api-key is blank: give it a value or leave it out")
         size, fewest = self.tensor_parallel_size, self.min_tensor_parallel_size
         if fewest is not None and size != "auto" and fewest > size:
-            raise ValueError(
-                f"--min-tensor-parallel-size is {fewest}, above --tensor-parallel-size, which is {size}"
-            )
+            raise ValueError(f"--min-tensor-parallel-size is {fewest}, above --tensor-parallel-size, which is {size}")
         return self
 
 

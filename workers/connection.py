@@ -37,9 +37,7 @@ class Connection:
         challenge = secrets.token_bytes(CHALLENGE_BYTES)
         self._socket.sendall(challenge)
         self._socket.sendall(prove(endpoint.secret, bytes(self._read(CHALLENGE_BYTES)), as_server=False))
-        if not hmac.compare_digest(
-            self._read(PROOF_BYTES), prove(endpoint.secret, challenge, as_server=True)
-        ):
+        if not hmac.compare_digest(self._read(PROOF_BYTES), prove(endpoint.secret, challenge, as_server=True)):
             raise ConnectionError(f"{endpoint.host}:{endpoint.port} does not know the secret")
         self._socket.settimeout(None)
 

@@ -41,9 +41,7 @@ class Control:
             while self._connection.wait_readable(ORPHAN_TIMEOUT_S):
                 match self._connection.receive():
                     case Ping(with_stacks):
-                        self._connection.send(
-                            Pong(self.watch.progress, self.step, _stacks() if with_stacks else None)
-                        )
+                        self._connection.send(Pong(self.watch.progress, self.step, _stacks() if with_stacks else None))
                     case Abort(epoch):
                         with self._lock:
                             self._aborted_epoch = max(self._aborted_epoch, epoch)

@@ -18,12 +18,8 @@ def run_rank(invitation: Invitation, node_id: str, node_address: str, device_ind
     """Connect to the controller and serve it until it goes."""
     started_at = psutil.Process().create_time()
     steps, control = Connection(invitation.controller), Connection(invitation.controller)
-    steps.send(
-        Hello(invitation.ticket, "steps", os.getpid(), started_at, node_id, node_address, device_index)
-    )
-    control.send(
-        Hello(invitation.ticket, "control", os.getpid(), started_at, node_id, node_address, device_index)
-    )
+    steps.send(Hello(invitation.ticket, "steps", os.getpid(), started_at, node_id, node_address, device_index))
+    control.send(Hello(invitation.ticket, "control", os.getpid(), started_at, node_id, node_address, device_index))
     with contextlib.suppress(OSError):
         Rank(steps, Control(control), node_address).serve()
 

@@ -98,9 +98,7 @@ class Rank:
             self._runner.backend.close()
             self._runner = None
         runner_class = _runner_class(command.config.runner_cls)
-        self._runner = runner = runner_class(
-            command.config, command.placement, self._control.watch, self._report
-        )
+        self._runner = runner = runner_class(command.config, command.placement, self._control.watch, self._report)
         backend = runner.backend
         return Loaded(backend.device, runner.context.threads, backend.weight_bytes, backend.kv_blocks_room())
 
@@ -172,6 +170,4 @@ def _describe(error: Exception) -> Failed:
     if name == "DistBackendError":
         return Failed("collective", text)
     logger.exception("a command failed")
-    return Failed(
-        "device" if name == "AcceleratorError" or "CUDA error" in text else "raised", f"{name}: {text}"
-    )
+    return Failed("device" if name == "AcceleratorError" or "CUDA error" in text else "raised", f"{name}: {text}")

@@ -50,9 +50,7 @@ class Runner:
         else:
             report(Progress("fetching weights", 0))
             weights = ShardReader(fetch_weights(config.model), spec, shard)
-        weights = ReportedWeights(
-            weights, spec, shard, lambda done: report(Progress("loading weights", done))
-        )
+        weights = ReportedWeights(weights, spec, shard, lambda done: report(Progress("loading weights", done)))
         self.backend = _backend_class(config)(context, weights)
         self._known = np.zeros(config.max_num_seqs, np.int32)
         self._score_from = np.zeros(config.max_num_seqs, np.int32)
@@ -70,9 +68,7 @@ class Runner:
             self._admit(admission)
         self.backend.edit_tables(plan.table_edits)
         ends = plan.starts + plan.counts
-        digest = self.backend.digest_tables(
-            plan.slots, blocks_for(int(ends.max()), self.context.config.block_size)
-        )
+        digest = self.backend.digest_tables(plan.slots, blocks_for(int(ends.max()), self.context.config.block_size))
         if digest != plan.digest:
             raise DigestMismatchError(
                 f"at step {plan.step} its block tables digest to {digest:016x}, not {plan.digest:016x}"
@@ -92,9 +88,7 @@ class Runner:
             if NON_FINITE in tokens:
                 result.non_finite.append(index)
             elif count and wanted[first] >= 0 and self.context.placement.rank == 0:
-                result.logprobs[index] = [
-                    _logprobs(pick, wanted[first]) for pick in picks[first : first + count]
-                ]
+                result.logprobs[index] = [_logprobs(pick, wanted[first]) for pick in picks[first : first + count]]
             first += count
         return result
 
@@ -133,6 +127,4 @@ def _backend_class(config: WorkerConfig) -> type[Backend]:
 
 
 def _logprobs(pick: np.void, count: int) -> Logprobs:
-    return Logprobs(
-        float(pick["logprob"]), pick["top_ids"][:count].tolist(), pick["top_logprobs"][:count].tolist()
-    )
+    return Logprobs(float(pick["logprob"]), pick["top_ids"][:count].tolist(), pick["top_logprobs"][:count].tolist())

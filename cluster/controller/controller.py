@@ -127,9 +127,7 @@ class Controller:
         if state == "unhealthy" and not self._settled.is_set():
             self._settled.set()  # `start` reports it.
         else:
-            logger.error(
-                "group %s, epoch %d: %s; %s, %s", self.id, incident.epoch, incident.cause, state, remedy
-            )
+            logger.error("group %s, epoch %d: %s; %s, %s", self.id, incident.epoch, incident.cause, state, remedy)
         self._pump()
         self.group.apply(remedy)
         await asyncio.sleep(remedy.wait_s)

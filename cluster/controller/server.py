@@ -58,9 +58,7 @@ class ControllerServer:
                 self._owners.update((request.id, channel) for request in requests)
                 self._controller.submit(requests)
             case Cancel(request_ids):
-                self._cancel(
-                    [request_id for request_id in request_ids if self._owners.get(request_id) is channel]
-                )
+                self._cancel([request_id for request_id in request_ids if self._owners.get(request_id) is channel])
 
     def _on_close(self, channel: Channel) -> None:
         del self._silence_s[channel]
@@ -74,9 +72,7 @@ class ControllerServer:
     def _send_outputs(self, outputs: list[Output]) -> None:
         by_channel: defaultdict[Channel, list[Output]] = defaultdict(list)
         for output in outputs:
-            by_channel[self._owners.pop(output.id) if output.is_last else self._owners[output.id]].append(
-                output
-            )
+            by_channel[self._owners.pop(output.id) if output.is_last else self._owners[output.id]].append(output)
         for channel, own in by_channel.items():
             channel.send(Outputs(own))
 

@@ -32,9 +32,7 @@ class ChildProcess:
 class ProcessLauncher:
     host = "127.0.0.1"
 
-    def __init__(
-        self, devices: list[int] | None = None, environments: list[dict[str, str]] | None = None
-    ) -> None:
+    def __init__(self, devices: list[int] | None = None, environments: list[dict[str, str]] | None = None) -> None:
         """Seat i gets GPU `devices[i]`, by default i, and the extra variables `environments[i]`."""
         self._devices, self._environments = devices, environments
         self._retired: set[int] = set()
@@ -43,9 +41,7 @@ class ProcessLauncher:
         if seat in self._retired:
             return NoProcess()
         extra = self._environments[seat] if self._environments else {}
-        return ChildProcess(
-            invitation, self._devices[seat] if self._devices else seat, _environment() | extra
-        )
+        return ChildProcess(invitation, self._devices[seat] if self._devices else seat, _environment() | extra)
 
     def launch_spare(self, node_id: str, invitation: Invitation) -> ChildProcess:
         return ChildProcess(invitation, 0, _environment())

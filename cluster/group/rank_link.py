@@ -75,11 +75,7 @@ class RankLink:
 
     def load(self, config: WorkerConfig, placement: Placement) -> "asyncio.Task[None]":
         """Start loading a shard, unless it is there or on its way. It goes on whatever happens to other ranks."""
-        if (
-            self._loading is None
-            or placement != self.placement
-            or (self._loading.done() and self.loaded is None)
-        ):
+        if self._loading is None or placement != self.placement or (self._loading.done() and self.loaded is None):
             self.placement, self.loaded = placement, None
             self._loading = asyncio.create_task(self._load(Load(config, placement)))
         return self._loading

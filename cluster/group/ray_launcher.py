@@ -52,9 +52,7 @@ class RayLauncher:
         if self._resource == "GPU":
             environment = environment | {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
         # Asking for an environment rules out the processes that Ray has already started, so only if it differs.
-        inherited = (
-            self._resource == "CPU" and len(ray.nodes()) == 1 and environment.items() <= os.environ.items()
-        )
+        inherited = self._resource == "CPU" and len(ray.nodes()) == 1 and environment.items() <= os.environ.items()
         self._options = {} if inherited or not environment else {"runtime_env": {"env_vars": environment}}
         self._groups = [placement_group([{self._resource: self._amount}] * config.size, strategy="PACK")]
         self._bundles = [(self._groups[0], index) for index in range(config.size)]

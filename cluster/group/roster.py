@@ -104,11 +104,7 @@ class Roster:
         if last is None or last in self._retired:
             return None
         for spare in self._spares:
-            if (
-                spare.link in self.warm_spares
-                and spare.link
-                and spare.link.hello.node_id == last.hello.node_id
-            ):
+            if spare.link in self.warm_spares and spare.link and spare.link.hello.node_id == last.hello.node_id:
                 self._spares.remove(spare)
                 spare.link.device_index = last.device_index
                 return spare
@@ -127,9 +123,7 @@ class Roster:
 
     def _launch(self, start: Callable[[Invitation], Process]) -> _Launch:
         ticket = secrets.token_hex(8)
-        launch = _Launch(
-            start(Invitation(self._endpoint, ticket)), asyncio.get_running_loop().create_future()
-        )
+        launch = _Launch(start(Invitation(self._endpoint, ticket)), asyncio.get_running_loop().create_future())
         self._launches[ticket] = launch
         return launch
 

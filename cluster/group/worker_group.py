@@ -36,9 +36,7 @@ class EpochEndedError(Exception):
 
 
 class WorkerGroup:
-    def __init__(
-        self, config: GroupConfig, launcher: Launcher, on_result: Callable[[StepResult], None]
-    ) -> None:
+    def __init__(self, config: GroupConfig, launcher: Launcher, on_result: Callable[[StepResult], None]) -> None:
         self._config, self._launcher, self._on_result = config, launcher, on_result
         self.roster = Roster(config, launcher)
         self.ranks: list[RankLink] = []
@@ -54,9 +52,7 @@ class WorkerGroup:
     @property
     def could_grow(self) -> bool:
         settled = time.monotonic() - self._config.reshard_delay_s
-        return sum(link in self.ranks or link.connected_at < settled for link in self.roster.seated) > len(
-            self.ranks
-        )
+        return sum(link in self.ranks or link.connected_at < settled for link in self.roster.seated) > len(self.ranks)
 
     async def form(self, epoch: int) -> int:
         """Bring the ranks into `epoch` and return its number of KV blocks, or raise `EpochEndedError`."""
@@ -72,9 +68,7 @@ class WorkerGroup:
                 partial(self._collect, rank),
             )
         loads = [link.load(self._config.worker, self._place(link)) for link in self.ranks]
-        await self._finish(
-            "load their weights", list(map(asyncio.shield, loads)), self._config.load_timeout_s
-        )
+        await self._finish("load their weights", list(map(asyncio.shield, loads)), self._config.load_timeout_s)
         num_blocks = self._count_blocks()
         self.collective, self._joined = self._choose_collective(), True
         await self._finish("join the group", [self._join(num_blocks)], self._config.load_timeout_s)
@@ -95,9 +89,7 @@ class WorkerGroup:
         timeout_s = self._config.step_timeout_s
         for link in self.roster.links:
             limit_s = (
-                timeout_s
-                if link.loaded and link in self.ranks and serving
-                else max(timeout_s, _LOADING_SILENCE_S)
+                timeout_s if link.loaded and link in self.ranks and serving else max(timeout_s, _LOADING_SILENCE_S)
             )
             if link.unanswered_pings * TICK_S > limit_s:
                 link.drop("frozen", f"process {link.hello.pid} was silent for {limit_s:g} s")
@@ -108,9 +100,7 @@ class WorkerGroup:
             progress,
             self._ticks_without_progress + 1 if waiting else 0,
         )
-        if self._ticks_without_progress * TICK_S > (
-            timeout_s if serving else max(timeout_s, _WARM_UP_TIMEOUT_S)
-        ):
+        if self._ticks_without_progress * TICK_S > (timeout_s if serving else max(timeout_s, _WARM_UP_TIMEOUT_S)):
             self._stalled = True
             self.record_fault("collective", f"no rank made progress for {timeout_s:g} s (--step-timeout)")
         if serving:
@@ -161,13 +151,8 @@ class WorkerGroup:
             shrunk_already = len(seated) >= len(self.ranks) and len(self.ranks) < config.size
             if len(seated) >= fewest and (shrunk_already or waited_s > config.reshard_delay_s):
                 break
-            if (
-                len(self.roster.failed_launches) >= _FAILED_LAUNCHES_TO_GIVE_UP * config.size
-                and not self.ranks
-            ):
-                raise self._end(
-                    "refused", f"the ranks' processes do not start: {self.roster.failed_launches[-1]}"
-                )
+            if len(self.roster.failed_launches) >= _FAILED_LAUNCHES_TO_GIVE_UP * config.size and not self.ranks:
+                raise self._end("refused", f"the ranks' processes do not start: {self.roster.failed_launches[-1]}")
             if waited_s > config.placement_timeout_s:
                 reason = f"no room after {config.placement_timeout_s:g} s: {self._launcher.describe_room()}"
                 raise self._end("no_room" if self.ranks else "refused", reason)
@@ -186,11 +171,7 @@ class WorkerGroup:
             threads=self._config.threads_per_rank,
         )
         held = link.placement  # A survivor keeps its weights even if it has gained or lost a neighbour.
-        return (
-            held
-            if held and (held.rank, held.world_size) == (placement.rank, placement.world_size)
-            else placement
-        )
+        return held if held and (held.rank, held.world_size) == (placement.rank, placement.world_size) else placement
 
     def _count_blocks(self) -> int:
         """Return the usable blocks. Each rank holds one more, the null block."""
@@ -211,9 +192,7 @@ class WorkerGroup:
             return "nccl"
         one_node = len({link.hello.node_id for link in self.ranks}) == 1
         return (
-            "shm"
-            if one_node and self._config.collective == "auto" and self._config.worker.backend == "cpu"
-            else "gloo"
+            "shm" if one_node and self._config.collective == "auto" and self._config.worker.backend == "cpu" else "gloo"
         )
 
     async def _join(self, num_blocks: int) -> None:

@@ -33,9 +33,7 @@ class IngressActor:
         def build() -> Callable[..., Any]:
             # The folders in `config` are the builder's. This node may keep the hub's files elsewhere.
             folders: tuple[Path, Path] = fetch_description(model), fetch_description(tokenizer)
-            return create_app(
-                replace(config, model_folder=folders[0], tokenizer_folder=folders[1]), self._router
-            )
+            return create_app(replace(config, model_folder=folders[0], tokenizer_folder=folders[1]), self._router)
 
         self._app = await asyncio.to_thread(build)
 

@@ -17,13 +17,9 @@ class Choice:
         self._job = job
         self._index = index
         self._prompt = prompt = job.prompts[index // options.n]
-        self._detokenizer = Detokenizer(
-            tokenizer, prompt.tokens, skip_special_tokens=options.skip_special_tokens
-        )
+        self._detokenizer = Detokenizer(tokenizer, prompt.tokens, skip_special_tokens=options.skip_special_tokens)
         self._stops = (
-            StopStrings(options.stop, include_stop=options.include_stop_str_in_output)
-            if options.stop
-            else None
+            StopStrings(options.stop, include_stop=options.include_stop_str_in_output) if options.stop else None
         )
         self._is_scored = prompt.sampling.logprobs is not None
         self._is_first = True
@@ -36,9 +32,7 @@ class Choice:
 
         self._offset = len(prompt.echo.text) if prompt.echo else 0
         self._scores_prompt = bool(self._scores) and len(prompt.tokens) > 1
-        self.finish_reason: FinishReason | None = (
-            None if prompt.max_tokens or self._scores_prompt else "length"
-        )
+        self.finish_reason: FinishReason | None = None if prompt.max_tokens or self._scores_prompt else "length"
         """Set from the start if there is nothing to generate or score."""
         self.completion_tokens = 0
         self.cached_tokens = 0
@@ -77,9 +71,7 @@ class Choice:
     def drain(self) -> Delta:
         """Return all that was gained since the last call."""
         text, scores = "".join(self._pieces), self._scores if self._is_scored else None
-        delta = Delta(
-            self._index, self._is_first, text, self._tokens, scores, self.finish_reason, self._stop_reason
-        )
+        delta = Delta(self._index, self._is_first, text, self._tokens, scores, self.finish_reason, self._stop_reason)
         self._is_first, self._pieces, self._tokens, self._scores = False, [], [], []
         return delta
 

@@ -28,9 +28,7 @@ def load_defaults(config: IngressConfig, tokenizer_eos: int | None) -> Defaults:
     elif (path := Path(config.generation_config) / _FILE).is_file():
         chosen = _read(path)
     else:
-        raise ValueError(
-            f"{path} does not exist. --generation-config takes auto, vllm or that file's folder."
-        )
+        raise ValueError(f"{path} does not exist. --generation-config takes auto, vllm or that file's folder.")
 
     try:
         sampling = SamplingOptions.check(chosen).model_dump(exclude_none=True)
@@ -39,9 +37,7 @@ def load_defaults(config: IngressConfig, tokenizer_eos: int | None) -> Defaults:
 
     ends = _end_tokens(checkpoint) or _end_tokens(_read(config.model_folder / "config.json"))
     candidates = [*ends, *_end_tokens(chosen), tokenizer_eos]
-    return Defaults(
-        sampling, frozenset(t for t in candidates if t is not None and 0 <= t < config.vocab_size)
-    )
+    return Defaults(sampling, frozenset(t for t in candidates if t is not None and 0 <= t < config.vocab_size))
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -15,9 +15,7 @@ _STATUS_OF_KIND: dict[ErrorKind, int] = {
 class ApiError(Exception):
     """An error for the client to read. `param` names the field at fault, and `status` is HTTP's."""
 
-    def __init__(
-        self, message: str, *, param: str | None = None, status: int = 400, code: str | None = None
-    ) -> None:
+    def __init__(self, message: str, *, param: str | None = None, status: int = 400, code: str | None = None) -> None:
         super().__init__(message)
         self.message = message
         self.param = param

@@ -54,8 +54,7 @@ class Intake:
     def chat_template(self) -> ChatTemplate:
         if self._chat_template is None:
             raise ApiError(
-                "This model has no chat template. Start the server with --chat-template FILE, "
-                "or use /v1/completions.",
+                "This model has no chat template. Start the server with --chat-template FILE, or use /v1/completions.",
                 param="messages",
             )
         return self._chat_template
@@ -87,9 +86,7 @@ class Intake:
         return Job(uuid.uuid4().hex, prompts, options, ends.union(options.stop_token_ids))
 
     def _sampling(self, options: Options, logprobs: int | None) -> SamplingParams:
-        chosen: dict[str, Any] = options.model_dump(
-            include=set(SamplingOptions.model_fields), exclude_none=True
-        )
+        chosen: dict[str, Any] = options.model_dump(include=set(SamplingOptions.model_fields), exclude_none=True)
         given = SamplingParams(**self._defaults.sampling | chosen)
         return SamplingParams(
             temperature=0.0 if given.temperature < GREEDY_BELOW else given.temperature,
@@ -138,9 +135,7 @@ class Intake:
 
     def _echo(self, given: str | list[int], tokens: list[int], options: Options) -> Echo:
         is_text = isinstance(given, str)
-        detokenizer = Detokenizer(
-            self.tokenizer, [], skip_special_tokens=is_text or options.skip_special_tokens
-        )
+        detokenizer = Detokenizer(self.tokenizer, [], skip_special_tokens=is_text or options.skip_special_tokens)
         pieces, offsets, offset = [], [], 0
         for token in tokens:
             piece = detokenizer.push(token)
@@ -162,9 +157,7 @@ def _max_tokens(prompt_len: int, draft: Draft, max_model_len: int) -> int:
             raise _too_long(max_model_len, problem, "Shorten it.", draft.prompt_field)
         return min(room, draft.default_max_tokens or room)
     if draft.max_tokens > room:
-        problem = (
-            f"the prompt has {prompt_len} tokens and {reprlib.repr(draft.max_tokens)} more are asked for"
-        )
+        problem = f"the prompt has {prompt_len} tokens and {reprlib.repr(draft.max_tokens)} more are asked for"
         raise _too_long(max_model_len, problem, f"Shorten it, or ask for at most {room}.", "max_tokens")
     return draft.max_tokens
 

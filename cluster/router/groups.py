@@ -83,17 +83,11 @@ class Groups:
         while True:
             try:
                 records = await self._directory.records()
-            except (
-                Exception
-            ) as error:  # Whatever keeps the directory away, the groups that we have still serve.
+            except Exception as error:  # Whatever keeps the directory away, the groups that we have still serve.
                 logger.warning("cannot list the groups: %s", error)
                 records = []
             for record in records:
-                if (
-                    record.weights == self._weights
-                    and record.id not in self.links
-                    and record.id not in self._busy_with
-                ):
+                if record.weights == self._weights and record.id not in self.links and record.id not in self._busy_with:
                     self._busy_with.add(record.id)
                     self._spawn(self._connect(record))
             await asyncio.sleep(1 if self.links and not self.lost else TICK_S)
@@ -150,9 +144,7 @@ class Groups:
             cause = f"the controller of group {record.id}, process {record.pid}, {how}"
             action = f"resuming {len(link.assigned)} sequences elsewhere"
             logger.error("%s; %s", cause, action)
-            self.incidents.append(
-                Incident(link.status.epoch if link.status else 0, "controller", cause, action)
-            )
+            self.incidents.append(Incident(link.status.epoch if link.status else 0, "controller", cause, action))
             if link.status is not None:
                 self.lost.append(replace(link.status, state="lost", kv_blocks_in_use=0, running=0, waiting=0))
             self._busy_with.add(record.id)

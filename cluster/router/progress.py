@@ -36,9 +36,7 @@ class Progress:
         """Return the request that yields the rest of the same tokens."""
         scoring = self.next_position < len(self.request.tokens)
         tokens = self.request.tokens + self._generated
-        return replace(
-            self.request, tokens=tokens, score_from=self.next_position if scoring else None, resumed=True
-        )
+        return replace(self.request, tokens=tokens, score_from=self.next_position if scoring else None, resumed=True)
 
     def failure(self, kind: ErrorKind, message: str) -> Output:
         return Output(self.request.id, self.next_position, [], error=RequestError(kind, message))

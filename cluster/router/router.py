@@ -15,6 +15,9 @@ from cluster.router.interface import RefusedError
 from cluster.router.progress import MAX_STRIKES, Progress
 from cluster.router.stream import Stream
 
+_FLUSH_S = 0.5
+"""For the last bytes of a reply to get through the proxy."""
+
 
 @dataclass(frozen=True)
 class RouterConfig:
@@ -44,6 +47,7 @@ class Router:
         self._groups.on_change = self._on_change
         self._entries: dict[str, _Entry] = {}
         self._parked: dict[str, _Entry] = {}
+        self._streams: set[Stream] = set()
         self._has_served = self._draining = False
         self._served_at = time.monotonic()
         self.max_model_len = config.max_model_len
@@ -58,9 +62,10 @@ class Router:
         """Refuse new requests, and give those that are running `timeout_s` to finish."""
         self._draining = True
         deadline = time.monotonic() + timeout_s
-        while self._entries and time.monotonic() < deadline:  # noqa: ASYNC110 (off the path of every token)
+        while self._streams and time.monotonic() < deadline:  # noqa: ASYNC110 (off the path of every token)
             await asyncio.sleep(0.05)
         self._fail(list(self._entries), "unavailable", "the server shut down before this request finished")
+        await asyncio.sleep(_FLUSH_S)
 
     @property
     def healthy(self) -> bool:
@@ -91,7 +96,8 @@ class Router:
     def open(self, requests: list[Request]) -> Stream:
         if (refusal := self._refusal(len(requests))) is not None:
             raise RefusedError(refusal)
-        stream = Stream([request.id for request in requests], self._abort)
+        stream = Stream([request.id for request in requests], self._abort, self._streams.discard)
+        self._streams.add(stream)
         entries = [_Entry(Progress(request), stream) for request in requests]
         self._entries.update((entry.progress.request.id, entry) for entry in entries)
         if (link := self._choose(requests)) is None:
@@ -105,9 +111,7 @@ class Router:
             return RequestError("unavailable", "the server is shutting down")
         if not self.healthy:
             return RequestError("unavailable", self._outage())
-        queues = [
-            link.waiting for link in self._groups.links.values() if link.state in ("ready", "recovering")
-        ]
+        queues = [link.waiting for link in self._groups.links.values() if link.state in ("ready", "recovering")]
         waiting = min(queues, default=0) + len(self._parked) + count
         if waiting > self._config.max_waiting_seqs:
             return RequestError("overloaded", describe_overload(waiting, self._config.max_waiting_seqs))
@@ -148,9 +152,7 @@ class Router:
                     link.assigned.remove(output.id)
                 elif entry.stream.unread_bytes > self._config.max_unread_bytes:
                     limit = f"{self._config.max_unread_bytes} bytes (--max-unread-bytes)"
-                    self._fail(
-                        list(entry.stream.unfinished), "failed", f"the client left more than {limit} unread"
-                    )
+                    self._fail(list(entry.stream.unfinished), "failed", f"the client left more than {limit} unread")
 
     def _on_lost(self, link: GroupLink) -> None:
         entries = [entry for entry in self._entries.values() if entry.link is link]
@@ -158,9 +160,7 @@ class Router:
         for entry in entries:
             entry.progress.strikes += link.state != "stopping"
         struck_out = [entry.progress.request.id for entry in entries if entry.progress.strikes >= MAX_STRIKES]
-        self._fail(
-            struck_out, "failed", f"{MAX_STRIKES} controllers in a row were lost while they ran this request"
-        )
+        self._fail(struck_out, "failed", f"{MAX_STRIKES} controllers in a row were lost while they ran this request")
         self._on_change()
 
     def _on_change(self) -> None:
@@ -176,18 +176,9 @@ class Router:
                 self._fail([request_id], "unavailable", self._outage())
 
     def _outage(self) -> str:
-        known = [
-            incident
-            for link in self._groups.links.values()
-            if link.status
-            for incident in link.status.incidents
-        ]
+        known = [incident for link in self._groups.links.values() if link.status for incident in link.status.incidents]
         incidents = known or list(self._groups.incidents)
-        cause = (
-            incidents[-1].cause
-            if incidents
-            else f"no group was ready within {self._config.recovery_timeout_s:g} s"
-        )
+        cause = incidents[-1].cause if incidents else f"no group was ready within {self._config.recovery_timeout_s:g} s"
         return f"the model is unavailable ({cause})"
 
     def _fail(self, request_ids: list[str], kind: ErrorKind, message: str) -> None:

@@ -12,10 +12,12 @@ _BYTES_A_TOKEN = 64
 class Stream:
     """A `TokenStream`."""
 
-    def __init__(self, request_ids: list[str], abort: Callable[[list[str]], None]) -> None:
+    def __init__(
+        self, request_ids: list[str], abort: Callable[[list[str]], None], on_close: Callable[["Stream"], None]
+    ) -> None:
         self.unfinished = set(request_ids)
         self.unread_bytes = 0
-        self._abort = abort
+        self._abort, self._on_close = abort, on_close
         self._outputs: list[Output] = []
         self._arrived = asyncio.Event()
 
@@ -44,4 +46,5 @@ class Stream:
     def close(self) -> None:
         unfinished, self.unfinished, self._outputs = list(self.unfinished), set(), []
         self._abort(unfinished)
+        self._on_close(self)
         self._arrived.set()

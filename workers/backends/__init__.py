@@ -3,5 +3,6 @@
 BACKENDS = {
     "reference": "workers.backends.reference.backend:ReferenceBackend",
     "cpu": "workers.backends.cpu.backend:CpuBackend",
+    "cuda": "workers.backends.cuda.backend:CudaBackend",
 }
 """Named rather than imported, as each brings a large library that the others do not need."""

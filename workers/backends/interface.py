@@ -57,9 +57,7 @@ class RankContext:
 
     def host_cache_bytes(self) -> int:
         """Return this rank's share of the host memory that may go to KV caches."""
-        return min(
-            _MAX_DEFAULT_HOST_CACHE_BYTES, available_memory_bytes() // 2 // self.placement.ranks_on_host
-        )
+        return min(_MAX_DEFAULT_HOST_CACHE_BYTES, available_memory_bytes() // 2 // self.placement.ranks_on_host)
 
 
 class Ops(Protocol[Rows, Matrix, Norm]):

@@ -4,23 +4,22 @@ Each epoch has a store and a process group of its own, and torch's global group 
 nothing of a broken epoch is in the way of the next.
 """
 
-import os
 import socket
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from workers.errors import CollectiveError
+from workers.collectives.nccl import NcclGroup
+from workers.collectives.self_test import SelfTest, SelfTestError
+from workers.errors import AbortedError, CollectiveError
 from workers.watch import Watch
-
-T = TypeVar("T")
 
 _POLL = timedelta(milliseconds=20)
 
@@ -37,7 +36,10 @@ def host_store(host: str) -> tuple[dist.Store, str]:
 
 
 class DistributedCollective:
-    """On CPUs a call returns with its result. On GPUs it is queued on the current stream."""
+    """On CPUs a call returns with its result. On GPUs it is queued on the current stream.
+
+    Making one runs a self-test, so a group that cannot work fails here, with the likely cause.
+    """
 
     def __init__(
         self,
@@ -51,17 +53,23 @@ class DistributedCollective:
         timeout_s: float,
         deterministic: bool = False,
     ) -> None:
-        self._fixed_order = deterministic or device.type != "cuda"
         self._world_size = world_size
-        self._on_gpu = device.type == "cuda"
+        self._fixed_order = deterministic or device.type != "cuda"
         self._watch = watch
         self._timeout_s = timeout_s
-        self._group: Any = self._run_watched(lambda: self._connect(address, own_host, rank, device))
+        self._gloo: Any = None
+        self._nccl = NcclGroup(own_host, device, watch) if device.type == "cuda" else None
+        test = SelfTest(rank, world_size, own_host, device, watch, timeout_s)
+        try:
+            self._run_watched(lambda: self._connect(address, own_host, rank, test), test)
+        except BaseException:
+            self.close()
+            raise
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Return the sum over ranks, perhaps in `x`."""
-        if not self._fixed_order:
-            self._finish(self._group.allreduce([x]))
+        if self._nccl is not None and not self._fixed_order:
+            self._nccl.all_reduce(x)
             return x
         # A ring would add in an order that depends on the size of the batch.
         total, *others = self.all_gather(x)
@@ -72,7 +80,10 @@ class DistributedCollective:
     def all_gather(self, x: Tensor) -> Tensor:
         """Return [ranks, *x.shape]."""
         parts = x.new_empty((self._world_size, *x.shape))
-        self._finish(self._group.allgather([list(parts)], [x.contiguous()]))
+        if self._nccl is not None:
+            self._nccl.all_gather(parts, x.contiguous())
+        else:
+            self._finish(self._gloo.allgather([list(parts)], [x.contiguous()]))
         return parts
 
     def gather_columns(self, x: Tensor, widths: list[int]) -> Tensor:
@@ -80,56 +91,60 @@ class DistributedCollective:
         parts = self.all_gather(torch.nn.functional.pad(x, (0, max(widths) - x.shape[1])))
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
 
+    def interrupt(self) -> None:
+        """Begin to stop what is queued on the GPU, without waiting. No call may follow but `close`."""
+        if self._nccl is not None:
+            self._nccl.interrupt()
+
     def close(self) -> None:
-        groups, self._group = [self._group], None
-        if self._on_gpu:
-            groups[0].abort()
+        if self._nccl is not None:
+            self._nccl.close()
+            return
+        groups, self._gloo = [self._gloo], None
         # Gloo's destructor waits for its operations, which a frozen peer holds up until they time out.
         threading.Thread(target=groups.clear, name="collective-close", daemon=True).start()
 
-    def _connect(self, address: str, own_host: str, rank: int, device: torch.device) -> Any:
+    def _connect(self, address: str, own_host: str, rank: int, test: SelfTest) -> None:
         host, port = address.rsplit(":", 1)
         timeout = timedelta(seconds=self._timeout_s)
         store = dist.TCPStore(host, int(port), timeout=timeout, wait_for_workers=False)
-        library: Any = dist
-        if self._on_gpu:
-            # By default an NCCL error ends the process, and with it the weights that recovery wants to keep.
-            os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
-            os.environ.setdefault("TORCH_NCCL_ENABLE_MONITORING", "0")
-            torch.cuda.set_device(device)
-            options = library.ProcessGroupNCCL.Options()
+        test.call_roll(store)
+        if self._nccl is not None:
+            self._nccl.connect(store, rank, self._world_size, timeout)
+        else:
+            # Left to itself gloo listens wherever the host's name resolves to, which is often loopback.
+            library: Any = dist
+            options = library.ProcessGroupGloo._Options()
+            options._devices = [library.ProcessGroupGloo.create_device(hostname=own_host)]
             options._timeout = timeout
-            group = library.ProcessGroupNCCL(store, rank, self._world_size, options)
-            group.eager_connect_single_device(device)
-            return group
-        # Left to itself gloo listens wherever the host's name resolves to, which is often loopback.
-        options = library.ProcessGroupGloo._Options()
-        options._devices = [library.ProcessGroupGloo.create_device(hostname=own_host)]
-        options._timeout = timeout
-        return library.ProcessGroupGloo(store, rank, self._world_size, options)
+            self._gloo = library.ProcessGroupGloo(store, rank, self._world_size, options)
+        test.exchange(self.all_gather, self.all_reduce)
 
-    def _run_watched(self, blocking: Callable[[], T]) -> T:
+    def _run_watched(self, blocking: Callable[[], None], test: SelfTest) -> None:
         """Run a call that cannot be interrupted on a thread that can be left behind."""
-        outcome: Future[T] = Future()
+        outcome: Future[None] = Future()
 
         def run() -> None:
             try:
                 outcome.set_result(blocking())
             except Exception as error:
-                outcome.set_exception(CollectiveError(f"the ranks could not connect: {error}"))
+                outcome.set_exception(error)
 
         thread = threading.Thread(target=run, name="collective-connect", daemon=True)
         thread.start()
         deadline = time.monotonic() + self._timeout_s
-        while thread.is_alive():
-            self._check(deadline)
-            thread.join(_POLL.total_seconds())
-        return outcome.result()
+        try:
+            while thread.is_alive():
+                self._check(deadline)
+                thread.join(_POLL.total_seconds())
+            outcome.result()
+        except (AbortedError, SelfTestError):
+            raise
+        except Exception as error:
+            self._watch.check()
+            raise test.explain(error) from error
 
     def _finish(self, work: Any) -> None:
-        if self._on_gpu:
-            work.wait()
-            return
         deadline = time.monotonic() + self._timeout_s
         while not work.is_completed():
             self._check(deadline)

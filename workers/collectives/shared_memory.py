@@ -21,9 +21,7 @@ _ATTACHED = 1
 
 def new_segment_path() -> str:
     folder = Path("/dev/shm")
-    return str(
-        (folder if folder.is_dir() else Path(tempfile.gettempdir())) / f"lockstep-{secrets.token_hex(8)}"
-    )
+    return str((folder if folder.is_dir() else Path(tempfile.gettempdir())) / f"lockstep-{secrets.token_hex(8)}")
 
 
 class SharedMemoryCollective:
@@ -40,9 +38,7 @@ class SharedMemoryCollective:
         try:
             memory = _map(path, counter_bytes + 2 * world_size * mailbox_floats * 4)
             self.counters = np.frombuffer(memory, np.int64, world_size * COUNTER_STRIDE)
-            self.mailboxes = np.frombuffer(memory, np.float32, offset=counter_bytes).reshape(
-                2, world_size, -1
-            )
+            self.mailboxes = np.frombuffer(memory, np.float32, offset=counter_bytes).reshape(2, world_size, -1)
             attached = self.counters[_ATTACHED::COUNTER_STRIDE]
             attached[rank] = 1
             deadline = time.monotonic() + timeout_s

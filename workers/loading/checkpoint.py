@@ -30,9 +30,7 @@ class StoredTensor:
     def map(self) -> Array:
         """Return a read-only view of the file. Only pages that are touched are read, and it unmaps itself."""
         if self.dtype not in _FLOATS:
-            raise ModelError(
-                f"{self.name} is stored as {self.dtype}; these are supported: {', '.join(_FLOATS)}"
-            )
+            raise ModelError(f"{self.name} is stored as {self.dtype}; these are supported: {', '.join(_FLOATS)}")
         return np.asarray(np.memmap(self.path, _FLOATS[self.dtype], "r", self.offset, self.shape))
 
 
@@ -48,16 +46,12 @@ def list_weight_files(folder: Path) -> list[str]:
 
 def index_checkpoint(folder: Path) -> dict[str, StoredTensor]:
     """Find every tensor, reading only the files' headers."""
-    return {
-        tensor.name: tensor for name in list_weight_files(folder) for tensor in _read_header(folder / name)
-    }
+    return {tensor.name: tensor for name in list_weight_files(folder) for tensor in _read_header(folder / name)}
 
 
 def _read_header(path: Path) -> list[StoredTensor]:
     if not path.is_file():
-        raise ModelError(
-            f"{path} is missing: the weights must be {SINGLE_FILE}, or all that {INDEX_FILE} names"
-        )
+        raise ModelError(f"{path} is missing: the weights must be {SINGLE_FILE}, or all that {INDEX_FILE} names")
     # The library checks the file. It cannot hand bfloat16 to NumPy, so the offsets are read here.
     try:
         with safe_open(path, "numpy"), path.open("rb") as file:

@@ -70,9 +70,7 @@ class DummyWeights:
         if len(shape) == 1:
             values = np.ones(shape, np.float32)
         else:
-            random = np.random.default_rng(
-                [zlib.crc32(role.encode()), layer, *(r.start for r in part.ranges)]
-            )
+            random = np.random.default_rng([zlib.crc32(role.encode()), layer, *(r.start for r in part.ranges)])
             some = convert(random.standard_normal(self._DISTINCT_VALUES, np.float32) * 0.02, self._dtype)
             values = np.resize(some.view(f"u{some.itemsize}"), shape).view(self._dtype)
         return Weight(values, np.zeros(shape[0], np.float32) if part.has_bias else None)

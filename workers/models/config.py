@@ -62,9 +62,7 @@ class Config:
     def choice(self, key: str, options: Mapping[str, T], default: str | None = None) -> T:
         value = self.values.get(key, default)
         if not isinstance(value, str) or value not in options:
-            raise ModelError(
-                f"config.json: {key} {value!r} is not supported; these are: {', '.join(options)}"
-            )
+            raise ModelError(f"config.json: {key} {value!r} is not supported; these are: {', '.join(options)}")
         return options[value]
 
     def activation(self, key: str, default: str) -> Activation:

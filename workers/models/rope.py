@@ -47,7 +47,5 @@ def rotation_table(frequencies: Sequence[float], length: int) -> NDArray[np.floa
 
     The angle is rounded to float32 first, as it was when the model was trained.
     """
-    angles = np.outer(np.arange(length, dtype=np.float32), np.array(frequencies, np.float32)).astype(
-        np.float64
-    )
+    angles = np.outer(np.arange(length, dtype=np.float32), np.array(frequencies, np.float32)).astype(np.float64)
     return np.concatenate([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32)

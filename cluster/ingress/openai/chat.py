@@ -84,9 +84,7 @@ def _refuse_conflicts(fields: ChatFields) -> None:
     if fields.top_logprobs and not fields.logprobs:
         raise ApiError("`top_logprobs` needs `logprobs` to be true.", param="top_logprobs")
     if fields.add_generation_prompt and fields.continue_final_message:
-        message = (
-            "`add_generation_prompt` starts a new message, so `continue_final_message` cannot be set too."
-        )
+        message = "`add_generation_prompt` starts a new message, so `continue_final_message` cannot be set too."
         raise ApiError(message, param="continue_final_message")
     if reserved := RESERVED_VARIABLES.intersection(fields.chat_template_kwargs):
         message = f"`chat_template_kwargs` cannot set {min(reserved)!r}. Use the field of that name."

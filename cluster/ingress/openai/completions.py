@@ -26,9 +26,7 @@ class CompletionFields(SharedFields):
         """Tell the four forms apart here: a union would build an error for every token that it tried."""
         if isinstance(prompt, str) or _is_list_of(int, prompt):
             return [prompt]
-        if _is_list_of(str, prompt) or (
-            _is_list_of(list, prompt) and all(_is_list_of(int, p) for p in prompt)
-        ):
+        if _is_list_of(str, prompt) or (_is_list_of(list, prompt) and all(_is_list_of(int, p) for p in prompt)):
             return prompt
         raise ValueError("It should be a string, a list of token ids, or a list of either")
 

@@ -38,13 +38,7 @@ class Reply(ABC):
         """Return an event for each delta that shows anything: many clients read one choice a chunk."""
         events = []
         for delta in deltas:
-            if (
-                delta.text
-                or delta.is_first
-                or delta.finish_reason
-                or delta.scores
-                or self.fields.return_token_ids
-            ):
+            if delta.text or delta.is_first or delta.finish_reason or delta.scores or self.fields.return_token_ids:
                 chunk = self._envelope([delta])
                 if self.fields.stream_options.include_usage:
                     chunk["usage"] = usage and _usage(usage)
@@ -70,9 +64,7 @@ class Reply(ABC):
         return choice
 
     def _token_name(self, token: int) -> str:
-        return (
-            f"token_id:{token}" if self.fields.return_tokens_as_token_ids else self._tokenizer.spell(token)[0]
-        )
+        return f"token_id:{token}" if self.fields.return_tokens_as_token_ids else self._tokenizer.spell(token)[0]
 
 
 def event(data: Json) -> bytes:

@@ -51,9 +51,7 @@ class GeneratedResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             with self._generation:
-                sending = (
-                    self._stream(send) if self._reply.fields.stream else self._whole(scope, receive, send)
-                )
+                sending = self._stream(send) if self._reply.fields.stream else self._whole(scope, receive, send)
                 work, watch = asyncio.create_task(sending), asyncio.create_task(_disconnect(receive))
                 try:
                     await asyncio.wait((work, watch), return_when=asyncio.FIRST_COMPLETED)

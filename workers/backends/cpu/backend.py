@@ -49,9 +49,7 @@ class CpuBackend(HostSlots):
     @classmethod
     def warm(cls, context: RankContext) -> None:
         """Record the programs of a toy with the model's types, which brings in every kernel it will use."""
-        toy = replace(
-            context, spec=replace(context.spec, num_layers=1, vocab_size=64, hidden_size=64, mlp_size=64)
-        )
+        toy = replace(context, spec=replace(context.spec, num_layers=1, vocab_size=64, hidden_size=64, mlp_size=64))
         backend = cls(toy, DummyWeights(toy.spec, toy.shard))
         backend.join(cls.attach(toy, new_segment_path()), num_blocks=1)
         backend.close()
@@ -107,9 +105,7 @@ class CpuBackend(HostSlots):
     def _record_pick(self, hidden: Activations) -> None:
         count, threads = self._row_count, self._team.threads
         chosen = self.ops.pool.take(LOGIT_ROWS_AT_ONCE, hidden.width, count)
-        self._pick.add(
-            rowwise.select_rows, count, self._wanted, hidden.width, hidden.stride, hidden.data, chosen.data
-        )
+        self._pick.add(rowwise.select_rows, count, self._wanted, hidden.width, hidden.stride, hidden.data, chosen.data)
         logits = self._model.logits(chosen)
         self._pick.add(
             sampler.pick,

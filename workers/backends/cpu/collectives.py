@@ -27,9 +27,7 @@ def mailbox_floats(context: RankContext) -> int:
 class Exchange(Protocol):
     def all_reduce(self, program: Program, x: Activations) -> None: ...
 
-    def gather_columns(
-        self, program: Program, x: Activations, widths: list[int], out: Activations
-    ) -> None: ...
+    def gather_columns(self, program: Program, x: Activations, widths: list[int], out: Activations) -> None: ...
 
 
 class SharedMemoryExchange:

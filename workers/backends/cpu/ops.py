@@ -35,12 +35,12 @@ class CpuOps:
         self.batch = BatchBuffers(config.max_num_batched_tokens, config.max_num_seqs)
         self.pool = ActivationPool()
         self.weight_bytes = 0
-        self.cache_dtype = np.dtype(
-            np.uint16 if config.dtype != "float32" and CONVERTS_FLOAT16 else np.float32
-        )
+        self.cache_dtype = np.dtype(np.uint16 if config.dtype != "float32" and CONVERTS_FLOAT16 else np.float32)
         self.cache = aligned_zeros((0,), self.cache_dtype)
         self._rotations = rotation_table(spec.rope_frequencies or (), config.max_model_len)
         self._first_heads = np.searchsorted(self._shard.kv_head_of, np.arange(len(self._shard.kv_heads) + 1))
+        self._last_matmul = 0, np.zeros(3, np.int64)
+        """Its matrix's address, and where it is told what to prefetch once the next one is recorded."""
         self._scores_at = padded(spec.head_size)
         self._scratch = aligned_zeros(
             (context.threads * TILE_ROWS, padded(self._scores_at + config.max_model_len)), np.float32
@@ -86,7 +86,10 @@ class CpuOps:
 
     def linear(self, x: Activations, matrix: PackedMatrix) -> Activations:
         out, panels = self.pool.like(x, matrix.outputs), matrix.panels
-        weights = (panels, len(panels), x.width, panels.itemsize, matrix.bias)
+        address, following = self._last_matmul
+        following[:] = panels.ctypes.data - address, len(panels), panels.strides[0]
+        self._last_matmul = panels.ctypes.data, np.zeros(3, np.int64)
+        weights = (panels, len(panels), x.width, panels.itemsize, matrix.bias, self._last_matmul[1])
         self.program.add(matmul.matmul, x.count, x.data, x.stride, *weights, out.data, out.stride)
         return out
 
@@ -130,9 +133,7 @@ class CpuOps:
         if self.exchange is None:
             return x
         out = self.pool.like(x, self._spec.vocab_size)
-        self.exchange.gather_columns(
-            self.program, x, [len(shard.vocab) for shard in self._context.shards], out
-        )
+        self.exchange.gather_columns(self.program, x, [len(shard.vocab) for shard in self._context.shards], out)
         return out
 
     def _storage(self, values: Array) -> np.dtype[Any]:

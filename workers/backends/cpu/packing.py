@@ -57,16 +57,12 @@ def pack_matrix(weight: Weight, dtype: np.dtype[Any]) -> PackedMatrix:
     step = max(1, _VALUES_AT_ONCE // (inputs * PANEL_COLUMNS))
     for first in range(0, len(panels), step):
         target = panels[first : first + step]
-        rows = convert(weight.values[first * PANEL_COLUMNS : (first + step) * PANEL_COLUMNS], dtype).view(
-            panels.dtype
-        )
+        rows = convert(weight.values[first * PANEL_COLUMNS : (first + step) * PANEL_COLUMNS], dtype).view(panels.dtype)
         if missing := len(target) * PANEL_COLUMNS - len(rows):
             rows = np.pad(rows, ((0, missing), (0, 0)))
         if dtype == BFLOAT16:
             halves = rows.view(np.uint16).reshape(len(target), 2, -1, inputs)
-            target.view(np.uint32)[:] = (halves[:, 0] | halves[:, 1].astype(np.uint32) << 16).transpose(
-                0, 2, 1
-            )
+            target.view(np.uint32)[:] = (halves[:, 0] | halves[:, 1].astype(np.uint32) << 16).transpose(0, 2, 1)
         else:
             target[:] = rows.reshape(len(target), -1, inputs).transpose(0, 2, 1)
     return PackedMatrix(panels, pack_vector(weight.bias, outputs), outputs)

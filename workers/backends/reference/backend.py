@@ -17,6 +17,16 @@ from workers.models.decoder import Decoder
 _LOGIT_ROWS_AT_ONCE = 64
 
 
+def compute_dtype(context: RankContext) -> torch.dtype:
+    name = context.config.dtype
+    if name == "auto" and context.config.device == "cpu":
+        name = "float32"
+    elif name == "auto":
+        name = "bfloat16" if context.spec.dtype == "bfloat16" else "float16"
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
 class ReferenceBackend(HostSlots):
     def __init__(self, context: RankContext, weights: WeightSource) -> None:
         super().__init__(context)
@@ -28,7 +38,8 @@ class ReferenceBackend(HostSlots):
             self._device = torch.device("cuda", context.placement.device_index)
             torch.cuda.set_device(self._device)
         torch.set_num_threads(context.threads)
-        self._dtype: torch.dtype = getattr(torch, self._dtype_name())
+        self._dtype = compute_dtype(context)
+        self._cache_dtype = torch.float8_e4m3fn if context.config.kv_cache_dtype == "fp8" else self._dtype
         self._ops = ReferenceOps(context, self, self._device, self._dtype)
         self._model = Decoder(context.spec, weights, self._ops)
         self._num_blocks = 0
@@ -42,11 +53,11 @@ class ReferenceBackend(HostSlots):
     def kv_blocks_room(self) -> int:
         context, config = self._context, self._context.config
         if self._device.type == "cpu":
-            return context.blocks_in(context.host_cache_bytes(), self._dtype.itemsize)
+            return context.blocks_in(context.host_cache_bytes(), self._cache_dtype.itemsize)
         free, total = torch.cuda.mem_get_info(self._device)
         scores = 3 * len(context.shard.heads) * config.max_num_batched_tokens * config.max_model_len
         kept_back = int(total * (1 - config.gpu_memory_utilization)) + min(4 * scores, total // 10)
-        return context.blocks_in(free - kept_back, self._dtype.itemsize)
+        return context.blocks_in(free - kept_back, self._cache_dtype.itemsize)
 
     def join(self, collective: Collective | None, num_blocks: int) -> None:
         assert collective is None or isinstance(collective, DistributedCollective)
@@ -55,7 +66,7 @@ class ReferenceBackend(HostSlots):
             spec, places = self._context.spec, num_blocks * self._context.config.block_size
             shape = (spec.num_layers, 2, places, len(self._context.shard.kv_heads), spec.head_size)
             self._ops.cache = torch.empty(0)  # The old cache must go before the new one is made.
-            self._ops.cache = torch.empty(shape, dtype=self._dtype, device=self._device)
+            self._ops.cache = torch.empty(shape, dtype=self._cache_dtype, device=self._device)
             self._num_blocks = num_blocks
 
     def leave(self) -> None:
@@ -76,10 +87,3 @@ class ReferenceBackend(HostSlots):
             logits = self._model.logits(self._hidden[rows[some]["row"].tolist()])
             picks[some] = pick_rows(logits, rows[some], self.params, self.tokens)
         return ReadyPicks(picks)
-
-    def _dtype_name(self) -> str:
-        if self._context.config.dtype != "auto":
-            return self._context.config.dtype
-        if self._device.type == "cpu":
-            return "float32"
-        return "bfloat16" if self._context.spec.dtype == "bfloat16" else "float16"

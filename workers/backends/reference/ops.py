@@ -85,12 +85,13 @@ class ReferenceOps:
         ):
             rows = slice(first, first + count)
             places = self._cache_places(slot, start + count)
-            key_cache[places[start:]], value_cache[places[start:]] = keys[rows], values[rows]
+            key_cache[places[start:]] = self._to_cache(keys[rows])
+            value_cache[places[start:]] = self._to_cache(values[rows])
             visible = torch.ones(count, len(places), dtype=torch.bool, device=self._device).tril(int(start))
             attended = functional.scaled_dot_product_attention(
                 queries[rows].transpose(0, 1)[None],
-                key_cache[places][:, kv_head_of].transpose(0, 1)[None],
-                value_cache[places][:, kv_head_of].transpose(0, 1)[None],
+                key_cache[places].to(qkv.dtype)[:, kv_head_of].transpose(0, 1)[None],
+                value_cache[places].to(qkv.dtype)[:, kv_head_of].transpose(0, 1)[None],
                 visible,
             )
             outputs.append(attended[0].transpose(0, 1).reshape(count, -1))
@@ -126,6 +127,12 @@ class ReferenceOps:
         )
         low, high = x.float().chunk(2, dim=2)
         return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2).to(x.dtype)
+
+    def _to_cache(self, x: Tensor) -> Tensor:
+        if self.cache.dtype == x.dtype:
+            return x
+        largest = torch.finfo(self.cache.dtype).max
+        return x.clamp(-largest, largest).to(self.cache.dtype)
 
     def _cache_places(self, slot: int, length: int) -> Tensor:
         block_size = self._context.config.block_size

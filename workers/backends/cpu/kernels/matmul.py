@@ -8,8 +8,6 @@ from workers.backends.cpu.native.vectors import Pointer, at, load_one
 _BLOCK_VALUES = 64 * 1024
 """How much of the input is kept in the second-level cache while every panel passes over it."""
 
-_PREFETCH_BYTES = 4096
-
 
 def matmul(
     thread: int,
@@ -22,21 +20,27 @@ def matmul(
     depth: int,
     value_bytes: int,
     bias: Pointer,
+    following: Pointer,
     out: Pointer,
     out_stride: int,
 ) -> int:
-    """out = x @ panels + bias. Threads share out the panels."""
+    """out = x @ panels + bias. Threads share out the panels, and each prefetches one panel ahead.
+
+    `following` locates the next matmul's matrix: its distance in bytes, its panels, and a panel's bytes.
+    """
     first_panel, end_panel = share(thread, threads, panel_count)
+    beyond = (following[0] + share(thread, threads, following[1])[0] * following[2]) // value_bytes
     tiles = (rows[0] + TILE_ROWS - 1) // TILE_ROWS
     blocks = min(tiles, (rows[0] * depth + _BLOCK_VALUES - 1) // _BLOCK_VALUES)
     panel_size = depth * PANEL_COLUMNS
     for block in range(blocks):
         first_tile, end_tile = share(block, blocks, tiles)
         passes = end_tile - first_tile
-        # A single pass prefetches just ahead of itself. Several each fetch their part of the next panel.
-        lead = _PREFETCH_BYTES // value_bytes if passes == 1 else panel_size
         ahead_step = (PANEL_COLUMNS * value_bytes + passes - 1) // passes
         for panel in range(first_panel, end_panel):
+            ahead = (panel + 1) * panel_size
+            if panel + 1 == end_panel:
+                ahead = beyond if block + 1 == blocks else first_panel * panel_size
             for tile in range(first_tile, end_tile):
                 row, end_row = share(tile, tiles, rows[0])
                 panel_tile(
@@ -48,7 +52,7 @@ def matmul(
                     at(bias, panel * PANEL_COLUMNS),
                     at(out, row * out_stride + panel * PANEL_COLUMNS),
                     out_stride,
-                    at(panels, panel * panel_size + lead + (tile - first_tile) * panel_size // passes),
+                    at(panels, ahead + (tile - first_tile) * panel_size // passes),
                     ahead_step,
                 )
     return 0

@@ -50,9 +50,7 @@ def add_norm(
             squares = fma(deviation, deviation, squares)
         scale = splat(1 / math.sqrt(sum_lanes(squares) / width + eps[0]))
         for index in range(0, width, LANES):
-            store(
-                values, index, fma((load(sums, index) - mean) * scale, load(weight, index), load(bias, index))
-            )
+            store(values, index, fma((load(sums, index) - mean) * scale, load(weight, index), load(bias, index)))
     return 0
 
 

@@ -55,9 +55,7 @@ def cache_folder() -> Path:
     sources = [*_SOURCES.glob("kernels/*.py"), *_SOURCES.glob("native/*.py")]
     sources += [_SOURCES / name for name in (*_LAYOUTS, "../../collectives/shared_memory.py")]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()[:16]
-    folder = (
-        Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lockstep" / "kernels" / digest
-    )
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lockstep" / "kernels" / digest
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

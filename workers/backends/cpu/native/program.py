@@ -89,9 +89,7 @@ class Team:
     def run(self, calls: NDArray[np.int64]) -> None:
         self._words[:] = 0
         arguments = (self.threads, calls.ctypes.data, len(calls), *self._shared)
-        helpers = [
-            self._helpers.submit(self._replay, thread, *arguments) for thread in range(1, self.threads)
-        ]
+        helpers = [self._helpers.submit(self._replay, thread, *arguments) for thread in range(1, self.threads)]
         status = max([self._replay(0, *arguments), *(helper.result() for helper in helpers)])
         if status == TIMED_OUT:
             raise CollectiveError(f"a peer did not arrive within {self._timeout_s:g} s")
@@ -112,9 +110,7 @@ class Program:
 
     def add(self, kernel: Callable[..., int], *arguments: Argument) -> None:
         values = [np.array([value], np.float32) if isinstance(value, float) else value for value in arguments]
-        self._arrays += [
-            value for value in values if isinstance(value, np.ndarray)
-        ]  # Pointers must stay valid.
+        self._arrays += [value for value in values if isinstance(value, np.ndarray)]  # Pointers must stay valid.
         words = [value.ctypes.data if isinstance(value, np.ndarray) else int(value) for value in values]
         address = compile_kernel(kernel, tuple(map(_numba_type, values))).address
         assert len(words) <= _MAX_ARGUMENTS

@@ -1,7 +1,7 @@
 """Register tiles: a few rows times a narrow matrix, with every sum held in a register.
 
 Each sum runs along the depth in order, so a row's result does not depend on the rows beside it.
-While it multiplies, a tile prefetches from `ahead`, moving on by `ahead_step` bytes at each depth.
+While it multiplies, a tile prefetches `ahead_step` bytes of `ahead` for each step of depth.
 """
 
 from collections.abc import Callable
@@ -29,6 +29,8 @@ from workers.backends.cpu.native.vectors import (
 _INT = types.int64
 _BYTES = ir.IntType(8).as_pointer()
 _INTO_L2 = 2
+_PANEL_STREAMS = 4
+"""One core draws about a tenth more from memory when it reads several places at once."""
 
 
 def _emit_tiles(
@@ -41,6 +43,7 @@ def _emit_tiles(
     start: Callable[[int], list[Any]],
     out: tuple[Any, Any],
     ahead: tuple[Any, Any],
+    streams: int = 1,
 ) -> None:
     """Emit `out = start + left @ right` once for each count of rows, and a switch between them."""
 
@@ -55,7 +58,9 @@ def _emit_tiles(
         builder.position_at_end(case)
         sums = [[cgutils.alloca_once_value(builder, vector) for vector in start(row)] for row in range(count)]
         with cgutils.for_range(builder, depth) as loop:
-            line = builder.gep(builder.bitcast(ahead[0], _BYTES), [builder.mul(loop.index, ahead[1])])
+            stream, along = builder.urem(loop.index, I64(streams)), builder.udiv(loop.index, I64(streams))
+            turn = builder.add(builder.mul(stream, builder.udiv(depth, I64(streams))), along)
+            line = builder.gep(builder.bitcast(ahead[0], _BYTES), [builder.mul(turn, ahead[1])])
             call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(_INTO_L2), I32(1))
             vectors = right(loop.index)
             for row in range(count):
@@ -108,6 +113,7 @@ def panel_tile(
         start=lambda _: [read_floats(builder, bias, I64(at), lanes) for at in (0, lanes)],
         out=(out[0], out_stride),
         ahead=(ahead[0], ahead_step),
+        streams=_PANEL_STREAMS,
     )
 
 

@@ -97,9 +97,7 @@ def read_floats(builder: Any, source: Any, offset: Any, lanes: int | None) -> An
         return builder.fpext(read(builder, pointer, offset, shaped(ir.HalfType())), shaped(F32))
     if stored == types.int16:
         bits = builder.zext(read(builder, pointer, offset, shaped(ir.IntType(16))), shaped(I32))
-        return builder.bitcast(
-            builder.shl(bits, I32(16) if lanes is None else constant(bits.type, 16)), shaped(F32)
-        )
+        return builder.bitcast(builder.shl(bits, I32(16) if lanes is None else constant(bits.type, 16)), shaped(F32))
     assert stored == types.float32
     return read(builder, pointer, offset, shaped(F32))
 
@@ -122,9 +120,7 @@ def _fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
 
 def _define_operator(python_operator: Any, instruction: str) -> None:
     type_callable(python_operator)(lambda _: lambda a, b: VECTOR if a == b == VECTOR else None)
-    lower_builtin(python_operator, VECTOR, VECTOR)(
-        lambda _, builder, __, args: getattr(builder, instruction)(*args)
-    )
+    lower_builtin(python_operator, VECTOR, VECTOR)(lambda _, builder, __, args: getattr(builder, instruction)(*args))
 
 
 _define_operator(operator.add, "fadd")
@@ -232,9 +228,7 @@ def exp(builder: Any, x: Any) -> Any:
     series = floats(1 / math.factorial(7))
     for power in reversed(range(7)):
         series = multiply_add(builder, series, r, floats(1 / math.factorial(power)))
-    exponent = builder.shl(
-        builder.add(builder.bitcast(shifted, _INTS), constant(_INTS, 127)), constant(_INTS, 23)
-    )
+    exponent = builder.shl(builder.add(builder.bitcast(shifted, _INTS), constant(_INTS, 127)), constant(_INTS, 23))
     result = builder.fmul(series, builder.bitcast(exponent, _FLOATS))
     return builder.select(builder.fcmp_ordered("<", x, floats(-80)), floats(0), result)
 

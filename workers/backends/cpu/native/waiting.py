@@ -25,12 +25,8 @@ _SLEEP_US = 200
 def make_patience(watch: Watch, timeout_s: float) -> NDArray[np.int64]:
     """Return what `wait_for` needs. libc's addresses are passed in, as cached code cannot hold them."""
     libc = ctypes.CDLL(None)
-    functions = [
-        ctypes.cast(f, ctypes.c_void_p).value for f in (libc.sched_yield, libc.usleep, libc.clock_gettime)
-    ]
-    return np.array(
-        [*functions, time.CLOCK_MONOTONIC, watch.words[ABORTED:].ctypes.data, timeout_s * 1e9], np.int64
-    )
+    functions = [ctypes.cast(f, ctypes.c_void_p).value for f in (libc.sched_yield, libc.usleep, libc.clock_gettime)]
+    return np.array([*functions, time.CLOCK_MONOTONIC, watch.words[ABORTED:].ctypes.data, timeout_s * 1e9], np.int64)
 
 
 def _call_address(builder: Any, address: Any, *arguments: Any) -> None:
