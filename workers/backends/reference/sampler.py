@@ -20,7 +20,7 @@ def pick_rows(logits: Tensor, rows: LogitRows, params: NDArray[np.void], tokens:
             tokens[slot, position] = _sample(row_logits, params[slot], history, row["key"]) if finite else 0
         pick["token"] = tokens[slot, position] if finite else NON_FINITE
         if finite and (count := row["logprobs"]) >= 0:
-            logprobs = row_logits.log_softmax(0)
+            logprobs = row_logits.log_softmax(0).nan_to_num()
             best = row_logits.argsort(descending=True, stable=True)[:count]
             pick["logprob"] = logprobs[pick["token"]]
             pick["top_ids"][:count], pick["top_logprobs"][:count] = best, logprobs[best]
