@@ -30,19 +30,21 @@ def count_gpus() -> int:
 
 def bind(settings: Settings, model: Model, blueprint: Blueprint) -> Application:
     shared: dict[str, Any] = {
-        "ray_actor_options": {"num_cpus": 0},
         "logging_config": {"enable_access_log": False, "log_level": "WARNING"},
         "graceful_shutdown_wait_loop_s": 0.1,
     }
     controller = serve.deployment(
         name="controller",
         num_replicas=settings.data_parallel_size,
+        ray_actor_options={"num_cpus": 0},
         health_check_period_s=1,
         max_constructor_retry_count=1,
         **shared,
     )(ControllerActor).bind(blueprint.engine, blueprint.group, blueprint.router.weights, collective_environment())
     ingress = serve.deployment(
         name="ingress",
+        # Clients' connections cannot outlive the ingress, so it stays on the one node that the cluster needs anyway.
+        ray_actor_options={"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}},
         max_ongoing_requests=_REQUESTS_AT_ONCE,
         graceful_shutdown_timeout_s=settings.shutdown_timeout,
         max_constructor_retry_count=1,

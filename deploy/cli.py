@@ -53,8 +53,10 @@ def _parser() -> argparse.ArgumentParser:
         text = (field.description or "").replace("`", "")
         if not field.is_required() and field.default not in (None, []):
             text += f" [{field.default}]"
-        how: dict[str, Any] = {"metavar": "X", "nargs": "+" if field.default == [] else None}
-        if field.annotation is bool:
+        how: dict[str, Any] = {"metavar": "X"}
+        if field.default == []:
+            how |= {"nargs": "+", "action": "extend"}
+        elif field.annotation is bool:
             how = {"action": argparse.BooleanOptionalAction}
         serve.add_argument(flag_of(name), *_SHORT_FLAGS.get(name, []), help=text, **how)
     for name in HARMLESS | UNSUPPORTED:

@@ -4,6 +4,7 @@ Ray reads most of these variables when it is imported, so this module does not i
 """
 
 import importlib.util
+import logging
 import os
 import secrets
 import shutil
@@ -12,7 +13,7 @@ import socket
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -23,12 +24,11 @@ _OBJECT_STORE_BYTES = 100 * 2**20
 _EXIT_TIMEOUT_S = 5
 
 
-def private_environment(folder: Path) -> dict[str, str]:
-    """Prepare `folder` as the home of a Ray on this machine, and return the variables that it must run with."""
+def private_environment(folder: Path, given: Mapping[str, str]) -> dict[str, str]:
+    """Prepare `folder` as the home of a Ray on this machine, and return the variables to add to those `given`."""
     # A head asks the clouds' metadata addresses where it is, unless it finds this file in its home.
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
-    home = Path.home()
-    cache = os.environ.get("XDG_CACHE_HOME") or str(home / ".cache")
+    cache = given.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
     defaults = {
         # What would be found through the real home.
         "XDG_CACHE_HOME": cache,
@@ -47,7 +47,10 @@ def private_environment(folder: Path) -> dict[str, str]:
         "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
         "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
         "REPORTER_UPDATE_INTERVAL_MS": "60000",
-        "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
+        # The parts of RAY_SERVE_THROUGHPUT_OPTIMIZED that bear on streaming.
+        "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+        "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
+        "RAY_SERVE_LOG_TO_STDERR": "0",
         "RAY_SERVE_ENABLE_HA_PROXY": str(int(_has_haproxy())),
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
         "RAY_SERVE_HAPROXY_NBTHREAD": "1",
@@ -63,9 +66,7 @@ def private_environment(folder: Path) -> dict[str, str]:
     }
     defaults |= {f"RAY_SERVE_HAPROXY_{name}": str(folder / f"haproxy.{end}") for name, end in paths.items()}
     defaults["RAY_SERVE_HAPROXY_SERVER_STATE_FILE"] = str(folder / "haproxy.state")
-    chosen = {name: os.environ.get(name, value) for name, value in defaults.items()}
-    chosen["RAY_SERVE_ENABLE_DIRECT_INGRESS"] = chosen["RAY_SERVE_ENABLE_HA_PROXY"]
-    return chosen | {
+    return {name: given.get(name, value) for name, value in defaults.items()} | {
         "HOME": str(folder),
         "RAY_AUTH_MODE": "token",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On every platform this keeps the node's address on loopback.
@@ -82,7 +83,7 @@ def local_ray(cpus: int, preload: str) -> Iterator[None]:
     """
     # The path must be short, as Ray's sockets go under it. On macOS the default temporary folder's is not.
     folder = Path(tempfile.mkdtemp(prefix="lockstep-", dir="/tmp" if len(tempfile.gettempdir()) > 16 else None))
-    os.environ.update(private_environment(folder))
+    os.environ.update(private_environment(folder, os.environ))
     import ray
 
     importer = threading.Thread(target=importlib.import_module, args=[preload], daemon=True)
@@ -93,7 +94,7 @@ def local_ray(cpus: int, preload: str) -> Iterator[None]:
             num_cpus=cpus,
             include_dashboard=False,
             object_store_memory=_OBJECT_STORE_BYTES,
-            logging_level="ERROR",
+            logging_level=logging.ERROR,
             _temp_dir=str(folder),
         )
         importer.join()

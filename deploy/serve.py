@@ -80,6 +80,7 @@ def _deploy(settings: Settings, model: Model, private: bool) -> Any:
         raise SettingsError(f"{ranks} ranks need {ranks} GPUs, but this machine has {gpus}")
     try:
         ray.serve.start(
+            proxy_location="HeadOnly" if settings.host in ("127.0.0.1", "localhost", "::1") else "EveryNode",
             http_options={"host": settings.host, "port": settings.port},
             logging_config={"enable_access_log": False, "log_level": "WARNING"},
         )
@@ -114,7 +115,7 @@ def _joined(address: str) -> Iterator[None]:
     import ray.serve
 
     try:
-        ray.init(address, logging_level="ERROR")
+        ray.init(address, logging_level=logging.ERROR)
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
         raise ServeError(f"cannot join the Ray cluster at {address}: {error}") from error
     if APPLICATION in ray.serve.status().applications:

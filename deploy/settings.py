@@ -199,7 +199,7 @@ def read_settings_file(path: Path) -> dict[str, Any]:
         raise SettingsError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(values, dict):
         raise SettingsError(f"{path} must hold lines of the form `setting: value`")
-    names = [field_of(str(key.value)) for key, _ in tree.value] if values else []
+    names = [field_of(str(key.value)) for key, _ in tree.value] if tree and values else []
     if repeated := [name for name in names if names.count(name) > 1]:
         raise SettingsError(f"{path} sets {repeated[0]} twice")
     return {field_of(str(key)): value for key, value in values.items() if value is not None}

@@ -53,5 +53,6 @@ class Batch:
 
 def expand_runs(starts: NDArray[np.int32], counts: NDArray[np.int32]) -> NDArray[np.int32]:
     """Return `starts[i]`, `starts[i] + 1`, ... for `counts[i]` values, for each i in turn."""
-    offsets = (starts + counts - counts.cumsum(dtype=np.int32)).repeat(counts)
-    return offsets + np.arange(len(offsets), dtype=np.int32)
+    values: NDArray[np.int32] = (starts + counts - counts.cumsum(dtype=np.int32)).repeat(counts)
+    values += np.arange(len(values), dtype=np.int32)
+    return values

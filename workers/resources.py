@@ -39,12 +39,14 @@ def memory_headrooms(root: Path = _CGROUP_ROOT, membership: Path = _MEMBERSHIP) 
         if limit and limit[0].isdigit():
             words = _words(folder / "memory.stat")
             stat = dict(zip(words[::2], words[1::2], strict=True))
-            yield max(0, int(limit[0]) - int(stat.get("anon") or stat.get("total_rss") or 0))
+            # Shared memory, such as Ray's object store, is filed under the cache but cannot be dropped.
+            held = ("total_rss", "total_shmem") if "total_rss" in stat else ("anon", "shmem")
+            yield max(0, int(limit[0]) - sum(int(stat.get(key, 0)) for key in held))
 
 
 def _cgroups(root: Path, membership: Path, controller: str) -> Iterator[Path]:
     """Yield this process's cgroup and those above it."""
-    for line in _words(membership):
+    for line in _read(membership).splitlines():
         _, controllers, path = [*line.split(":", 2), "", ""][:3]
         if not controllers or controller in controllers.split(","):
             own = Path(path.lstrip("/"))
@@ -52,7 +54,11 @@ def _cgroups(root: Path, membership: Path, controller: str) -> Iterator[Path]:
 
 
 def _words(path: Path) -> list[str]:
+    return _read(path).split()
+
+
+def _read(path: Path) -> str:
     try:
-        return path.read_text().split()
+        return path.read_text()
     except OSError:
-        return []
+        return ""

@@ -15,6 +15,8 @@ HEADER = struct.Struct("!I")
 
 _TAG = "\0"
 _ARRAY = "ndarray"
+_ANY_STRING = "surrogatepass"
+"""A path that is not UTF-8, or an error that quotes one, holds lone surrogates."""
 _classes: dict[str, type] = {}
 _fields: dict[type, tuple[str, ...]] = {}
 
@@ -33,17 +35,17 @@ def message(cls: type[T]) -> type[T]:
 
 def encode(value: object) -> bytes:
     """Return `value` as one frame, header included."""
-    body: bytes = msgpack.packb(value, default=_flatten)
+    body: bytes = msgpack.packb(value, default=_flatten, unicode_errors=_ANY_STRING)
     return HEADER.pack(len(body)) + body
 
 
 def decode(body: bytes | bytearray) -> Any:
     """Return the value in a frame's body. Its arrays are read-only."""
-    return msgpack.unpackb(body, object_hook=_rebuild, strict_map_key=False)
+    return msgpack.unpackb(body, object_hook=_rebuild, strict_map_key=False, unicode_errors=_ANY_STRING)
 
 
 def _flatten(value: object) -> dict[str, list[object]]:
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         return {_TAG: [_ARRAY, value.dtype.str, value.shape, value.tobytes()]}
     if (names := _fields.get(type(value))) is None:
         raise TypeError(f"{value!r} cannot be sent in a message")

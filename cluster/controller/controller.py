@@ -72,10 +72,10 @@ class Controller:
                 rank=rank,
                 pid=link.hello.pid,
                 node=link.hello.node_address,
-                device=link.loaded and link.loaded.device,
+                device=link.loaded.device if link.loaded else None,
                 table_digest=f"{link.digest:016x}",
-                threads=link.loaded and link.loaded.threads,
-                weight_bytes=link.loaded and link.loaded.weight_bytes,
+                threads=link.loaded.threads if link.loaded else None,
+                weight_bytes=link.loaded.weight_bytes if link.loaded else None,
             )
             for rank, link in enumerate(self.group.ranks)
         ]

@@ -5,7 +5,7 @@ then. So a seat is a bundle, and the survivors' bundles are never disturbed.
 """
 
 import os
-from typing import Any
+from typing import Any, cast
 
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
@@ -26,7 +26,7 @@ def collective_environment() -> dict[str, str]:
 
 class ActorProcess:
     def __init__(self, invitation: Invitation, options: dict[str, Any]) -> None:
-        self._actor: Any = ray.remote(Worker).options(**options).remote()
+        self._actor = cast(Any, ray.remote(Worker)).options(**options).remote()
         self._run = self._actor.run.remote(invitation)
 
     async def wait(self) -> str:

@@ -30,7 +30,7 @@ class _Launch:
     async def kill(self) -> None:
         if self.link is not None:
             self.link.drop()
-        await self.process.kill(self.link and self.link.hello)
+        await self.process.kill(self.link.hello if self.link else None)
 
 
 class Roster:

@@ -1,0 +1,34 @@
+import pytest
+
+from cluster.engine.request import Request
+from tests import faulty_runner, oracle
+from workers.loading.hub import pin
+from workers.messages import WorkerConfig
+from workers.sampling import SamplingParams
+
+
+@pytest.fixture(scope="session")
+def worker(tmp_path_factory):
+    folder = oracle.save_random_llama(tmp_path_factory.mktemp("llama"))
+    return WorkerConfig(pin(str(folder)), max_model_len=256, max_num_seqs=16, runner_cls=faulty_runner.NAME)
+
+
+@pytest.fixture(scope="session")
+def make_requests():
+    """Returns a maker of sampled requests, one for each seed, that are the same each time but for their ids."""
+    ids = iter(range(10**9))
+
+    def make(*seeds, prompt_len=12, max_tokens=24):
+        return [
+            Request(
+                str(next(ids)),
+                [(seed + 7 * index) % 200 for index in range(prompt_len)],
+                prompt_len,
+                max_tokens,
+                SamplingParams(seed=seed, frequency_penalty=0.3, logprobs=1),
+                [],
+            )
+            for seed in seeds
+        ]
+
+    return make

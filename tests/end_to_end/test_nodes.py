@@ -1,0 +1,95 @@
+"""One group of three ranks on a cluster that loses and gains nodes. The tests go on from each other's state."""
+
+import psutil
+import pytest
+
+from benchmarks.server import Server, is_running, wait_for
+from benchmarks.streams import Stream
+from tests.end_to_end.checks import eight_requests, stream_through
+from tests.end_to_end.nodes import Nodes
+from tests.oracle import DISTILGPT2
+
+GROUP = f"{DISTILGPT2} -tp 3 --threads-per-rank 1"
+REQUESTS = eight_requests(max_tokens=24)
+
+
+@pytest.fixture(scope="module")
+def nodes(environment):
+    nodes = Nodes(environment)
+    try:
+        nodes.add()
+        nodes.add()
+        yield nodes
+    finally:
+        nodes.close()
+
+
+@pytest.fixture(scope="module")
+def server(nodes):
+    """Its third node joins only once it is waiting for one."""
+    flags = f"--address {nodes.address} --min-tensor-parallel-size 2 --reshard-delay 12"
+    server = Server(*GROUP.split(), *flags.split(), environment=nodes.environment)
+    wait_for(lambda: server.status("/health") == 200 and server.groups(), "the server to be loading", 120)
+    assert (server.groups()[0]["state"], server.status("/ready")) == ("loading", 503)
+    nodes.add()
+    with server:
+        yield server
+        print(server.log)
+
+
+@pytest.fixture(scope="module")
+def expected(server):
+    return stream_through(server, REQUESTS)
+
+
+def rank_pids(server):
+    return [rank["pid"] for rank in server.ready_group()["ranks"]]
+
+
+def test_too_few_slots_is_a_bounded_wait_and_then_the_numbers(nodes):
+    flags = f"--address {nodes.address} --placement-timeout 2"
+    with pytest.raises(RuntimeError, match="status 1") as failure:
+        Server(*GROUP.split(), *flags.split(), environment=nodes.environment).__enter__()
+    last_line = failure.value.__notes__[0].strip().splitlines()[-1]
+    assert last_line.startswith("lockstep: could not start")
+    assert "3 ranks need 3 CPUs, and the Ray cluster has 2" in last_line
+
+
+def test_a_node_that_joins_late_completes_the_group(nodes, server, expected):
+    assert server.ready_group()["collective"] == "gloo"
+    assert len({nodes.raylet_of(pid) for pid in rank_pids(server)}) == 3
+    assert all(done and error is None for done, error, *_ in expected)
+
+
+def test_with_no_room_three_ranks_become_two_and_later_three_again(nodes, server, expected):
+    controller_node = nodes.raylet_of(server.ready_group()["controller_pid"])
+    before = rank_pids(server)
+    victim = next(pid for pid in before if nodes.raylet_of(pid) != controller_node)
+    outcomes = stream_through(server, REQUESTS, lambda: nodes.remove(nodes.raylet_of(victim)))
+    assert rank_pids(server) == [pid for pid in before if pid != victim]
+    for (done, error, _, tokens, reasons), unbroken in zip(outcomes, expected, strict=True):
+        assert (done, error, len(reasons)) == (True, None, len(unbroken[-1]))
+        assert all(len(tokens[index]) == 24 for index, reason in reasons if reason == "length")
+
+    nodes.add()
+    wait_for(lambda: len(rank_pids(server)) == 3, "the group to grow back", 120)
+    assert stream_through(server, REQUESTS) == expected
+
+
+def test_streams_survive_the_loss_of_the_controllers_node(nodes, server, expected):
+    nodes.add()
+    before = server.ready_group()
+    node = nodes.raylet_of(before["controller_pid"])
+    assert node != nodes.raylets[0], "a controller keeps off the head while there is another node"
+    assert stream_through(server, REQUESTS, lambda: nodes.remove(node)) == expected
+    assert server.ready_group()["id"] != before["id"]
+
+
+def test_losing_the_head_cuts_streams_ends_the_command_and_frees_every_device(nodes, server):
+    ranks = [psutil.Process(pid) for pid in rank_pids(server)]
+    stream = Stream(server.http, {"prompt": "A", "max_tokens": 1000, "ignore_eos": True})
+    wait_for(lambda: stream.arrivals, "a token")
+    nodes.remove_head()
+    assert not stream.wait().done
+    assert server.process.wait(150) != 0
+    wait_for(lambda: not any(map(is_running, ranks)), "the ranks to exit", 150)

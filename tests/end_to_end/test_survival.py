@@ -1,0 +1,146 @@
+"""Real signals to real processes while eight streams run: GPT-2 on two actors, with a spare."""
+
+import contextlib
+import random
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from benchmarks.server import is_running, wait_for
+from benchmarks.streams import Stream
+from tests import faulty_runner
+from tests.end_to_end.checks import (
+    PROSE,
+    complete,
+    eight_requests,
+    largest_logprob_error,
+    stream_through,
+    wait_until_idle,
+)
+from tests.oracle import DISTILGPT2
+
+ARGUMENTS = (
+    f"{DISTILGPT2} -tp 2 --dtype float32 --num-gpu-blocks-override 64 --spare-workers 1 --step-timeout 3 "
+    f"--controller-timeout 3 --max-waiting-seqs 400 --runner-cls {faulty_runner.NAME}"
+)
+
+
+@pytest.fixture(scope="module")
+def expected(server):
+    outcomes = stream_through(server, eight_requests())
+    assert all(done and error is None for done, error, *_ in outcomes)
+    return outcomes
+
+
+@pytest.fixture(autouse=True)
+def no_block_leaks(server):
+    yield
+    wait_until_idle(server)
+
+
+def rank_pids(group):
+    return [rank["pid"] for rank in group["ranks"]]
+
+
+def test_logprobs_are_those_of_transformers(server):
+    assert largest_logprob_error(server, DISTILGPT2) < 0.002
+
+
+@pytest.mark.parametrize(
+    ("rank", "number", "kind"),
+    [(0, signal.SIGKILL, "died"), (1, signal.SIGKILL, "died"), (1, signal.SIGSTOP, "frozen")],
+)
+def test_streams_survive_the_loss_of_a_rank_and_so_does_the_other_rank(server, expected, rank, number, kind):
+    before = server.ready_group()
+    victim = psutil.Process(rank_pids(before)[rank])
+    assert stream_through(server, eight_requests(), lambda: victim.send_signal(number)) == expected
+    after = server.ready_group()
+    assert rank_pids(after)[1 - rank] == rank_pids(before)[1 - rank]
+    assert not is_running(victim)
+    assert after["recoveries"] == before["recoveries"] + 1
+    incident = after["incidents"][-1]
+    assert (incident["kind"], f"rank {rank}: process {victim.pid}" in incident["cause"]) == (kind, True)
+    wait_for(lambda: server.log.count(incident["cause"]) == 1, "one line in the log")
+
+
+def test_a_spare_takes_a_dead_ranks_place_and_a_cached_prompt_gives_the_same_text(server):
+    body = {"prompt": PROSE, "max_tokens": 8, "seed": 2}
+    first = complete(server, **body)
+    wait_for(lambda: server.ready_group()["spares"] == 1, "a spare")
+    existing = {process.pid for process in server.processes()}
+    psutil.Process(rank_pids(server.ready_group())[0]).kill()
+    assert complete(server, **body)["choices"] == first["choices"]
+    assert set(rank_pids(server.ready_group())) <= existing
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_streams_survive_the_loss_of_the_controller_and_no_orphan_is_left(server, expected, number):
+    before = server.ready_group()
+    old = [psutil.Process(pid) for pid in [before["controller_pid"], *rank_pids(before)]]
+
+    def fault():
+        old[0].send_signal(number)
+        wait_for(lambda: server.groups()[0]["state"] == "lost", "the loss to show")
+        with contextlib.suppress(psutil.NoSuchProcess):
+            old[0].resume()
+        assert server.status("/health") == 200
+
+    assert stream_through(server, eight_requests(), fault) == expected
+    assert server.http.get("/cluster").json()["ingress"]["incidents"][-1]["kind"] == "controller"
+    current = server.ready_group()
+    if number == signal.SIGKILL or current["id"] != before["id"]:
+        wait_for(lambda: not any(map(is_running, old)), "the old processes to end")
+
+
+def test_a_controller_that_stays_frozen_is_killed_and_replaced(server, expected):
+    before = server.ready_group()
+    old = [psutil.Process(pid) for pid in [before["controller_pid"], *rank_pids(before)]]
+    assert stream_through(server, eight_requests(), old[0].suspend) == expected
+    assert server.ready_group()["id"] != before["id"]
+    assert not any(map(is_running, old))
+
+
+def test_a_request_that_breaks_a_step_gets_a_500_or_an_error_event_alone(server, expected):
+    bad = {"prompt": "Poison", "seed": faulty_runner.RAISES_ON_RANK_1, "ignore_eos": True}
+
+    def fault():
+        assert server.http.post("/v1/completions", json=bad).status_code == 500
+
+    assert stream_through(server, eight_requests(), fault) == expected
+    stream = Stream(server.http, bad).wait()
+    assert (stream.done, len(stream.tokens[0]), "a planted bug" in stream.error) == (True, 2, True)
+
+
+def test_a_small_pool_serves_64_clients_that_share_prompts_while_a_tenth_hang_up(server):
+    bodies = [
+        {"prompt": PROSE[:length], "max_tokens": count, "seed": length, "ignore_eos": True}
+        for length in (5, 90, 160)
+        for count in (2, 5, 14)
+    ]
+    solo = [Stream(server.http, body).wait().outcome for body in bodies]
+    before, chance = server.ready_group(), random.Random(0)
+    picks = [(chance.randrange(len(bodies)), chance.random() < 0.1) for _ in range(500)]
+    with ThreadPoolExecutor(64) as clients:
+        streams = list(clients.map(lambda pick: Stream(server.http, bodies[pick[0]], pick[1] or None).wait(), picks))
+    for (index, hung_up), stream in zip(picks, streams, strict=True):
+        assert hung_up or stream.outcome == solo[index]
+    after = server.ready_group()
+    assert after["preemptions"] > before["preemptions"]
+    assert after["epoch"] == before["epoch"]
+
+
+def test_overload_gets_a_429(server):
+    response = server.http.post("/v1/completions", json={"prompt": "A", "n": 401})
+    assert (response.status_code, "retry-after" in response.headers) == (429, True)
+
+
+def test_a_lost_ingress_has_its_requests_aborted_and_is_replaced(server):
+    before = server.ready_group()
+    stream = Stream(server.http, {"prompt": "A", "n": 300, "max_tokens": 1000, "ignore_eos": True})
+    wait_for(lambda: stream.arrivals, "a token")
+    psutil.Process(server.http.get("/cluster").json()["ingress"]["pid"]).kill()
+    assert not stream.wait().done
+    wait_for(lambda: server.status("/ready") == 200, "a new ingress", 120)
+    assert rank_pids(server.ready_group()) == rank_pids(before)

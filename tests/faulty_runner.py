@@ -1,0 +1,64 @@
+"""A runner that misbehaves on cue, for `--runner-cls`. The cue is a request's seed."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+from workers.batch import NON_FINITE
+from workers.errors import DeviceError
+from workers.runner import Runner
+
+NAME = "tests.faulty_runner:FaultyRunner"
+
+RAISES, RAISES_ON_RANK_1, KILLS, HANGS, NOT_FINITE, NEEDS_SMALL_STEPS, SLOW = range(666_000, 666_007)
+"""Seeds. Each acts from the request's third new token on, but for the last two, which act throughout."""
+
+FLAG_FOLDER = "FAULTY_RUNNER_FLAGS"
+"""Names a folder. While it holds `broken` every step raises; `sticky` makes one process's device fail for good."""
+
+
+class FaultyRunner(Runner):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.admitted = {}
+        self.stuck_device = False
+
+    def launch(self, plan):
+        self.admitted.update((admission.slot, admission) for admission in plan.admissions)
+        on_rank_1 = self.context.placement.rank == 1
+        self.check_flags(on_rank_1)
+        seeds = {self.admitted[slot].sampling.seed for slot in plan.slots}
+        cues = set(self.cues(plan))
+        if RAISES in cues or (RAISES_ON_RANK_1 in cues and on_rank_1):
+            raise IndexError("a planted bug")
+        if KILLS in cues and on_rank_1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if HANGS in cues and on_rank_1:
+            time.sleep(3600)
+        if NEEDS_SMALL_STEPS in seeds and plan.counts.sum() > 20:
+            raise MemoryError
+        if SLOW in seeds:
+            for _ in range(25):
+                time.sleep(0.1)
+                self.context.watch.advance()
+        step = super().launch(plan)
+        for cue, slot in zip(self.cues(plan), plan.slots, strict=True):
+            if cue == NOT_FINITE:
+                step.picks.wait()["token"][step.rows["slot"] == slot] = NON_FINITE
+        return step
+
+    def cues(self, plan):
+        for slot, end in zip(plan.slots, plan.starts + plan.counts, strict=True):
+            admission = self.admitted[slot]
+            yield admission.sampling.seed if end >= admission.prompt_len + 2 else None
+
+    def check_flags(self, on_rank_1):
+        if folder := os.environ.get(FLAG_FOLDER):
+            if (Path(folder) / "broken").exists():
+                raise RuntimeError("a planted outage")
+            if on_rank_1 and (Path(folder) / "sticky").exists():
+                (Path(folder) / "sticky").unlink()
+                self.stuck_device = True
+        if self.stuck_device:
+            raise DeviceError("a planted sticky error")

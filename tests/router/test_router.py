@@ -1,0 +1,165 @@
+"""The router over real channels, against controllers that the test plays by hand."""
+
+import asyncio
+import functools
+from dataclasses import replace
+
+import pytest
+
+from cluster.channel import listen
+from cluster.controller.messages import Cancel, GroupRecord, GroupStatus, Heartbeat, Outputs
+from cluster.engine.request import Output, Request, RequestError
+from cluster.router.interface import RefusedError
+from cluster.router.router import Router, RouterConfig
+from workers.sampling import SamplingParams
+
+REQUEST = Request("r", [1, 2, 3], 3, 10, SamplingParams(seed=5), [])
+
+
+class Directory:
+    def __init__(self):
+        self.entries, self.evicted = [], []
+
+    async def records(self):
+        return list(self.entries)
+
+    async def evict_if_unresponsive(self, record):
+        self.entries.remove(record)
+        self.evicted.append(record.id)
+
+
+class Group:
+    def __init__(self, name):
+        self.status = GroupStatus(name, "ready", 1, 0, 0, "shm", 64, 4, 0, 0, 0, 0, 0, 0, [], [])
+        self.inbox = asyncio.Queue()
+
+    def on_open(self, channel):
+        self.channel = channel
+        channel.on_message = lambda message: isinstance(message, Heartbeat) or self.inbox.put_nowait(message)
+        self.report()
+
+    def report(self, **changes):
+        self.status = replace(self.status, **changes)
+        self.channel.send(self.status)
+
+    def emit(self, position, tokens, **rest):
+        self.channel.send(Outputs([Output("r", position, tokens, **rest)]))
+
+
+class World:
+    def __init__(self, **config):
+        self.directory = Directory()
+        self.router = Router(RouterConfig("weights", 64, **config), self.directory)
+        self.router.start()
+
+    async def add_group(self, name, weights="weights"):
+        group = Group(name)
+        _, endpoint = await listen("127.0.0.1", group.on_open)
+        self.directory.entries.append(GroupRecord(name, endpoint, weights, name, "node", 0, 0.0))
+        if weights == "weights":
+            await until(lambda: name in [entry["id"] for entry in self.router.describe()["groups"]])
+        return group
+
+
+async def until(condition):
+    while not condition():  # noqa: ASYNC110
+        await asyncio.sleep(0.01)
+
+
+def on_a_loop(test):
+    return functools.wraps(test)(lambda: asyncio.run(asyncio.wait_for(test(), 30)))
+
+
+@on_a_loop
+async def test_a_silent_controller_is_evicted_and_what_it_says_later_is_not_heard():
+    world = World(controller_timeout_s=1.5)
+    frozen = await world.add_group("frozen")
+    stream = world.router.open([REQUEST])
+    frozen.emit(3, [7, 8])
+    assert [output.tokens for output in await stream.read()] == [[7, 8]]
+    await until(lambda: world.directory.evicted == ["frozen"])
+    assert [group["state"] for group in world.router.describe()["groups"]] == ["lost"]
+    assert world.router.healthy
+
+    fresh = await world.add_group("fresh")
+    assert (await fresh.inbox.get()).requests == [replace(REQUEST, tokens=[1, 2, 3, 7, 8], resumed=True)]
+    frozen.emit(5, [666])
+    fresh.emit(4, [666])
+    fresh.emit(5, [9], finish_reason="stop")
+    assert [output.tokens for output in await stream.read()] == [[9]]
+    assert await stream.read() == []
+
+
+@on_a_loop
+async def test_a_request_does_not_resume_on_other_weights_and_fails_at_the_deadline():
+    world = World(recovery_timeout_s=2)
+    first = await world.add_group("first")
+    stream = world.router.open([REQUEST])
+    other = await world.add_group("other", weights="newer weights")
+    first.channel.close()
+    (output,) = await stream.read()
+    assert output.error.kind == "unavailable"
+    assert other.inbox.empty()
+    await until(lambda: not world.router.healthy)
+    assert not world.router.ready
+
+
+@on_a_loop
+async def test_a_request_that_was_blamed_is_not_replayed_but_one_that_was_handed_back_is():
+    world = World()
+    first, second = await world.add_group("first"), await world.add_group("second")
+    stream = world.router.open([REQUEST])
+    await first.inbox.get()
+    first.report(state="unhealthy")
+    first.emit(3, [], error=RequestError("unavailable", "down"))
+    await second.inbox.get()
+    first.report(state="ready")
+    second.emit(3, [], error=RequestError("failed", "its own fault"))
+    assert [output.error.message for output in await stream.read()] == ["its own fault"]
+    await asyncio.sleep(0.6)
+    assert first.inbox.empty()
+
+
+@on_a_loop
+async def test_a_request_that_is_on_three_lost_controllers_in_a_row_fails():
+    world = World()
+    groups = [await world.add_group(name) for name in "abcd"]
+    stream = world.router.open([REQUEST])
+    for group in groups[:3]:
+        await group.inbox.get()
+        group.channel.close()
+    assert [output.error.kind for output in await stream.read()] == ["failed"]
+    assert groups[3].inbox.empty()
+
+
+@on_a_loop
+async def test_overload_is_refused_and_shows_in_readiness():
+    world = World(max_waiting_seqs=5)
+    group = await world.add_group("busy")
+    assert world.router.ready
+    group.report(waiting=5)
+    await until(lambda: not world.router.ready)
+    with pytest.raises(RefusedError, match="limit of 5") as refusal:
+        world.router.open([REQUEST])
+    assert refusal.value.error.kind == "overloaded"
+
+
+@on_a_loop
+async def test_a_client_that_does_not_read_is_cut_off_and_its_blocks_are_freed():
+    world = World(max_unread_bytes=200)
+    group = await world.add_group("group")
+    stream = world.router.open([REQUEST])
+    await group.inbox.get()
+    group.emit(3, [1] * 8)
+    assert await group.inbox.get() == Cancel(["r"])
+    assert "--max-unread-bytes" in (await stream.read())[-1].error.message
+
+
+@on_a_loop
+async def test_a_drain_that_runs_out_of_time_ends_requests_with_an_error():
+    world = World()
+    await world.add_group("group")
+    stream = world.router.open([REQUEST])
+    await world.router.drain(0.1)
+    assert [output.error.kind for output in await stream.read()] == ["unavailable"]
+    assert not world.router.ready
