@@ -13,6 +13,7 @@ from cluster.engine.recovery import Recovery, Remedy
 from cluster.engine.request import ErrorKind, Output, Request, RequestError
 from cluster.engine.scheduler import Scheduler
 from cluster.engine.sequence import Sequence
+from cluster.engine.step_budget import StepBudget
 from workers.messages import StepPlan, StepResult
 from workers.sampling import SamplingParams
 
@@ -38,14 +39,12 @@ class Engine:
         """The requests that the scheduler has been given; None if it has them all."""
         self._involved: dict[str, int] = {}
         self._failed_tokens = 0
-        self._token_budget = config.max_num_batched_tokens
+        self._budget = StepBudget(config.max_num_batched_tokens)
         self._outputs: list[Output] = []
 
     @property
     def running(self) -> int:
-        return (
-            0 if self.scheduler is None else len(self.scheduler.running) - (_CANARY in self.scheduler.running)
-        )
+        return 0 if self.scheduler is None else len(self.scheduler.running) - (_CANARY in self.scheduler.running)
 
     @property
     def waiting(self) -> int:
@@ -59,23 +58,20 @@ class Engine:
         """Take the sequences of one client request. For load they are refused all together or not at all."""
         waiting = self.waiting + len(requests)
         for request in requests:
-            assert (
-                request.id not in self.sequences
-                and request.first_position < request.prompt_len + request.max_tokens
-            )
+            assert request.id not in self.sequences and request.first_position < request.prompt_len + request.max_tokens
             self.sequences[request.id] = sequence = Sequence(request)
             if self.recovery.state == "unhealthy":
                 self._refuse(request.id, "unavailable", self._outage())
             elif waiting > self._config.max_waiting_seqs and not request.resumed:
-                self._refuse(
-                    request.id, "overloaded", describe_overload(waiting, self._config.max_waiting_seqs)
-                )
+                self._refuse(request.id, "overloaded", describe_overload(waiting, self._config.max_waiting_seqs))
             elif self._check_fit(sequence) and self.scheduler is not None and self._scheduled is None:
                 self.scheduler.add(sequence)
 
     def abort(self, request_id: str) -> None:
         if self.sequences.pop(request_id, None) is not None:
             self._isolation.forget(request_id)
+            if self._scheduled is not None:
+                self._scheduled.discard(request_id)
             if self.scheduler is not None:
                 self.scheduler.remove(request_id)
 
@@ -89,7 +85,6 @@ class Engine:
         for sequence in list(self.sequences.values()):
             self._check_fit(sequence)
         self.scheduler = Scheduler(self._config, self.epoch, num_blocks)
-        self.scheduler.token_budget = self._token_budget
         self._scheduled = set()
         canary = Request(_CANARY, [0], 1, min(2, self.max_model_len - 1), SamplingParams(logprobs=0), [])
         self.scheduler.add(Sequence(canary))
@@ -99,6 +94,7 @@ class Engine:
             return None
         if self.recovery.state == "ready" and self._scheduled != self._isolation.cohort:
             self._change_cohort(self.scheduler)
+        self.scheduler.token_budget = self._budget.tokens
         return self.scheduler.plan()
 
     def commit(self, result: StepResult, now: float) -> None:
@@ -110,7 +106,7 @@ class Engine:
         if self.recovery.state != "ready":
             self._judge_canary(outputs, now)
             return
-        self.recovery.step_committed()
+        self.recovery.step_committed(now)
         if self._isolation.has_suspects:
             for lease, start, size, _ in chunks:
                 self._isolation.record_progress(lease.sequence.id, start + size)
@@ -139,12 +135,12 @@ class Engine:
         cause = root_cause(faults)
         explained = cause.kind == "out_of_memory" and self._failed_tokens > 1 and bool(self._involved)
         if explained:
-            self._token_budget = self._failed_tokens // 2
+            self._budget.shrink(self._failed_tokens, now)
         elif cause.kind != "digest":
-            explained = self._isolation.record_failure(self._involved, cause.kind)
+            explained = self._isolation.record_failure(self._involved, cause)
             for request_id in self._involved.keys() - self.sequences.keys():
                 self._isolation.forget(request_id)
-        remedy = self.recovery.choose_remedy(faults, self.epoch, now, isolating=explained)
+        remedy = self.recovery.choose_remedy(faults, self.epoch, now, isolating=explained, requests=len(self._involved))
         self.tick(now)
         return remedy
 
@@ -154,10 +150,13 @@ class Engine:
         if self.recovery.state == "unhealthy":
             for request_id in list(self.sequences):
                 # One that may be the cause must not go on to break another replica.
-                isolated = self._isolation.is_isolated(request_id)
-                self._refuse(request_id, "failed" if isolated else "unavailable", self._outage())
-        elif self.scheduler is not None and not self.sequences and self.recovery.has_sustained(now):
-            self.scheduler.token_budget = self._token_budget = self._config.max_num_batched_tokens
+                likely_cause = self._isolation.keeps_failing_alone(request_id)
+                self._refuse(request_id, "failed" if likely_cause else "unavailable", self._outage())
+        elif self.scheduler is not None:
+            if not self.scheduler.in_flight:
+                self.recovery.seen_idle(now)
+            if self.recovery.has_sustained:
+                self._budget.regrow(now)
 
     def _judge_canary(self, outputs: list[Output], now: float) -> None:
         for output in outputs:
@@ -165,18 +164,20 @@ class Engine:
                 self._isolation.excuse_lone_failures()
                 raise CanaryError("the model gives logits that are not finite even for a test request")
             if output.is_last:
-                if (accused := self._isolation.accused) is not None:
-                    cause = self.recovery.incidents[-1].cause
-                    self._refuse(
-                        accused, "failed", f"this request failed each time that it ran alone ({cause})"
-                    )
-                    self.recovery.failure_explained()
+                if self._isolation.accused is not None:
+                    self._blame(*self._isolation.accused)
                 self.recovery.canary_passed(now)
+
+    def _blame(self, request_id: str, cause: Fault) -> None:
+        self._refuse(request_id, "failed", f"this request failed each time that it ran alone ({cause})")
+        self.recovery.failure_explained(cause)
+        if cause.kind == "out_of_memory":
+            self._budget.restore()  # It was never the size of the steps.
 
     def _change_cohort(self, scheduler: Scheduler) -> None:
         cohort, scheduled = self._isolation.cohort, self._scheduled or set()
         if cohort is not None:
-            for request_id in scheduled - cohort:
+            for request_id in sorted(scheduled - cohort):  # A set's order differs from run to run.
                 scheduler.remove(request_id)
             self._scheduled = scheduled = scheduled & cohort
             if scheduler.in_flight:
@@ -189,9 +190,7 @@ class Engine:
     def _check_fit(self, sequence: Sequence) -> bool:
         if sequence.end <= self.max_model_len:
             return True
-        limit = (
-            f"this request needs {sequence.end} tokens, but the model's context is now {self.max_model_len}"
-        )
+        limit = f"this request needs {sequence.end} tokens, but the model's context is now {self.max_model_len}"
         self._refuse(sequence.id, "too_long", f"{limit}: shorten the prompt or lower max_tokens")
         return False
 
@@ -200,11 +199,7 @@ class Engine:
         self.abort(request_id)
 
     def _outage(self) -> str:
-        cause = (
-            self.recovery.incidents[-1].cause
-            if self.recovery.incidents
-            else "its ranks did not regroup in time"
-        )
+        cause = self.recovery.incidents[-1].cause if self.recovery.incidents else "its ranks did not regroup in time"
         return f"the model is unavailable ({cause})"
 
 

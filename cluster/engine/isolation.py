@@ -3,25 +3,33 @@
 Whoever is in a failed step is a suspect until it has been computed past the point where it failed. A first
 failure restricts nothing. When suspects fail again they are split in two, and the halves run by themselves,
 until one request fails alone, more than once. Each split halves the suspects, so one bad request in a batch of
-n costs at most log2(n), rounded up, plus 4 failures.
+n costs at most log2(n), rounded up, plus 1, plus its `lone_failures_to_blame`.
 """
 
-from collections import Counter, deque
+from collections import deque
+from dataclasses import dataclass, field
 
-from cluster.engine.faults import FaultKind
+from cluster.engine.faults import Fault, FaultKind
+from cluster.engine.recovery import DEVICE_FAULTS_TO_RETIRE
 
-_LONE_RAISES_TO_BLAME = 2
-_LONE_FAILURES_TO_BLAME = 3
-"""A death or a freeze has more innocent causes than an exception."""
+
+def lone_failures_to_blame(kind: FaultKind) -> int:
+    """A death or a freeze has more innocent causes than an exception. A device is replaced before it is believed."""
+    return {"raised": 2, "device": DEVICE_FAULTS_TO_RETIRE + 1}.get(kind, 3)
+
+
+@dataclass
+class _Suspect:
+    cleared_at: int = 0
+    """How many tokens it must have computed."""
+    lone_failures: list[FaultKind] = field(default_factory=list)
 
 
 class Isolation:
     def __init__(self) -> None:
-        self._suspects: dict[str, int] = {}
-        """How many tokens each must have computed to be cleared."""
+        self._suspects: dict[str, _Suspect] = {}
         self._cohorts: deque[set[str]] = deque()
-        self._lone_failures: Counter[str] = Counter()
-        self.accused: str | None = None
+        self.accused: tuple[str, Fault] | None = None
         """To be failed, if the next canary shows that the ranks themselves are sound."""
 
     @property
@@ -33,40 +41,44 @@ class Isolation:
         """The only requests that may run now, or None if all may."""
         return self._cohorts[0] if self._cohorts else None
 
-    def is_isolated(self, request_id: str) -> bool:
-        return any(request_id in cohort for cohort in self._cohorts)
+    def keeps_failing_alone(self, request_id: str) -> bool:
+        return request_id in self._suspects and len(self._suspects[request_id].lone_failures) > 1
 
-    def record_failure(self, involved: dict[str, int], kind: FaultKind) -> bool:
+    def record_failure(self, involved: dict[str, int], cause: Fault) -> bool:
         """Take the requests of the failed steps, with their planned ends. Return whether any had failed before."""
         repeated = [request_id for request_id in involved if request_id in self._suspects]
         for request_id, end in involved.items():
-            self._suspects[request_id] = max(end, self._suspects.get(request_id, 0))
+            suspect = self._suspects.setdefault(request_id, _Suspect())
+            suspect.cleared_at = max(end, suspect.cleared_at)
         if len(involved) == 1:
-            (alone,) = involved
-            self._lone_failures[alone] += 1
-            if self._lone_failures[alone] >= (
-                _LONE_RAISES_TO_BLAME if kind == "raised" else _LONE_FAILURES_TO_BLAME
-            ):
-                self.accused = alone
+            self._record_lone_failure(next(iter(involved)), cause)
         if repeated:
-            if self._cohorts:
-                self._cohorts.popleft()
+            # The rest of the cohort stays apart, or the splits that it has been through would be lost.
+            rest = self._cohorts.popleft().difference(repeated) if self._cohorts else set()
             middle = len(repeated) // 2
-            self._cohorts.extendleft(set(half) for half in (repeated[middle:], repeated[:middle]) if half)
+            self._cohorts.extendleft(filter(None, (rest, set(repeated[middle:]), set(repeated[:middle]))))
         return bool(repeated)
 
     def excuse_lone_failures(self) -> None:
         """The canary failed too, so those failures proved nothing about any request."""
-        self._lone_failures.clear()
+        for suspect in self._suspects.values():
+            suspect.lone_failures.clear()
         self.accused = None
 
     def record_progress(self, request_id: str, computed: int) -> None:
-        if computed >= self._suspects.get(request_id, computed + 1):
+        if (suspect := self._suspects.get(request_id)) is not None and computed >= suspect.cleared_at:
             self.forget(request_id)
 
     def forget(self, request_id: str) -> None:
         if self._suspects.pop(request_id, None) is not None:
-            self._lone_failures.pop(request_id, None)
             self._cohorts = deque(rest for cohort in self._cohorts if (rest := cohort - {request_id}))
-            if self.accused == request_id:
+            if self.accused is not None and self.accused[0] == request_id:
                 self.accused = None
+
+    def _record_lone_failure(self, request_id: str, cause: Fault) -> None:
+        kinds = self._suspects[request_id].lone_failures
+        kinds.append(cause.kind)
+        # What a device did is no evidence that the request kills or raises, nor the other way round.
+        alike = sum((kind == "device") == (cause.kind == "device") for kind in kinds)
+        if alike >= lone_failures_to_blame(cause.kind):
+            self.accused = (request_id, cause)

@@ -34,18 +34,14 @@ class PlanWriter:
         sequence, request = lease.sequence, lease.sequence.request
         score_from = sequence.next_position if sequence.next_position < len(sequence.tokens) else None
         tokens = np.array(sequence.tokens, np.int32)
-        self._admissions.append(
-            Admission(lease.slot, tokens, request.prompt_len, request.sampling, score_from)
-        )
+        self._admissions.append(Admission(lease.slot, tokens, request.prompt_len, request.sampling, score_from))
         self._digests[lease.slot] = 0
 
     def append_block(self, lease: Lease, block: int) -> None:
         slot, index = lease.slot, len(lease.blocks)
         lease.blocks.append(block)
         self._edits.append((_CACHE_GROUP, slot, index, block))
-        self._digests[slot] = (
-            self._digests[slot] + block * self._by_index[index] * self._by_slot[slot]
-        ) & DIGEST_MASK
+        self._digests[slot] = (self._digests[slot] + block * self._by_index[index] * self._by_slot[slot]) & DIGEST_MASK
 
     def write(self, chunks: list[Chunk]) -> StepPlan:
         leases, starts, sizes, samples = zip(*chunks, strict=True)

@@ -8,7 +8,7 @@ from collections import Counter, deque
 from dataclasses import dataclass
 from typing import Literal
 
-from cluster.engine.faults import Fault, root_cause
+from cluster.engine.faults import Fault, FaultKind, root_cause
 from workers.wire import message
 
 State = Literal["loading", "ready", "recovering", "unhealthy"]
@@ -17,8 +17,8 @@ SUSTAINED_S = 10.0
 """Serving for this long makes the next failure count as a first one."""
 MAX_FAILURES_IN_A_ROW = 8
 UNHEALTHY_RETRY_S = 30.0
+DEVICE_FAULTS_TO_RETIRE = 3
 _FAILED_REGROUPS_TO_RESTART = 3
-_DEVICE_FAULTS_TO_RETIRE = 3
 _DEVICE_MEMORY_S = 3600.0
 _INCIDENTS_KEPT = 20
 
@@ -56,23 +56,35 @@ class Recovery:
         self._timeout_s = timeout_s
         self._since = 0.0
         """When the state last became ready or recovering."""
-        self._served = False
+        self._sound_at: float | None = None
+        """When the ranks were last seen not to be stuck, if they have served since they became ready."""
         self._failures_in_a_row = self._failed_regroups = 0
-        self._device_faults: deque[tuple[float, int]] = deque()
+        self._device_faults: list[tuple[float, int]] = []
 
     def canary_passed(self, now: float) -> None:
         self.recoveries += self.state in ("recovering", "unhealthy")
-        self.state, self._since, self._served, self._failed_regroups = "ready", now, False, 0
+        if self._failures_in_a_row == MAX_FAILURES_IN_A_ROW:
+            # With no slack, one bad request would end every return before it could be isolated.
+            self._failures_in_a_row //= 2
+        self.state, self._since, self._sound_at, self._failed_regroups = "ready", now, None, 0
 
-    def step_committed(self) -> None:
-        self._served = True
+    def step_committed(self, now: float) -> None:
+        self._sound_at = now
 
-    def failure_explained(self) -> None:
-        """A request or a step's size was to blame, so the ranks are not held to account for it."""
+    def seen_idle(self, now: float) -> None:
+        if self._sound_at is not None:
+            self._sound_at = now
+
+    def failure_explained(self, cause: Fault) -> None:
+        """A request was to blame, so the ranks are not held to account for it."""
         self._failures_in_a_row = max(0, self._failures_in_a_row - 1)
+        if cause.kind == "device":
+            self._device_faults = [(at, rank) for at, rank in self._device_faults if rank != cause.rank]
 
-    def has_sustained(self, now: float) -> bool:
-        return self.state == "ready" and self._served and now - self._since >= SUSTAINED_S
+    @property
+    def has_sustained(self) -> bool:
+        """The time that it takes to notice a stuck step does not count as service."""
+        return self.state == "ready" and self._sound_at is not None and self._sound_at - self._since >= SUSTAINED_S
 
     def pause(self, now: float) -> None:
         if self.state == "ready":
@@ -84,39 +96,44 @@ class Recovery:
 
     def epoch_ended(self, now: float, *, idle: bool) -> None:
         """Call as soon as a fault is seen, before the ranks have been asked what happened."""
-        self._served |= idle
-        if self.has_sustained(now):
+        if idle:
+            self._sound_at = now
+        if self.has_sustained:
             self._failures_in_a_row = 0
         self._failed_regroups += self.state != "ready"
         self.pause(now)
 
-    def choose_remedy(self, faults: list[Fault], epoch: int, now: float, *, isolating: bool) -> Remedy:
-        """Failures spent on `isolating` a request are bounded in number, so they do not count against the group."""
+    def choose_remedy(self, faults: list[Fault], epoch: int, now: float, *, isolating: bool, requests: int) -> Remedy:
+        """Take the faults of an epoch that ended with so many `requests` in flight.
+
+        Failures spent on `isolating` a request are bounded in number, so they do not count against the group.
+        """
         cause = root_cause(faults)
-        self._failures_in_a_row += not isolating
+        self._failures_in_a_row = min(self._failures_in_a_row + (not isolating), MAX_FAILURES_IN_A_ROW)
         # An exception with nothing but the canary running cannot be a request's doing.
-        unsound = ("device", "raised", "out_of_memory") if self._failed_regroups else ("device",)
-        replace = frozenset(
-            fault.rank for fault in faults if fault.kind in unsound and fault.rank is not None
-        )
-        retire = frozenset() if isolating else self._failing_devices(faults, now)
+        replace = _ranks_with(faults, "device", *(("raised", "out_of_memory") if self._failed_regroups else ()))
+        devices = _ranks_with(faults, "device")
+        # A request is the likelier cause if devices fail together, and halving a batch must not use them up.
+        excused = requests > 0 and (len(devices) > 1 or (isolating and requests > 1))
+        retire = frozenset() if excused else self._charge_devices(devices, now)
         wait_s = 0.0 if isolating or self._failures_in_a_row < 3 else 2.0 ** (self._failures_in_a_row - 5)
-        if self._failures_in_a_row >= MAX_FAILURES_IN_A_ROW or (
-            cause.kind == "refused" and self.state == "loading"
-        ):
+        if self._failures_in_a_row == MAX_FAILURES_IN_A_ROW or (cause.kind == "refused" and self.state == "loading"):
             self.state, wait_s = "unhealthy", UNHEALTHY_RETRY_S
-        restart = self._failed_regroups > 0 and self._failed_regroups % _FAILED_REGROUPS_TO_RESTART == 0
-        remedy = Remedy(replace, retire, restart, wait_s)
+        overdue = self._failed_regroups > 0 and self._failed_regroups % _FAILED_REGROUPS_TO_RESTART == 0
+        # A restart makes no room, and would cost the survivors their weights.
+        remedy = Remedy(replace, retire, overdue and cause.kind != "no_room", wait_s)
         self.incidents.append(Incident(epoch, cause.kind, str(cause), str(remedy)))
         return remedy
 
-    def _failing_devices(self, faults: list[Fault], now: float) -> frozenset[int]:
-        self._device_faults.extend((now, f.rank) for f in faults if f.kind == "device" and f.rank is not None)
-        counts = Counter(rank for at, rank in self._device_faults if now - at < _DEVICE_MEMORY_S)
-        failing = frozenset(rank for rank, count in counts.items() if count >= _DEVICE_FAULTS_TO_RETIRE)
-        self._device_faults = deque(
-            (at, rank)
-            for at, rank in self._device_faults
-            if now - at < _DEVICE_MEMORY_S and rank not in failing
-        )
+    def _charge_devices(self, ranks: frozenset[int], now: float) -> frozenset[int]:
+        """Count a fault against the device of each of `ranks`, and return those that have had too many."""
+        recent = [(at, rank) for at, rank in self._device_faults if now - at < _DEVICE_MEMORY_S]
+        recent += [(now, rank) for rank in ranks]
+        counts = Counter(rank for _, rank in recent)
+        failing = frozenset(rank for rank in ranks if counts[rank] >= DEVICE_FAULTS_TO_RETIRE)
+        self._device_faults = [(at, rank) for at, rank in recent if rank not in failing]
         return failing
+
+
+def _ranks_with(faults: list[Fault], *kinds: FaultKind) -> frozenset[int]:
+    return frozenset(fault.rank for fault in faults if fault.kind in kinds and fault.rank is not None)

@@ -32,9 +32,7 @@ class Scheduler:
         self._returning: OrderedDict[str, Sequence] = OrderedDict()
         self._fresh: OrderedDict[str, Sequence] = OrderedDict()
         self._free_slots = list(reversed(range(config.max_num_seqs)))
-        self._writer = PlanWriter(
-            epoch, config.max_num_seqs, blocks_for(config.max_model_len, config.block_size)
-        )
+        self._writer = PlanWriter(epoch, config.max_num_seqs, blocks_for(config.max_model_len, config.block_size))
 
     def add(self, sequence: Sequence) -> None:
         """Queue a sequence, which must fit the pool by itself. One that ran before goes ahead of the rest."""
@@ -117,12 +115,8 @@ class Scheduler:
             return None
         sequence = next(iter(queue.values()))
         # The token before the next one to report must be computed again, for its logits.
-        reusable = (
-            (sequence.next_position - 1) // self._block_size if self._config.enable_prefix_caching else 0
-        )
-        cached = self.pool.find_prefix(
-            sequence.block_hash(index, self._block_size) for index in range(reusable)
-        )
+        reusable = (sequence.next_position - 1) // self._block_size if self._config.enable_prefix_caching else 0
+        cached = self.pool.find_prefix(sequence.block_hash(index, self._block_size) for index in range(reusable))
         missing = blocks_for(len(sequence.tokens), self._block_size) - len(cached)
         if missing + self.pool.count_unheld(cached) > self.pool.free:
             return None

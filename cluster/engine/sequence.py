@@ -27,11 +27,7 @@ class Sequence:
     def block_hash(self, index: int, block_size: int) -> bytes:
         """Name a full block by the salt and every token up to its end, in a way that cannot be forged."""
         while (done := len(self._hashes)) <= index:
-            parent = (
-                self._hashes[-1]
-                if done
-                else hashlib.sha256(b"salt" + self.request.cache_salt.encode()).digest()
-            )
+            parent = self._hashes[-1] if done else hashlib.sha256(b"salt" + self.request.cache_salt.encode()).digest()
             tokens = array("i", self.tokens[done * block_size : (done + 1) * block_size])
             self._hashes.append(hashlib.sha256(b"next" + parent + tokens.tobytes()).digest())
         return self._hashes[index]
