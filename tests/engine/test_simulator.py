@@ -1,0 +1,127 @@
+import sys
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.simulator.__main__ import main
+from benchmarks.simulator.simulation import simulate
+from cluster.engine import isolation
+from cluster.engine.block_pool import BlockPool
+from cluster.engine.engine import Engine
+from cluster.engine.isolation import Isolation
+from cluster.engine.scheduler import Scheduler
+from cluster.engine.sequence import Sequence
+from cluster.router.progress import Progress
+
+SEEDS = range(300)
+
+EVENTS = [
+    *(f"epochs ended: {kind}" for kind in ("died", "frozen", "digest", "raised", "device", "out_of_memory", "no_room")),
+    *(f"poison failed alone: {kind}" for kind in ("raises", "kills", "hangs", "breaks_device", "non_finite")),
+    *(f"ended: {end}" for end in ("length", "stop", "cancelled", "overloaded", "too_long")),
+    "aborts with a step in flight",
+    "controllers lost",
+    "devices retired",
+    "failures in a canary",
+    "failures in a regroup",
+    "groups grown back",
+    "late results",
+    "preemptions",
+    "prefix cache hits",
+    "resumptions",
+    "seeds over the wire",
+    "spells unhealthy",
+]
+
+
+def test_every_seed_passes_and_together_they_exercise_everything():
+    tally = Counter()
+    for seed in SEEDS:
+        print("seed", seed)
+        tally.update(simulate(seed))
+    assert [event for event in EVENTS if not tally[event]] == []
+
+
+def test_a_seed_gives_the_same_run_each_time():
+    assert [simulate(seed) for seed in range(10)] == [simulate(seed) for seed in range(10)]
+
+
+def keep_an_evicted_block_in_the_cache(allocate):
+    def planted(pool):
+        before = dict(pool._block_of)
+        block = allocate(pool)
+        pool._block_of = before
+        return block
+
+    return planted
+
+
+def leave_a_shared_block_evictable(_):
+    def planted(pool, block):
+        pool.holders[block] += 1
+
+    return planted
+
+
+def hash_a_block_without_its_prefix(_):
+    return lambda sequence, index, size: repr(sequence.tokens[index * size : (index + 1) * size]).encode()
+
+
+def never_free_a_sequence_that_ends_in_flight(remove):
+    def planted(scheduler, request_id):
+        if (lease := scheduler.running.get(request_id)) is not None and lease.steps_in_flight:
+            lease.blocks = []
+        remove(scheduler, request_id)
+
+    return planted
+
+
+def take_results_of_any_epoch(commit):
+    def planted(engine, result, now):
+        # Only where the shapes match, so that nothing but the tokens can give it away.
+        steps = engine.scheduler.in_flight if engine.scheduler and engine.recovery.state == "ready" else None
+        fits = steps and [int(chunk.samples) for chunk in steps[0]] == list(map(len, result.tokens))
+        commit(engine, replace(result, epoch=engine.epoch) if fits else result, now)
+
+    return planted
+
+
+def resume_without_the_generated_tokens(remainder):
+    return lambda progress: replace(remainder(progress), tokens=progress.request.tokens)
+
+
+def blame_at_the_first_lone_failure(_):
+    return lambda kind: 1
+
+
+def clear_suspects_on_any_progress(_):
+    return lambda self, request_id, computed: self.forget(request_id)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "plant", "symptom"),
+    [
+        (BlockPool, "allocate", keep_an_evicted_block_in_the_cache, r"request \d+ got"),
+        (BlockPool, "share", leave_a_shared_block_evictable, r"request \d+ got|freed twice"),
+        (Sequence, "block_hash", hash_a_block_without_its_prefix, r"request \d+ got"),
+        (Scheduler, "remove", never_free_a_sequence_that_ends_in_flight, "leaked"),
+        (Engine, "commit", take_results_of_any_epoch, r"request \d+ got"),
+        (Progress, "remainder", resume_without_the_generated_tokens, "gap or repeats"),
+        (isolation, "lone_failures_to_blame", blame_at_the_first_lone_failure, "innocent"),
+        (Isolation, "record_progress", clear_suspects_on_any_progress, r"over \d+ failures"),
+    ],
+)
+def test_a_planted_bug_is_caught(monkeypatch, owner, name, plant, symptom):
+    monkeypatch.setattr(owner, name, plant(getattr(owner, name)))
+    with pytest.raises(AssertionError, match=symptom):
+        for seed in SEEDS:
+            simulate(seed)
+
+
+def test_the_command_prints_a_failing_seed_and_fails(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["simulator", "--first", "7", "--seeds", "1"])
+    assert main() == 0
+    monkeypatch.setattr(BlockPool, "release", lambda pool, blocks: None)
+    assert main() == 1
+    assert "seed 7 FAILED" in capsys.readouterr().out
