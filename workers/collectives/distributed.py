@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import Store, TCPStore
 
 from workers.collectives.nccl import NcclGroup
 from workers.collectives.self_test import SelfTest, SelfTestError
@@ -24,14 +25,12 @@ from workers.watch import Watch
 _POLL = timedelta(milliseconds=20)
 
 
-def host_store(host: str) -> tuple[dist.Store, str]:
+def host_store(host: str) -> tuple[Store, str]:
     """Open an epoch's store on a free port of `host` alone, and return it with its address."""
     family, *_, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
     listener = socket.create_server((str(address[0]), 0), family=family)
     port = listener.getsockname()[1]
-    store = dist.TCPStore(
-        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
+    store = TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
     return store, f"{host}:{port}"
 
 
@@ -72,7 +71,7 @@ class DistributedCollective:
             self._nccl.all_reduce(x)
             return x
         # A ring would add in an order that depends on the size of the batch.
-        total, *others = self.all_gather(x)
+        total, *others = self.all_gather(x).unbind()
         for other in others:
             total += other
         return total
@@ -107,7 +106,7 @@ class DistributedCollective:
     def _connect(self, address: str, own_host: str, rank: int, test: SelfTest) -> None:
         host, port = address.rsplit(":", 1)
         timeout = timedelta(seconds=self._timeout_s)
-        store = dist.TCPStore(host, int(port), timeout=timeout, wait_for_workers=False)
+        store = TCPStore(host, int(port), timeout=timeout, wait_for_workers=False)
         test.call_roll(store)
         if self._nccl is not None:
             self._nccl.connect(store, rank, self._world_size, timeout)
@@ -126,7 +125,8 @@ class DistributedCollective:
 
         def run() -> None:
             try:
-                outcome.set_result(blocking())
+                blocking()
+                outcome.set_result(None)
             except Exception as error:
                 outcome.set_exception(error)
 

@@ -1,0 +1,127 @@
+"""The CUDA back end, as the runner drives it. A step is only queued here; its picks tell when it is done."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from workers.backends.cuda.device import open_device
+from workers.backends.cuda.forward import ForwardPasses
+from workers.backends.cuda.memory import AbsentPeers, largest_steps
+from workers.backends.cuda.ops import CudaOps, Peers
+from workers.backends.cuda.picker import Picker, PicksInFlight
+from workers.backends.cuda.precompile import launch_kernels
+from workers.backends.cuda.slots import DeviceSlots
+from workers.backends.cuda.uploads import Uploader
+from workers.backends.interface import RankContext
+from workers.backends.reference.backend import compute_dtype
+from workers.batch import Batch, LogitRows
+from workers.collectives.distributed import DistributedCollective
+from workers.collectives.interface import Collective
+from workers.errors import ModelError
+from workers.loading.tensors import WeightSource
+from workers.messages import Admission
+from workers.models.decoder import Decoder
+
+
+class CudaBackend:
+    def __init__(self, context: RankContext, weights: WeightSource) -> None:
+        if context.spec.head_size > 256:
+            raise ModelError(
+                f"the head size is {context.spec.head_size}, and the kernels take up to 256: use --backend reference"
+            )
+        self._context, config = context, context.config
+        self._device = device = open_device(context)
+        with device.running():
+            uploader = Uploader(device)
+            self.slots = DeviceSlots(context, device.name, uploader)
+            self.ops = CudaOps(context, self.slots, device.chip, compute_dtype(context))
+            with ThreadPoolExecutor(1, "precompile") as background:
+                compiling = background.submit(self._precompile)
+                self._model = Decoder(context.spec, weights, self.ops)
+                compiling.result()
+            self._passes = ForwardPasses(config, device, uploader, self.slots, self.ops, self._model.forward)
+            self._picker = Picker(device, uploader, self.slots, config.max_num_batched_tokens)
+        self._hidden: torch.Tensor | None = None
+        self.device = str(device.name)
+        self.weight_bytes = self.ops.weight_bytes
+
+    @classmethod
+    def warm(cls, context: RankContext) -> None:
+        """Importing torch and Triton, which has happened by now, is all that can be done without a device."""
+
+    def kv_blocks_room(self) -> int:
+        with self._device.running():
+            room_bytes = self._device.cache_room_bytes(self.rehearse)
+        self.leave()
+        return self._context.blocks_in(room_bytes, self.ops.cache_dtype.itemsize)
+
+    def rehearse(self) -> None:
+        """Capture the graphs and run the largest steps, all on the null block."""
+        self._start(AbsentPeers(self._context) if self._context.placement.world_size > 1 else None, 1)
+        for batch, rows in largest_steps(self._context.config):
+            self.digest_tables(batch.slots, 1)
+            self.forward(batch)
+            self.pick(rows).wait()
+
+    def join(self, collective: Collective | None, num_blocks: int) -> None:
+        assert collective is None or isinstance(collective, DistributedCollective)
+        self._start(collective, num_blocks)
+
+    def leave(self) -> None:
+        peers, self.ops.peers, self._hidden = self.ops.peers, None, None
+        # A replay that waits for a dead peer must be stopped before its graph can go, and NCCL finishes
+        # stopping only once the graphs have gone. So the abort starts here, and `close` sees it end.
+        if isinstance(peers, DistributedCollective):
+            peers.interrupt()
+        with self._device.running():
+            self._passes.drop_graphs()
+
+    def close(self) -> None:
+        self.leave()
+        del self._passes, self._picker, self._model, self.ops, self.slots
+        gc.collect()
+        with self._device.running():
+            torch.cuda.empty_cache()
+
+    def admit(self, admission: Admission) -> None:
+        with self._device.running():
+            self.slots.admit(admission)
+
+    def edit_tables(self, edits: NDArray[np.int32]) -> None:
+        with self._device.running():
+            self.slots.edit_tables(edits)
+
+    def digest_tables(self, slots: NDArray[np.int32], width: int) -> int:
+        """Return a digest that the device will check. If it finds another, waiting for the picks raises."""
+        return self.slots.claim_digest(slots, width)
+
+    def forward(self, batch: Batch) -> None:
+        self._context.watch.advance()
+        self._hidden = None
+        with self._device.running():
+            self._hidden = self._passes.run(batch)
+
+    def pick(self, rows: LogitRows) -> PicksInFlight:
+        assert self._hidden is not None
+        with self._device.running():
+            return self._picker.pick(self._hidden, rows, self._model.logits)
+
+    def _precompile(self) -> None:
+        with self._device.running():
+            launch_kernels(self._context, self.ops, self.slots)
+
+    def _start(self, peers: Peers | None, num_blocks: int) -> None:
+        with self._device.running():
+            self._device.drain()
+            self._passes.drop_graphs()
+            if self.ops.cache.shape[2] != num_blocks:
+                self.ops.allocate_cache(0)
+                torch.cuda.empty_cache()
+                self.ops.allocate_cache(num_blocks)
+            self.ops.peers = peers
+            self.slots.clear_tables()
+            self._picker.restock()
+            self._passes.capture()

@@ -1,0 +1,214 @@
+"""Where the kernels run: a GPU, or Triton's interpreter. All else in this back end is the same for both."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Protocol
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+from workers.backends.cuda.kernels.tiling import Chip
+from workers.backends.cuda.memory import kv_room_bytes
+from workers.backends.cuda.requirements import check_interpreter, check_machine
+from workers.backends.interface import RankContext
+from workers.errors import CollectiveError, DeviceError
+
+_POLL_S = 1e-4
+
+Forward = Callable[[], Tensor]
+
+
+class Marker(Protocol):
+    """A point in the device's queue of work."""
+
+    def query(self) -> bool:
+        """Return whether all that was queued before it is done."""
+
+
+class Device(ABC):
+    """One queue of work, which the host fills and never waits for except through `wait`."""
+
+    name: torch.device
+    chip: Chip
+
+    def __init__(self, context: RankContext) -> None:
+        self._context = context
+
+    @abstractmethod
+    def running(self) -> AbstractContextManager[None]:
+        """Send torch's and Triton's work to this device's queue, and report its failure as `DeviceError`."""
+
+    @abstractmethod
+    def mark(self) -> Marker: ...
+
+    @abstractmethod
+    def pinned(self, size_bytes: int) -> Tensor:
+        """Return host memory that the device can copy while the host goes on."""
+
+    @abstractmethod
+    def capture(self, forwards: list[Forward]) -> list[Forward]:
+        """Return a replay of each. A replay's result lasts until any of them is next called."""
+
+    @abstractmethod
+    def drop_captures(self) -> None: ...
+
+    @abstractmethod
+    def cache_room_bytes(self, rehearse: Callable[[], None]) -> int:
+        """Return what is left for the KV cache, given a call that takes as much memory as serving will."""
+
+    def reached(self, marker: Marker, since: float) -> bool:
+        """Look once, and raise if the epoch is over or the wait that began at `since` has lasted too long."""
+        done = marker.query()
+        # In this order: an aborted collective ends early, so work that is done may still be worthless.
+        self._context.watch.check()
+        timeout_s = self._context.config.collective_timeout_s
+        if not done and time.monotonic() - since > timeout_s:
+            if self._context.placement.world_size > 1:
+                raise CollectiveError(f"a step did not end within {timeout_s:g} s: a peer is gone or stuck")
+            raise DeviceError(f"{self.name} did not finish its work within {timeout_s:g} s")
+        return done
+
+    def wait(self, marker: Marker) -> None:
+        """Poll, because CUDA's own waits cannot be interrupted, and one on a dead peer never ends."""
+        since = time.monotonic()
+        while not self.reached(marker, since):
+            time.sleep(_POLL_S)
+        self._context.watch.advance()
+
+    def drain(self) -> None:
+        self.wait(self.mark())
+
+
+class Gpu(Device):
+    def __init__(self, context: RankContext) -> None:
+        super().__init__(context)
+        check_machine(context.placement.device_index)
+        self.name = torch.device("cuda", context.placement.device_index)
+        torch.cuda.set_device(self.name)
+        self.chip = describe_chip(self.name)
+        # Graphs cannot be captured on the default stream. Serving shares theirs, and so cuBLAS's workspace.
+        self._stream = torch.cuda.Stream(self.name)
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+        torch.cuda.empty_cache()
+        self._free_at_start, _ = torch.cuda.mem_get_info(self.name)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        try:
+            torch.cuda.set_device(self.name)
+            with torch.cuda.stream(self._stream):
+                yield
+        except (RuntimeError, CollectiveError) as error:
+            # Torch, Triton, cuBLAS and NCCL each report a broken context in their own way, so ask it.
+            try:
+                self._stream.query()
+            except RuntimeError as fault:
+                raise DeviceError(f"{self.name} failed: {str(fault).splitlines()[0]}") from error
+            raise
+
+    def mark(self) -> Marker:
+        event: Marker = self._stream.record_event()
+        return event
+
+    def pinned(self, size_bytes: int) -> Tensor:
+        return torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True)
+
+    def capture(self, forwards: list[Forward]) -> list[Forward]:
+        # A first run compiles kernels and connects NCCL for these sizes, which a capture may not do.
+        for forward in forwards:
+            forward()
+            self.drain()
+        torch.cuda.empty_cache()
+        pool = torch.cuda.graph_pool_handle()
+
+        def capture_one(forward: Forward) -> Forward:
+            graph = torch.cuda.CUDAGraph()
+            self._graphs.append(graph)
+            # Not `torch.cuda.graph`, which waits for the device unwatched. NCCL's threads go on using CUDA.
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+            try:
+                result = forward()
+            except BaseException:
+                with suppress(RuntimeError):
+                    graph.capture_end()
+                raise
+            graph.capture_end()
+
+            def replay() -> Tensor:
+                graph.replay()
+                return result
+
+            return replay
+
+        replays = [capture_one(forward) for forward in forwards]
+        for replay in replays:  # The first launch of a graph uploads it, which takes time and memory.
+            replay()
+            self.drain()
+        return replays
+
+    def drop_captures(self) -> None:
+        # Not left to the collector: NCCL's abort waits for every graph, and a traceback could keep one.
+        while self._graphs:
+            self._graphs.pop().reset()
+
+    def cache_room_bytes(self, rehearse: Callable[[], None]) -> int:
+        torch.cuda.empty_cache()
+        rehearse()
+        # Torch's allocator gives nothing back unasked, so it still holds all that the rehearsal took.
+        free, total = torch.cuda.mem_get_info(self.name)
+        used = max(self._free_at_start - free, torch.cuda.memory_reserved(self.name))
+        return kv_room_bytes(self._context, used=used, free=free, total=total)
+
+
+class Interpreter(Device):
+    """The CPU, for tests. Work is done by the time it is queued, and a replay runs its function again."""
+
+    name = torch.device("cpu")
+    chip = Chip(capability=90, multiprocessors=4, shared_bytes=227 * 1024, native_fp8=False)
+
+    def __init__(self, context: RankContext) -> None:
+        super().__init__(context)
+        check_interpreter(context.config.dtype)
+        torch.set_num_threads(context.threads)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with np.errstate(all="ignore"):  # The kernels count on infinities and NaN, as a GPU gives them.
+            yield
+
+    def mark(self) -> Marker:
+        return _Reached()
+
+    def pinned(self, size_bytes: int) -> Tensor:
+        return torch.empty(size_bytes, dtype=torch.uint8)
+
+    def capture(self, forwards: list[Forward]) -> list[Forward]:
+        return forwards
+
+    def drop_captures(self) -> None:
+        """A function holds nothing of the device's."""
+
+    def cache_room_bytes(self, rehearse: Callable[[], None]) -> int:
+        return self._context.host_cache_bytes()
+
+
+class _Reached:
+    def query(self) -> bool:
+        return True
+
+
+def describe_chip(device: torch.device) -> Chip:
+    if device.type == "cpu":
+        return Interpreter.chip
+    found = torch.cuda.get_device_properties(device)
+    capability = 10 * found.major + found.minor
+    limits = triton.runtime.driver.active.utils.get_device_properties(device.index or 0)
+    return Chip(capability, found.multi_processor_count, limits["max_shared_mem"], native_fp8=capability >= 89)
+
+
+def open_device(context: RankContext) -> Device:
+    return Gpu(context) if context.config.device == "cuda" else Interpreter(context)

@@ -1,0 +1,67 @@
+"""Running the model on a batch: by replaying a graph if it only decodes, and launch by launch if not."""
+
+from bisect import bisect_left
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from workers.backends.cuda.device import Device, Forward
+from workers.backends.cuda.ops import CudaOps
+from workers.backends.cuda.slots import DeviceSlots
+from workers.backends.cuda.step import Layout, pack
+from workers.backends.cuda.uploads import Uploader
+from workers.batch import Batch
+from workers.messages import WorkerConfig
+
+_GRAPH_SIZES = (1, 2, 4, 8, 16, 24, *range(32, 256, 16), *range(256, 513, 32))
+
+
+def graph_sizes(config: WorkerConfig) -> list[int]:
+    """Return the batch sizes to capture, ascending. Past the last, launches cost little beside the work."""
+    if config.enforce_eager:
+        return []
+    most = min(config.max_num_seqs, config.max_num_batched_tokens, _GRAPH_SIZES[-1])
+    return [*(size for size in _GRAPH_SIZES if size < most), most]
+
+
+class ForwardPasses:
+    """Every step is written to the same device buffer, which is where the graphs look for it."""
+
+    def __init__(
+        self,
+        config: WorkerConfig,
+        device: Device,
+        uploader: Uploader,
+        slots: DeviceSlots,
+        ops: CudaOps,
+        model: Forward,
+    ) -> None:
+        self._device, self._uploader, self._slots, self._ops, self._model = device, uploader, slots, ops, model
+        self._sizes = graph_sizes(config)
+        self._layouts = [Layout.of_decodes(size, ops.plan) for size in self._sizes]
+        self._replays: list[Forward] = []
+        capacity = sum(Layout.largest(config.max_num_batched_tokens, ops.plan).sizes)
+        self._words = torch.zeros(capacity, dtype=torch.int32, device=device.name)
+
+    def capture(self) -> None:
+        """Capture with the present cache and peers. The largest goes first, so the rest reuse its memory."""
+        self._words.zero_()
+        forwards: list[Forward] = [partial(self._launch, layout) for layout in reversed(self._layouts)]
+        self._replays = self._device.capture(forwards)[::-1]
+
+    def drop_graphs(self) -> None:
+        self._replays = []
+        self._device.drop_captures()
+
+    def run(self, batch: Batch) -> Tensor:
+        """Queue the pass. Returns its hidden rows, then any of padding; they last until the next pass."""
+        index = bisect_left(self._sizes, len(batch.slots))
+        replayed = len(batch.positions) == len(batch.slots) and index < len(self._replays)
+        words, layout = pack(batch, self._ops.plan, self._layouts[index] if replayed else None)
+        self._slots.guard(self._uploader.send(words, self._words))
+        return self._replays[index]() if replayed else self._launch(layout)
+
+    def _launch(self, layout: Layout) -> Tensor:
+        self._ops.step = layout.view(self._words)
+        return self._model()

@@ -1,0 +1,210 @@
+"""Causal attention over the paged cache, for any mix of prefills and decodes.
+
+The host cuts a step into tiles (see `workers.backends.cuda.step`), and a program takes one tile and one KV
+head. The softmax is kept as a running peak and total, in base 2.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from workers.backends.cuda.kernels.fp8 import from_cache
+from workers.backends.cuda.kernels.jit import jit, run_time_range
+from workers.backends.cuda.kernels.records import read_merge, read_tile
+from workers.backends.cuda.kernels.tiling import AttentionPlan, Tiling
+
+_NO_PEAK = tl.constexpr(-1e30)
+"""Finite, so that a row that has seen no key yet never subtracts one infinity from another."""
+_PARTS_AT_ONCE = 32
+
+
+class Tiles(NamedTuple):
+    """Records on the device: of `TILE`, `TILE` and `MERGE`."""
+
+    prefills: Tensor
+    decodes: Tensor
+    merges: Tensor
+
+
+def attend(
+    qkv: Tensor,
+    cache: Tensor,
+    table: Tensor,
+    tiles: Tiles,
+    plan: AttentionPlan,
+    *,
+    window: int | None = None,
+    soft_cap: float | None = None,
+) -> Tensor:
+    """Return [tokens, query heads x head size]. The rows of padding are left unwritten.
+
+    A query sees the last `window` positions, its own included. Scores are squeezed to within `soft_cap`.
+    """
+    heads = plan.heads
+    out = qkv.new_empty((len(qkv), heads.queries * heads.size))
+    scale = heads.size**-0.5
+
+    def launch(records: Tensor, tiling: Tiling, sums: Tensor | None, weights: Tensor | None) -> None:
+        _attend[(len(records) * heads.kv,)](
+            *(qkv, cache[0], cache[1], table, table.stride(0), records, out, sums, weights),
+            SCALE=(soft_cap or scale) * math.log2(math.e),
+            CAP_SLOPE=2 * scale / soft_cap if soft_cap else 0,
+            WINDOW=window or 0,
+            HEADS=heads.queries,
+            KV_HEADS=heads.kv,
+            GROUP=heads.group,
+            SKIPPED=heads.skipped,
+            WIDEST=heads.widest,
+            HEAD_SIZE=heads.size,
+            PADDED=heads.padded_size,
+            BLOCK_SIZE=cache.shape[3],
+            NATIVE_FP8=plan.native_fp8,
+            ROWS=tiling.rows,
+            KEYS=tiling.keys,
+            # A loop without masks pays only where arithmetic is the limit, and may round differently.
+            MASK_ALL=plan.invariant or window is not None or sums is not None,
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+        )
+
+    if len(tiles.prefills):
+        launch(tiles.prefills, plan.prefill, None, None)
+    if len(tiles.decodes):
+        sums = qkv.new_empty((len(tiles.decodes), heads.queries, heads.padded_size), dtype=torch.float32)
+        weights = sums.new_empty((len(tiles.decodes), heads.queries, 2))
+        launch(tiles.decodes, plan.decode, sums, weights)
+        if len(tiles.merges):
+            _merge[len(tiles.merges), heads.queries](
+                *(tiles.merges, sums, weights, out),
+                HEADS=heads.queries,
+                HEAD_SIZE=heads.size,
+                PADDED=heads.padded_size,
+                PARTS=_PARTS_AT_ONCE,
+            )
+    return out
+
+
+@jit
+def _attend(
+    qkv: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    table: tl.tensor,
+    table_stride: tl.tensor,
+    tiles: tl.tensor,
+    out: tl.tensor,
+    sums: tl.tensor,
+    weights: tl.tensor,
+    SCALE: tl.constexpr,
+    CAP_SLOPE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SKIPPED: tl.constexpr,
+    WIDEST: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    MASK_ALL: tl.constexpr,
+) -> None:
+    tile, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    count, slot, first_row, position, key_start, key_stop, partial = read_tile(tiles, tile)
+    if count == 0:
+        return
+    token = tl.arange(0, ROWS) // WIDEST
+    head = tl.maximum(kv_head * GROUP - SKIPPED, 0) + tl.arange(0, ROWS) % WIDEST
+    in_use = (token < count) & (head < tl.minimum((kv_head + 1) * GROUP - SKIPPED, HEADS))
+    dims = tl.arange(0, PADDED)[None, :]
+    in_head = dims < HEAD_SIZE
+    query_at = ((first_row + token) * (HEADS + 2 * KV_HEADS) + head) * HEAD_SIZE
+    query = tl.load(qkv + query_at[:, None] + dims, in_use[:, None] & in_head, 0.0)
+    own_position = (position + token)[:, None]
+    blocks = table + slot * table_stride
+
+    if WINDOW:
+        key_start = tl.maximum(key_start, position - WINDOW + 1)
+    # Turns start at multiples of KEYS, so that a key is always summed with the same neighbours.
+    first_turn = key_start // KEYS * KEYS
+    first_masked = first_turn if MASK_ALL else (position + 1) // KEYS * KEYS
+
+    peak = tl.full([ROWS], _NO_PEAK, tl.float32)
+    total = tl.zeros([ROWS], tl.float32)
+    mixed = tl.zeros([ROWS, PADDED], tl.float32)
+    for masked in tl.static_range(1 if MASK_ALL else 0, 2):
+        start, stop = (first_masked, key_stop) if masked else (first_turn, first_masked)
+        for turn in run_time_range(start, stop, KEYS):
+            at = tl.multiple_of(turn, KEYS) + tl.arange(0, KEYS)
+            if masked:
+                # What is outside was never written, or has been freed: it may hold NaN.
+                written = (at >= key_start) & (at < key_stop)
+                block = tl.load(blocks + at // BLOCK_SIZE, written, 0)
+                readable = written[:, None] & in_head
+            else:
+                block = tl.load(blocks + at // BLOCK_SIZE)
+                readable = in_head
+            place = ((block.to(tl.int64) * KV_HEADS + kv_head) * BLOCK_SIZE + at % BLOCK_SIZE) * HEAD_SIZE
+            key = from_cache(tl.load(keys + place[:, None] + dims, readable, 0), query.dtype, NATIVE_FP8)
+            scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+            if CAP_SLOPE:
+                scores = 1.0 - 2.0 / (1.0 + tl.exp(scores * CAP_SLOPE))  # tanh
+            if masked:
+                visible = written[None, :] & (at[None, :] <= own_position)
+                if WINDOW:
+                    visible &= at[None, :] > own_position - WINDOW
+                scores = tl.where(visible, scores, float("-inf"))
+            new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+            shares = tl.exp2(scores * SCALE - new_peak[:, None])
+            fade = tl.exp2(peak - new_peak)
+            total = total * fade + tl.sum(shares, 1)
+            peak = new_peak
+            value = from_cache(tl.load(values + place[:, None] + dims, readable, 0), query.dtype, NATIVE_FP8)
+            mixed = tl.dot(shares.to(query.dtype), value, mixed * fade[:, None], input_precision="ieee")
+
+    if sums is not None:
+        part, kept = tile * HEADS + head, in_use & partial
+        tl.store(sums + part[:, None] * PADDED + dims, mixed, kept[:, None])
+        tl.store(weights + 2 * part, peak, kept)
+        tl.store(weights + 2 * part + 1, total, kept)
+        in_use &= ~partial
+    out_at = ((first_row + token) * HEADS + head) * HEAD_SIZE
+    share = 1.0 / tl.where(in_use, total, 1.0)
+    tl.store(out + out_at[:, None] + dims, mixed * share[:, None], in_use[:, None] & in_head)
+
+
+@jit
+def _merge(
+    merges: tl.tensor,
+    sums: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> None:
+    parts, row, first_tile = read_merge(merges, tl.program_id(0))
+    if parts == 0:
+        return
+    head, dims = tl.program_id(1), tl.arange(0, PADDED)
+    peak = tl.full([], _NO_PEAK, tl.float32)
+    total = tl.zeros([], tl.float32)
+    mixed = tl.zeros([PADDED], tl.float32)
+    for first in run_time_range(0, parts, PARTS):
+        index = first + tl.arange(0, PARTS)
+        part, inside = (first_tile + index) * HEADS + head, index < parts
+        peaks = tl.load(weights + 2 * part, inside, _NO_PEAK)
+        totals = tl.load(weights + 2 * part + 1, inside, 0.0)
+        some = tl.load(sums + part[:, None] * PADDED + dims[None, :], inside[:, None], 0.0)
+        new_peak = tl.maximum(peak, tl.max(peaks))
+        shares, fade = tl.exp2(peaks - new_peak), tl.exp2(peak - new_peak)
+        total = total * fade + tl.sum(totals * shares)
+        mixed = mixed * fade + tl.sum(some * shares[:, None], 0)
+        peak = new_peak
+    tl.store(out + (row * HEADS + head) * HEAD_SIZE + dims, mixed / total, dims < HEAD_SIZE)

@@ -1,0 +1,34 @@
+"""What every kernel is written with: Triton's decorator and loop, and the arithmetic of grids."""
+
+from collections.abc import Callable
+from typing import Any
+
+import triton
+import triton.language as tl
+
+Function = Callable[..., Any]
+
+
+def jit(function: Function) -> Any:
+    return triton.jit(function)
+
+
+def jit_varying(*names: str) -> Callable[[Function], Any]:
+    """Name the integers that vary. Triton would compile again for a 1, and again for a multiple of 16."""
+    return lambda function: triton.jit(function, do_not_specialize=names)
+
+
+def _interpreted_range(*bounds: Any) -> range:
+    return range(*(bound.handle.data.item() if isinstance(bound, tl.tensor) else bound for bound in bounds))
+
+
+run_time_range: Any = _interpreted_range if triton.knobs.runtime.interpret else tl.range
+"""For bounds that are not constants, which Triton 3.6's interpreter cannot loop over with NumPy 2.4."""
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+def ceil_div(total: int, each: int) -> int:
+    return -(-total // each)

@@ -1,0 +1,93 @@
+"""How attention is cut into programs, for a shard's heads on a given chip."""
+
+from dataclasses import dataclass
+
+from workers.backends.cuda.kernels.jit import ceil_div, power_of_two
+
+_DECODE_PROGRAMS_PER_MULTIPROCESSOR = 4
+_MOST_EXTRA_TILES = 128
+_STAGES = 5
+"""Triton shares the stages between the load of a block's number and that of its keys. With fewer than five,
+a turn waits for keys that were asked for only at the end of the turn before."""
+
+
+@dataclass(frozen=True)
+class Chip:
+    capability: int
+    """90 for sm_90."""
+    multiprocessors: int
+    shared_bytes: int
+    """The most shared memory that one program may have."""
+    native_fp8: bool
+
+
+@dataclass(frozen=True)
+class Heads:
+    """A shard's heads. Query head `h` attends with KV head `(h + skipped) // group`."""
+
+    queries: int
+    kv: int
+    size: int
+    group: int
+    skipped: int = 0
+    """How many query heads of the first KV head are on earlier ranks."""
+
+    @property
+    def widest(self) -> int:
+        """The most query heads that one KV head can have here."""
+        return min(self.group, self.queries)
+
+    @property
+    def padded_size(self) -> int:
+        return max(16, power_of_two(self.size))
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int
+    """Pairs of a token and a query head in one program. They share a KV head, so each key is read once."""
+    keys: int
+    """Keys in one turn of its loop."""
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True)
+class AttentionPlan:
+    heads: Heads
+    prefill: Tiling
+    decode: Tiling
+    extra_tiles: int
+    """How many tiles a step may add by splitting long decodes."""
+    invariant: bool
+    """Every row goes through the same instructions, in an order that only its position decides."""
+    native_fp8: bool
+
+    @property
+    def tokens_per_tile(self) -> int:
+        return self.prefill.rows // self.heads.widest
+
+
+def plan_attention(heads: Heads, value_bytes: int, chip: Chip, invariant: bool) -> AttentionPlan:
+    key_bytes = heads.padded_size * value_bytes
+    least_rows = max(16, power_of_two(heads.widest))
+
+    def tiling(rows: int, keys: int, warps: int, stages: int = _STAGES) -> Tiling:
+        """Scale down a tiling that was chosen for keys of 256 bytes."""
+        return Tiling(max(rows, least_rows), max(16, keys * 256 // max(key_bytes, 256)), warps, stages)
+
+    roomy = chip.shared_bytes >= 160 * 1024
+    decode = tiling(16, 64, 4)
+    if value_bytes == 4:  # No tensor cores, so the operands must fit in registers.
+        prefill = decode = tiling(16, 32, 4, stages=2)
+    elif invariant:
+        prefill = decode = tiling(64, 64 if roomy else 32, 4)
+    elif chip.capability == 90:
+        prefill = tiling(128, 128 if key_bytes <= 256 else 64, 8)
+    elif key_bytes <= 256:
+        prefill = tiling(128, 64 if roomy else 32, 8)
+    else:
+        prefill = tiling(64, 64 if roomy else 32, 4)
+    wanted = ceil_div(_DECODE_PROGRAMS_PER_MULTIPROCESSOR * chip.multiprocessors, heads.kv)
+    extra_tiles = 0 if invariant else min(wanted, _MOST_EXTRA_TILES)
+    return AttentionPlan(heads, prefill, decode, extra_tiles, invariant, chip.native_fp8)

@@ -1,0 +1,73 @@
+"""Each slot's tokens, sampling parameters and block tables, kept on the device."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from workers.backends.cuda.kernels.digest import check_tables
+from workers.backends.cuda.kernels.records import words_in
+from workers.backends.cuda.uploads import Uploader
+from workers.backends.host_slots import SLOT_PARAMS, write_params
+from workers.backends.interface import RankContext
+from workers.block_tables import NULL_BLOCK, BlockTables, index_multipliers, slot_multipliers
+from workers.messages import Admission
+
+
+class DeviceSlots:
+    """Every change is queued behind the steps already launched, so none of them sees it.
+
+    The host cannot read the device's tables without waiting for those steps. So it answers for a copy of its
+    own, and the device holds the real tables to that same digest before the step's first kernel.
+    """
+
+    def __init__(self, context: RankContext, device: torch.device, uploader: Uploader) -> None:
+        groups, slots, width = context.spec.num_cache_groups, context.config.max_num_seqs, context.table_width
+        self._uploader = uploader
+        self.tokens = torch.zeros((slots, context.config.max_model_len), dtype=torch.int32, device=device)
+        self.params = torch.zeros((slots, words_in(SLOT_PARAMS)), dtype=torch.int32, device=device)
+        self.tables = torch.full((groups, slots, width), NULL_BLOCK, dtype=torch.int32, device=device)
+        self.found_digest = torch.zeros(1, dtype=torch.int64, device=device)
+        """Of `tables`, as of the last `guard`."""
+        self.claimed_digest = 0
+        self._copy = BlockTables(groups, slots, width)
+        self._multipliers = (
+            torch.from_numpy(slot_multipliers(groups, slots).view(np.int64)).to(device),
+            torch.from_numpy(index_multipliers(width).view(np.int64)).to(device),
+        )
+        self._claim_buffer = torch.empty(1 + slots, dtype=torch.int64, device=device)
+        self._edit_buffer = torch.empty((self.tables.numel(), 2), dtype=torch.int64, device=device)
+        self._claim, self._claimed_width = np.zeros(1, np.uint64), 0
+
+    def clear_tables(self) -> None:
+        self._copy.array.fill(NULL_BLOCK)
+        self.tables.fill_(NULL_BLOCK)
+
+    def admit(self, admission: Admission) -> None:
+        slot, params = admission.slot, np.zeros(1, SLOT_PARAMS)
+        write_params(params[0], admission)
+        self._uploader.send(params, self.params[slot])
+        self._uploader.send(admission.tokens.astype(np.int32, copy=False), self.tokens[slot])
+        self._copy.clear(slot)
+        self.tables[:, slot].fill_(NULL_BLOCK)
+
+    def edit_tables(self, edits: NDArray[np.int32]) -> None:
+        if not len(edits):
+            return
+        self._copy.edit(edits)
+        # The device writes in no order, so an entry that is edited twice is sent once, with its last value.
+        places = np.unique(np.ravel_multi_index(tuple(edits.T[:3]), self._copy.array.shape))
+        sent = self._uploader.send(np.stack([places, self._copy.array.ravel()[places]], 1), self._edit_buffer)
+        self.tables.view(-1).scatter_(0, sent[:, 0], sent[:, 1].int())
+
+    def claim_digest(self, slots: NDArray[np.int32], width: int) -> int:
+        """Return the digest that the next `guard` will demand of the device's tables."""
+        self.claimed_digest, self._claimed_width = self._copy.digest(slots, width), width
+        self._claim = np.empty(1 + len(slots), np.uint64)
+        self._claim[0], self._claim[1:] = self.claimed_digest, slots
+        return self.claimed_digest
+
+    def guard(self, step_words: Tensor) -> None:
+        """Queue the check, which turns the step into padding if the tables are not as claimed."""
+        claim = self._uploader.send(self._claim, self._claim_buffer)
+        check_tables(self.tables, self._multipliers, claim, self._claimed_width, step_words, self.found_digest)
