@@ -1,0 +1,57 @@
+"""The command: run every part, print a table and JSON, and exit 0 only if every check is ok."""
+
+import argparse
+import json
+import signal
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+from benchmarks.gpu_check.report import table
+from benchmarks.gpu_check.supervisor import Stage, run_stages
+
+_ENGINE = ["engine:checks", "regroup:checks"]
+
+STAGES = {
+    # Checks of correctness share the card. Timings have it to themselves.
+    "cuda": [
+        Stage(["kernels:checks_in_bfloat16", "kernels:checks_in_float16", *_ENGINE], ends_by_s=150),
+        Stage(["attention_times:checks"], ends_by_s=220),
+        Stage(["serving:checks"], ends_by_s=370),
+        Stage(["baseline:checks"], ends_by_s=460),
+    ],
+    "cpu": [
+        Stage(["kernels:checks_in_float16", *_ENGINE], ends_by_s=360),
+        Stage(["attention_times:checks", "serving:checks", "baseline:checks"], ends_by_s=460),
+    ],
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks.gpu_check", description=__doc__)
+    parser.add_argument("--device", choices=STAGES, default="cuda", help="cpu rehearses the run at toy size")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the JSON here")
+    parser.add_argument(
+        "--attention-times",
+        type=Path,
+        metavar="CSV",
+        help="times to hold attention to, in the columns phase, batch_size, tokens and microseconds",
+    )
+    arguments = parser.parse_args()
+    if arguments.attention_times and not arguments.attention_times.is_file():
+        parser.error(f"--attention-times: there is no file {arguments.attention_times}")
+    if arguments.json and not arguments.json.absolute().parent.is_dir():
+        parser.error(f"--json: there is no folder {arguments.json.parent}")
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that the parts are ended too.
+
+    results = run_stages(STAGES[arguments.device], arguments.device, arguments.attention_times)
+    checks = [asdict(result) for result in results]
+    report = json.dumps({"device": arguments.device, "checks": checks})
+    print(table(results), report, sep="\n\n")
+    if arguments.json:
+        arguments.json.write_text(report + "\n")
+    return 0 if all(result.ok for result in results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

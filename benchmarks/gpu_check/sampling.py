@@ -1,0 +1,70 @@
+"""The sampling kernels against the reference's sampler."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workers.backends.cuda.kernels.logprobs import report_logprobs
+from workers.backends.cuda.kernels.sampler import sample
+from workers.backends.host_slots import SLOT_PARAMS, write_params
+from workers.backends.reference.sampler import pick_rows
+from workers.batch import LOGIT_ROW, NON_FINITE, PICK
+from workers.messages import Admission
+from workers.sampling import SamplingParams, position_keys, sequence_key
+
+_HISTORY, _PROMPT_LEN = 40, 15
+
+RECIPES = [
+    SamplingParams(temperature=0, logprobs=5),
+    SamplingParams(logprobs=0),
+    SamplingParams(temperature=2.0, top_k=40),
+    SamplingParams(temperature=3.0, top_p=0.4, logprobs=2),
+    SamplingParams(temperature=3.0, min_p=0.2),
+    SamplingParams(temperature=1.5, top_k=12, top_p=0.7, min_p=0.01),
+    SamplingParams(top_p=1e-12),
+    SamplingParams(temperature=0, repetition_penalty=1.8),
+    SamplingParams(temperature=0.7, frequency_penalty=1.5, presence_penalty=-0.5, logprobs=1),
+    SamplingParams(temperature=0.5, logit_bias={3: 14.0, 200: 13.5, 7: -100.0}),
+]
+
+
+def compare_picks(device: torch.device, dtype: torch.dtype) -> float:
+    """Try every recipe on a vocabulary of more than one pass's width, and on logits that are not finite."""
+    vocab_size, seeds = (128_256, 20) if device.type == "cuda" else (8300, 1)
+    recipes = [replace(recipe, seed=seed) for seed in range(seeds) for recipe in RECIPES] + RECIPES[:2]
+    logits = 3 * torch.randn((len(recipes), vocab_size), generator=torch.Generator().manual_seed(0))
+    logits[-2, 5], logits[-1, -1] = torch.nan, torch.inf
+    return compare_picks_of(logits.to(device, dtype), recipes)
+
+
+def compare_picks_of(logits: Tensor, recipes: list[SamplingParams], scored: bool = False) -> float:
+    """Raise unless the tokens are the reference's. Returns the largest difference in a logprob."""
+    count, random = len(logits), np.random.default_rng(0)
+    # A history of likely tokens, with repeats, is one on which the penalties decide the outcome.
+    likeliest = logits.float().nan_to_num().topk(min(12, logits.shape[1])).indices.cpu().numpy()
+    chosen = random.integers(likeliest.shape[1], size=(count, _HISTORY + 1))
+    ids = np.take_along_axis(likeliest, chosen, 1).astype(np.int32)[::-1].copy()
+    rows, params = np.zeros(count, LOGIT_ROW), np.zeros(count, SLOT_PARAMS)
+    rows["slot"], rows["position"], rows["scored"] = np.arange(count)[::-1], _HISTORY, scored
+    rows["logprobs"] = [-1 if recipe.logprobs is None else recipe.logprobs for recipe in recipes]
+    rows["key"] = position_keys(np.array([sequence_key(recipe) for recipe in recipes]), rows["position"])
+    for slot, recipe in zip(rows["slot"], recipes, strict=True):
+        write_params(params[slot], Admission(slot, ids[slot], _PROMPT_LEN, recipe, None))
+
+    device_rows, device_params, device_ids, picks = (
+        torch.tensor(array.view(np.int32).reshape(count, -1), device=logits.device)
+        for array in (rows, params, ids, np.zeros(count, PICK))
+    )
+    sample(logits, device_rows, device_params, device_ids, picks)
+    report_logprobs(logits, device_rows, picks)
+    found, expected = picks.cpu().numpy().reshape(-1).view(PICK), pick_rows(logits, rows, params, ids)
+
+    np.testing.assert_array_equal(found["token"], expected["token"])
+    np.testing.assert_array_equal(found["token"] == NON_FINITE, ~logits.isfinite().all(1).cpu().numpy())
+    np.testing.assert_array_equal(device_ids.cpu().numpy(), ids)
+    np.testing.assert_array_equal(found["top_ids"], expected["top_ids"])
+    difference = max(float(np.abs(found[name] - expected[name]).max()) for name in ("logprob", "top_logprobs"))
+    assert difference < 1e-4, f"a logprob is {difference:g} from the reference's"
+    return difference

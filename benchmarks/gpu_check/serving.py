@@ -1,0 +1,150 @@
+"""The whole engine on random weights, timed beside the most that the card allows."""
+
+import json
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.gpu_check import card
+from benchmarks.gpu_check.report import Check, Figures, Setting, held_to
+from benchmarks.gpu_check.workloads import SCALES, Workload
+from cluster.controller.local import LocalGroup
+from cluster.engine.request import Request
+from cluster.group.config import GroupConfig
+from workers.loading.hub import ModelSource
+from workers.messages import Placement, Progress, WorkerConfig
+from workers.models.families import read_spec
+from workers.models.spec import ModelSpec
+from workers.runner import Runner
+from workers.sampling import SamplingParams
+from workers.sharding import count_parameters, kv_values_per_token, plan_shards
+from workers.watch import Watch
+
+_LOADED_AT = "loaded_at"
+
+
+class TimedRunner(Runner):
+    """Leaves in the model's folder the time at which it began on the last weight."""
+
+    def __init__(self, config: WorkerConfig, placement: Placement, watch: Watch, report: Any) -> None:
+        times = []
+
+        def note(progress: Progress) -> None:
+            times.append(time.time())
+            report(progress)
+
+        super().__init__(config, placement, watch, note)
+        Path(config.model.name, _LOADED_AT).write_text(repr(times[-1]))
+
+
+def best_tokens_per_second(spec: ModelSpec, workload: Workload, bytes_per_s: float, flops_per_s: float) -> float:
+    """Return the rate if prompts cost only their arithmetic, and decodes only their reads or their arithmetic."""
+    (shard,), (sequences, prompt, output) = plan_shards(spec, 1), workload
+    head = spec.vocab_size * spec.hidden_size
+    layers = count_parameters(spec, shard) - head * (1 if spec.tied_embeddings else 2)
+    attention_flops = 2 * spec.num_layers * spec.num_heads * spec.head_size * prompt**2
+    prefill_s = sequences * (2 * layers * prompt + attention_flops) / flops_per_s
+    values_read = layers + head + sequences * (prompt + output / 2) * kv_values_per_token(spec, shard)
+    step_s = max(2 * values_read / bytes_per_s, 2 * (layers + head) * sequences / flops_per_s)
+    return sequences * output / (prefill_s + (output - 1) * step_s)
+
+
+class Serving:
+    def __init__(self, setting: Setting) -> None:
+        self._setting, self._scale = setting, SCALES[setting.device]
+        (setting.folder / "config.json").write_text(json.dumps(self._scale.config))
+        self._spec = read_spec(setting.folder)
+        self._random = np.random.default_rng(0)
+
+    def measure_card(self) -> Figures:
+        bytes_per_s, flops_per_s = self._limits
+        versions = {"card": card.card_name(self._setting.device), "torch": torch.__version__}
+        return versions | {"copy_gb_per_s": bytes_per_s / 1e9, "matmul_tflop_per_s": flops_per_s / 1e12}
+
+    def start(self) -> Figures:
+        began = time.time()
+        status = self._group.status()
+        past_weights_s = time.time() - float((self._setting.folder / _LOADED_AT).read_text())
+        figures = {
+            "past_weights_s": past_weights_s,
+            "in_all_s": time.time() - began,
+            "kv_blocks": status.kv_blocks_total,
+        }
+        return self._held_to(figures, {"a start within 20 s": past_weights_s <= 20})
+
+    def single(self) -> Figures:
+        figures = self._run(self._scale.single, SamplingParams(temperature=0))
+        return self._held_to(figures, {"150 tokens/s": figures["tokens_per_s"] >= 150})
+
+    def single_sampled(self) -> Figures:
+        return self._run(self._scale.single, SamplingParams(temperature=0.6, top_p=0.9))
+
+    def load(self) -> Figures:
+        on_gpu = self._setting.device == "cuda"
+        figures = self._run(self._scale.load, SamplingParams(temperature=0), watch_card=on_gpu)
+        targets = {
+            "5,000 tokens/s": figures["tokens_per_s"] >= 5000,
+            "busy 95% of the time": figures.get("busy_percent", 0) >= 95,
+        }
+        return self._held_to(figures, targets)
+
+    @cached_property
+    def _limits(self) -> tuple[float, float]:
+        limits = card.bytes_per_second(self._setting.device), card.flops_per_second(self._setting.device)
+        torch.cuda.empty_cache()
+        return limits
+
+    @cached_property
+    def _group(self) -> LocalGroup:
+        worker = WorkerConfig(
+            ModelSource(str(self._setting.folder)),
+            max_model_len=self._spec.max_positions,
+            device=self._setting.device,
+            backend="cuda",
+            load_format="dummy",
+            max_num_seqs=self._scale.load.sequences,
+            max_num_batched_tokens=self._scale.step_tokens,
+            runner_cls=f"{__name__}:{TimedRunner.__name__}",
+        )
+        return self._setting.stack.enter_context(LocalGroup(GroupConfig(worker)))
+
+    def _run(self, workload: Workload, sampling: SamplingParams, watch_card: bool = False) -> Figures:
+        """Time from sending the requests to their last token. Each prompt is new, so none is cached."""
+        group, (sequences, prompt, output) = self._group, workload
+        prompts = self._random.integers(self._spec.vocab_size, size=(sequences, prompt)).tolist()
+        label = self._random.bytes(4).hex()
+        requests = [Request(f"{label}-{index}", ids, prompt, output, sampling, []) for index, ids in enumerate(prompts)]
+        with ExitStack() as stack:
+            readings = stack.enter_context(card.sampling_busy_percent()) if watch_card else []
+            began = time.perf_counter()
+            generations = group.generate(requests)
+            seconds = time.perf_counter() - began
+        for generation in generations:
+            assert len(generation.tokens) == output, f"a request ended early: {generation.error}"
+        status = group.status()
+        assert not status.incidents, f"the group failed on the way: {status.incidents}"
+        figures = {
+            "tokens_per_s": sequences * output / seconds,
+            "limit_tokens_per_s": best_tokens_per_second(self._spec, workload, *self._limits),
+            "preemptions": status.preemptions,
+        }
+        return figures | ({"busy_percent": statistics.fmean(readings)} if readings else {})
+
+    def _held_to(self, figures: Figures, targets: dict[str, bool]) -> Figures:
+        return held_to(figures, targets, card.card_name(self._setting.device))
+
+
+def checks(setting: Setting) -> Iterator[Check]:
+    serving = Serving(setting)
+    yield Check("the card", serving.measure_card)
+    yield Check("engine start", serving.start)
+    yield Check("batch 1", serving.single)
+    yield Check("batch 1 with top-p", serving.single_sampled)
+    yield Check("under load", serving.load)

@@ -1,0 +1,82 @@
+"""A small random checkpoint that transformers saved, and transformers' judgement of what is generated from it."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from benchmarks.gpu_check.report import Figures, Setting
+from cluster.controller.local import Generation
+from cluster.engine.request import Request
+from workers.loading.hub import ModelSource
+from workers.messages import WorkerConfig
+from workers.sampling import SamplingParams
+
+_CONFIG: dict[str, Any] = {
+    "vocab_size": 1000,
+    "hidden_size": 192,
+    "intermediate_size": 512,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "max_position_embeddings": 512,
+    "initializer_range": 192**-0.5,  # Logits and attention scores then spread by about 1, so mistakes show.
+}
+
+
+class SmallModel:
+    def __init__(self, setting: Setting) -> None:
+        self._setting = setting
+
+    @cached_property
+    def _oracle(self) -> Any:
+        import transformers
+
+        torch.manual_seed(0)
+        model: Any = transformers.LlamaForCausalLM(transformers.LlamaConfig(**_CONFIG))
+        model.to(torch.bfloat16).save_pretrained(self._setting.folder / "model")
+        # Loaded anew, as the cast has rounded RoPE's frequencies too.
+        return transformers.LlamaForCausalLM.from_pretrained(self._setting.folder / "model", dtype=torch.float32)
+
+    def worker(self, **options: Any) -> WorkerConfig:
+        """The budget of a step is small, so that prompts are cut into chunks and mixed with decodes."""
+        defaults = {
+            "max_model_len": self._oracle.config.max_position_embeddings,
+            "dtype": "float16",
+            "max_num_seqs": 8,
+            "max_num_batched_tokens": 16 if self._setting.device == "cpu" else 96,
+            "kv_cache_memory_bytes": 2**24,
+        }
+        source = ModelSource(str(self._setting.folder / "model"))
+        return WorkerConfig(source, device=self._setting.device, backend="cuda", **defaults | options)
+
+    def requests(self, label: str) -> list[Request]:
+        """Greedy, and of uneven lengths, so that the batch shrinks through sizes that need padding."""
+        lengths = [(18, 5), (3, 8), (1, 6)]
+        if self._setting.device == "cuda":
+            lengths = [(300, 40), (3, 64), (1, 48), (97, 20), (16, 56), (120, 33)]
+        random, sampling = torch.Generator().manual_seed(0), SamplingParams(temperature=0, logprobs=0)
+        prompts = [torch.randint(_CONFIG["vocab_size"], (size,), generator=random) for size, _ in lengths]
+        return [
+            Request(f"{label}-{index}", prompt.tolist(), size, count, sampling, [])
+            for index, (prompt, (size, count)) in enumerate(zip(prompts, lengths, strict=True))
+        ]
+
+    def judge(self, requests: list[Request], generations: list[Generation], tolerance: float) -> Figures:
+        """Raise unless each token is transformers' choice, and has its logprob, within `tolerance`.
+
+        Transformers is given the engine's own tokens, as one near tie would part two free runs for good.
+        """
+        worst = 0.0
+        for request, generation in zip(requests, generations, strict=True):
+            assert len(generation.tokens) == request.max_tokens, f"{request.id} ended early: {generation.error}"
+            with torch.no_grad():
+                logits = self._oracle(torch.tensor([request.tokens + generation.tokens])).logits[0]
+            logprobs = logits[request.prompt_len - 1 : -1].log_softmax(1)
+            expected = logprobs[range(len(logprobs)), generation.tokens]
+            found = torch.tensor([entry.logprob for entry in generation.logprobs])
+            torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
+            torch.testing.assert_close(expected, logprobs.max(1).values, atol=2 * tolerance, rtol=0)
+            worst = max(worst, float((found - expected).abs().max()))
+        return {"largest_logprob_difference": worst, "allowed": tolerance}

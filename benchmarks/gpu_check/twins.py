@@ -1,0 +1,111 @@
+"""The CUDA operations beside the reference's, on the same slots, batch and weights."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workers.backends.cuda.device import open_device
+from workers.backends.cuda.ops import CudaOps
+from workers.backends.cuda.slots import DeviceSlots
+from workers.backends.cuda.step import pack
+from workers.backends.cuda.uploads import Uploader
+from workers.backends.host_slots import HostSlots
+from workers.backends.interface import RankContext
+from workers.backends.reference.ops import Parameters, ReferenceOps
+from workers.batch import Batch
+from workers.loading.hub import ModelSource
+from workers.messages import Admission, Placement, WorkerConfig
+from workers.models.spec import ModelSpec
+from workers.sampling import SamplingParams
+from workers.watch import Watch
+
+LLAMA_LIKE = ModelSpec(
+    family="llama",
+    vocab_size=301,
+    hidden_size=1096,
+    num_layers=2,
+    num_heads=9,
+    num_kv_heads=3,
+    head_size=80,
+    mlp_size=2090,
+    max_positions=96,
+    norm="rms",
+    norm_eps=1e-5,
+    activation="silu",
+    gated_mlp=True,
+    tied_embeddings=False,
+    biased=frozenset(),
+    rope_frequencies=tuple(10_000 ** (-index / 40) for index in range(40)),
+)
+GPT2_LIKE = replace(
+    LLAMA_LIKE,
+    family="gpt2",
+    num_kv_heads=9,
+    head_size=64,
+    norm="layer",
+    activation="gelu_tanh",
+    gated_mlp=False,
+    rope_frequencies=None,
+)
+
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+"""A few roundings of a value near 1."""
+
+
+def agree(found: Tensor, expected: Tensor) -> float:
+    """Raise unless they are as close as `found`'s type allows. Returns the largest difference."""
+    tolerance = TOLERANCES[found.dtype]
+    torch.testing.assert_close(found.float(), expected.float(), atol=tolerance, rtol=tolerance)
+    return float((found.float() - expected.float()).abs().max())
+
+
+def make_context(spec: ModelSpec, placement: Placement | None = None, **options: Any) -> RankContext:
+    config = replace(WorkerConfig(ModelSource(""), spec.max_positions, backend="cuda", max_num_seqs=4), **options)
+    return RankContext(config, placement or Placement(threads=1), spec, Watch())
+
+
+class Twins:
+    """The second of two ranks, whose heads map to KV heads unevenly. Use it within `device.running()`."""
+
+    def __init__(self, spec: ModelSpec, device: torch.device, dtype: torch.dtype, **options: Any) -> None:
+        placement = Placement(rank=1, world_size=2, threads=1)
+        self.context = context = make_context(spec, placement, device=device.type, **options)
+        self.device, self._dtype = open_device(context), dtype
+        self._random = torch.Generator().manual_seed(0)
+        with self.device.running():
+            self.slots, self.host_slots = DeviceSlots(context, device, Uploader(self.device)), HostSlots(context)
+            self.cuda = CudaOps(context, self.slots, self.device.chip, dtype)
+            self.reference = ReferenceOps(context, self.host_slots, device, dtype)
+            self._fill_slots()
+
+    def noise(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._random).to(self.device.name, self._dtype)
+
+    def parameters(self, *shape: int, biased: bool = False) -> Parameters:
+        return Parameters(self.noise(*shape), self.noise(shape[0]) if biased else None)
+
+    def begin_step(self, spans: dict[int, tuple[int, int]]) -> int:
+        """Take each slot's first position and count as the batch, and return its number of rows."""
+        starts, counts = np.array(list(spans.values()), np.int32).T
+        self.reference.batch = Batch.of(np.array(list(spans), np.int32), starts, counts)
+        words, layout = pack(self.reference.batch, self.cuda.plan)
+        self.cuda.step = layout.view(torch.from_numpy(words).to(self.device.name))
+        return layout.tokens
+
+    def _fill_slots(self) -> None:
+        config, width, random = self.context.config, self.context.table_width, np.random.default_rng(0)
+        slots, indexes = np.divmod(np.arange(config.max_num_seqs * width), width)
+        edits = np.stack([0 * slots, slots, indexes, 1 + random.permutation(len(slots))], 1).astype(np.int32)
+        ids = random.integers(self.context.spec.vocab_size, size=self.host_slots.tokens.shape, dtype=np.int32)
+        for kept in (self.slots, self.host_slots):
+            for slot, tokens in enumerate(ids):
+                kept.admit(Admission(slot, tokens, 1, SamplingParams(), None))
+            kept.edit_tables(edits)
+        self.cuda.allocate_cache(1 + len(slots))
+        fp8 = self.cuda.cache_dtype == torch.uint8
+        self.cuda.cache.fill_(0x7F if fp8 else torch.nan)
+        by_place = self.cuda.cache.transpose(3, 4).flatten(2, 3).clone()
+        self.reference.cache = by_place.view(torch.float8_e4m3fn) if fp8 else by_place

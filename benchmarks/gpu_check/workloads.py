@@ -1,0 +1,44 @@
+"""The model and the two workloads that Lockstep and transformers are both timed on."""
+
+from typing import Any, NamedTuple
+
+
+class Workload(NamedTuple):
+    sequences: int
+    prompt_tokens: int
+    output_tokens: int
+
+
+class Scale(NamedTuple):
+    config: dict[str, Any]
+    single: Workload
+    load: Workload
+    step_tokens: int
+
+
+_LLAMA_3_1_8B = {
+    "model_type": "llama",
+    "vocab_size": 128_256,
+    "hidden_size": 4096,
+    "intermediate_size": 14_336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500_000.0,
+    "dtype": "bfloat16",
+}
+_TOY = _LLAMA_3_1_8B | {
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+}
+
+SCALES = {
+    "cuda": Scale(_LLAMA_3_1_8B, Workload(1, 256, 1024), Workload(256, 1024, 256), step_tokens=8192),
+    "cpu": Scale(_TOY, Workload(1, 4, 4), Workload(3, 6, 3), step_tokens=16),
+}

@@ -1,0 +1,69 @@
+"""A toy model, and just enough of a controller to drive a runner."""
+
+import json
+
+import numpy as np
+
+from workers.block_tables import BlockTables, blocks_for
+from workers.loading.hub import ModelSource
+from workers.messages import Admission, Placement, StepPlan, WorkerConfig
+from workers.runner import Runner
+from workers.watch import Watch
+
+LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 200,
+    "hidden_size": 96,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 1,
+    "max_position_embeddings": 64,
+}
+GPT2 = {"model_type": "gpt2", "vocab_size": 203, "n_embd": 64, "n_layer": 1, "n_head": 2, "n_positions": 64}
+NUM_BLOCKS = 40
+
+
+class Driver:
+    def __init__(self, folder, model=LLAMA, **options):
+        (folder / "config.json").write_text(json.dumps(model))
+        defaults = {"backend": "cuda", "block_size": 4, "max_num_seqs": 5, "max_num_batched_tokens": 24}
+        config = WorkerConfig(ModelSource(str(folder)), 64, load_format="dummy", **defaults | options)
+        self.watch = Watch()
+        self.runner = Runner(config, Placement(threads=1), self.watch)
+        self.backend = self.runner.backend
+        self.begin_epoch()
+
+    def begin_epoch(self):
+        self.backend.leave()
+        self.backend.join(None, NUM_BLOCKS)
+        self.tables = BlockTables(1, 5, 16)
+        self._free = list(1 + np.random.default_rng(0).permutation(NUM_BLOCKS - 1))
+        self._admissions, self._known, self._computed = [], {}, {}
+
+    def admit(self, slot, prompt, sampling, score_from=None):
+        self._admissions.append(Admission(slot, np.array(prompt, np.int32), len(prompt), sampling, score_from))
+        self._known[slot], self._computed[slot] = len(prompt), 0
+        self.tables.clear(slot)
+
+    def launch(self, counts_by_slot):
+        slots, counts = np.array(list(counts_by_slot.items()), np.int32).T
+        starts = np.array([self._computed[slot] for slot in slots], np.int32)
+        ends = starts + counts
+        samples = ends == [self._known[slot] for slot in slots]
+        edits = [
+            (0, slot, index, self._free.pop())
+            for slot, start, end in zip(slots, starts, ends, strict=True)
+            for index in range(blocks_for(start, 4), blocks_for(end, 4))
+        ]
+        edits = np.array(edits, np.int32).reshape(-1, 4)
+        self.tables.edit(edits)
+        for slot, end, sampled in zip(slots, ends, samples, strict=True):
+            self._computed[slot] = end
+            self._known[slot] += sampled
+        admissions, self._admissions = self._admissions, []
+        digest = self.tables.digest(slots, 16)
+        return self.runner.launch(StepPlan(1, 0, admissions, edits, digest, slots, starts, counts, samples))
+
+    def step(self, counts_by_slot):
+        return self.runner.finish(self.launch(counts_by_slot))

@@ -1,0 +1,121 @@
+import pytest
+import torch
+
+from tests.workers.backends.cuda.driving import GPT2, LLAMA, Driver
+from workers.backends.cuda import picker
+from workers.batch import NON_FINITE
+from workers.errors import AbortedError, DigestMismatchError, ModelError
+from workers.sampling import SamplingParams
+
+pytestmark = [pytest.mark.triton]
+
+GREEDY = SamplingParams(temperature=0, logprobs=2)
+
+
+def converse(driver):
+    """Chunked prompts, a scored one, padded decodes and a reused slot, each launched before the last is read."""
+    driver.admit(3, range(10, 24), GREEDY)
+    driver.admit(0, [5, 6, 7], SamplingParams(temperature=0.3, top_p=0.8, seed=1, logprobs=1), score_from=1)
+    driver.admit(4, [9], SamplingParams(temperature=0, repetition_penalty=1.5, frequency_penalty=1, logprobs=0))
+    steps = [driver.launch(step) for step in ({3: 9}, {3: 5, 0: 3}, {0: 1, 4: 1, 3: 1}, {4: 1, 3: 1, 0: 1})]
+    driver.admit(3, [8, 2], SamplingParams(top_k=5, seed=2, logprobs=0))
+    steps += [driver.launch(step) for step in ({4: 1, 3: 2}, {3: 1})]
+    return [driver.runner.finish(step) for step in steps]
+
+
+def logprobs_in(results):
+    return [entry.logprob for result in results for entries in result.logprobs.values() for entry in entries]
+
+
+def bits(tensor):
+    return tensor.clone().view(torch.int32)
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        (LLAMA, {}),
+        (LLAMA, {"enforce_eager": True, "kv_cache_dtype": "fp8"}),
+        (GPT2, {"deterministic": True}),
+    ],
+    ids=["graphs", "eager with fp8", "deterministic"],
+)
+def test_a_small_model_generates_the_reference_tokens(tmp_path, model, options):
+    found = converse(Driver(tmp_path, model, **options))
+    expected = converse(Driver(tmp_path, model, backend="reference", **options))
+    assert [result.tokens for result in found] == [result.tokens for result in expected]
+    assert [result.digest for result in found] == [result.digest for result in expected]
+    assert logprobs_in(found) == pytest.approx(logprobs_in(expected), abs=1e-4)
+
+
+def test_a_prompt_of_more_rows_than_get_logits_at_once_is_scored_whole(tmp_path):
+    results = []
+    for backend in ("cuda", "reference"):
+        driver = Driver(tmp_path, GPT2, backend=backend)
+        driver.admit(1, range(10), GREEDY, score_from=1)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(picker, "_ROWS_AT_ONCE", 4)
+            results.append(driver.step({1: 10}))
+    assert results[0].tokens == results[1].tokens
+    assert logprobs_in(results[:1]) == pytest.approx(logprobs_in(results[1:]), abs=1e-4)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_padded_rows_write_to_no_block_and_no_slot(tmp_path, deterministic):
+    driver = Driver(tmp_path, GPT2, deterministic=deterministic)
+    cache, tokens = driver.backend.ops.cache.zero_(), driver.backend.slots.tokens
+    for slot in range(4):
+        driver.admit(slot, [7 + slot], GREEDY)
+    driver.step(dict.fromkeys(range(4), 1))  # This leaves a live record where the next step has its padding.
+    cache_before, tokens_before = bits(cache.add_(1)), tokens.clone()
+
+    driver.step({3: 1, 1: 1, 2: 1})
+
+    assert len(driver.backend.ops.step.tokens) == 4
+    written = (bits(cache) != cache_before).any(dim=(0, 1, 3, 5)).nonzero().tolist()
+    assert written == sorted([int(driver.tables.array[0, slot, 0]), 1] for slot in (1, 2, 3))
+    assert set((tokens != tokens_before).nonzero()[:, 0].tolist()) <= {1, 2, 3}
+
+
+def test_a_wrong_table_on_the_device_voids_the_step_before_it_touches_the_cache(tmp_path):
+    driver = Driver(tmp_path, GPT2)
+    driver.admit(2, [1, 2, 3, 4, 5], GREEDY)
+    driver.step({2: 5})
+    driver.backend.slots.tables[0, 2, 1] = 2**30
+    cache_before = bits(driver.backend.ops.cache)
+
+    step = driver.launch({2: 1})
+
+    with pytest.raises(DigestMismatchError, match="block tables on cpu"):
+        driver.runner.finish(step)
+    assert torch.equal(bits(driver.backend.ops.cache), cache_before)
+    assert step.picks.landing[8:12].view(torch.int32).item() == NON_FINITE
+
+
+def test_a_step_of_an_aborted_epoch_gives_no_tokens_even_if_it_finished(tmp_path):
+    driver = Driver(tmp_path, GPT2)
+    driver.admit(0, [1], GREEDY)
+    step = driver.launch({0: 1})
+    driver.watch.set_aborted(True)
+    for look in (step.picks.done, step.picks.wait):
+        with pytest.raises(AbortedError):
+            look()
+
+
+def test_nothing_of_the_rehearsal_or_an_earlier_epoch_reaches_the_next(tmp_path):
+    def first_tokens():
+        driver.admit(0, [3, 4, 5], GREEDY)
+        return [driver.step({0: 3}), driver.step({0: 1})]
+
+    driver = Driver(tmp_path, GPT2, max_num_batched_tokens=6)
+    before = first_tokens()
+    driver.backend.rehearse()
+    driver.begin_epoch()
+    driver.backend.ops.cache.fill_(torch.nan)
+    assert first_tokens() == before
+    driver.backend.close()
+
+
+def test_the_interpreter_refuses_bfloat16(tmp_path):
+    with pytest.raises(ModelError, match="bfloat16"):
+        Driver(tmp_path, dtype="bfloat16")

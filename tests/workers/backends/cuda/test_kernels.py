@@ -1,0 +1,104 @@
+from dataclasses import replace
+
+import pytest
+import torch
+import triton.language as tl
+
+from benchmarks.gpu_check.kernels import CASES
+from benchmarks.gpu_check.paged import PagedProblem
+from benchmarks.gpu_check.sampling import RECIPES, compare_picks_of
+from benchmarks.gpu_check.twins import agree
+from tests.workers.backends.cuda.offline import CHIPS
+from workers.backends.cuda.device import Interpreter
+from workers.backends.cuda.kernels.fp8 import from_cache, to_cache
+from workers.backends.cuda.kernels.jit import jit
+from workers.backends.cuda.kernels.tiling import Heads, plan_attention
+from workers.sampling import MAX_LOGIT_BIASES, MAX_LOGPROBS, SamplingParams
+
+pytestmark = [pytest.mark.triton]
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_kernel_matches_the_reference_in_float32(name):
+    """`gpu_check --device cpu`, which has its own test, runs the same cases in float16."""
+    CASES[name](CPU, torch.float32)
+
+
+@pytest.mark.parametrize("capability", [80, 86])
+def test_attention_is_right_in_the_tilings_of_older_chips(capability):
+    plan = plan_attention(Heads(7, 1, 96, group=7), 2, CHIPS[capability], invariant=False)
+    problem = PagedProblem(replace(plan, native_fp8=False), [(70, 41), (300, 1)], CPU, torch.float16, block_size=5)
+    agree(problem.run(), problem.expected())
+
+
+@pytest.mark.parametrize("window", [None, 1, 300])
+def test_a_decode_of_more_parts_than_are_merged_at_once_is_right(window):
+    plan = replace(plan_attention(Heads(2, 1, 16, group=2), 2, Interpreter.chip, False), extra_tiles=64)
+    problem = PagedProblem(plan, [(4500, 1), (3, 1)], CPU, torch.float16, window=window)
+    assert problem.tiles.merges[0, 0] > 32
+    agree(problem.run(), problem.expected())
+
+
+def test_invariant_attention_gives_a_row_the_same_bits_however_its_sequence_is_cut():
+    plan = plan_attention(Heads(4, 1, 32, group=4), 2, Interpreter.chip, invariant=True)
+    whole = PagedProblem(plan, [(0, 150)], CPU, torch.float16)
+    rows = whole.run()
+    for start, count in [(149, 1), (63, 1), (59, 30)]:
+        part = PagedProblem(plan, [(start, count)], CPU, torch.float16)
+        part.cache, part.table, part.qkv = whole.cache, whole.table, whole.qkv[start : start + count]
+        assert torch.equal(part.run(), rows[start : start + count])
+
+
+@jit
+def round_trip(values, cache, back, SIZE: tl.constexpr):
+    at = tl.arange(0, SIZE)
+    stored = to_cache(tl.load(values + at), cache)
+    tl.store(cache + at, stored)
+    tl.store(back + at, from_cache(stored, tl.float16, False))
+
+
+def test_every_float16_is_cached_as_the_fp8_that_torch_rounds_it_to():
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16).nan_to_num()
+    cache, back = torch.empty_like(values, dtype=torch.uint8), torch.empty_like(values)
+    round_trip[(1,)](values, cache, back, len(values))
+    expected = values.clamp(-448, 448).to(torch.float8_e4m3fn)
+    assert torch.equal(cache, expected.view(torch.uint8))
+    assert torch.equal(back, expected.half())
+
+
+def noise(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(1))
+
+
+@pytest.mark.parametrize("spacing", [2**-20, 1.0], ids=["distinct", "tied"])
+def test_sampling_gives_the_reference_tokens_over_many_seeds(spacing):
+    recipes = [replace(recipe, seed=2**64 - 1 - seed, choice=seed % 3) for seed in range(6) for recipe in RECIPES]
+    compare_picks_of((2 * noise(len(recipes), 257) / spacing).round() * spacing, recipes)
+
+
+def test_sampling_gives_the_reference_tokens_at_the_edges_of_its_parameters():
+    edges = [
+        SamplingParams(top_k=1),
+        SamplingParams(top_k=1499),
+        SamplingParams(top_k=10**6),
+        SamplingParams(min_p=1.0),
+        SamplingParams(top_p=1e-60),
+        SamplingParams(temperature=1e-5, top_k=3),
+        SamplingParams(temperature=1e6, top_p=0.5),
+        SamplingParams(repetition_penalty=1e-38, top_k=2),
+        SamplingParams(repetition_penalty=1e38),
+        SamplingParams(logit_bias={token: token / 20 for token in range(MAX_LOGIT_BIASES)}),
+        SamplingParams(logprobs=MAX_LOGPROBS),
+    ]
+    compare_picks_of(3 * noise(len(edges), 1500), edges)
+
+
+def test_equal_logits_are_ranked_by_id_and_all_stay_in_the_race():
+    recipes = [SamplingParams(temperature=0, logprobs=4), SamplingParams(top_k=2), SamplingParams(top_p=0.1)]
+    compare_picks_of(torch.zeros(len(recipes), 9000), recipes)
+
+
+def test_a_scored_row_reports_its_known_token():
+    compare_picks_of(noise(3, 300), [SamplingParams(logprobs=2)] * 3, scored=True)

@@ -1,0 +1,87 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from benchmarks.gpu_check.twins import LLAMA_LIKE, make_context
+from tests.workers.backends.cuda.offline import CHIPS
+from workers.backends.cuda.forward import graph_sizes
+from workers.backends.cuda.kernels.records import MERGE, TILE
+from workers.backends.cuda.kernels.tiling import Heads, plan_attention
+from workers.backends.cuda.step import Layout, pack
+from workers.batch import Batch
+
+PLANS = st.builds(
+    plan_attention,
+    st.sampled_from([Heads(32, 8, 128, 4), Heads(7, 1, 256, 7)]),
+    st.just(2),
+    st.sampled_from(list(CHIPS.values())),
+    st.booleans(),
+)
+STARTS = st.integers(0, 300) | st.integers(0, 2**20)
+
+
+def batch_of(spans):
+    starts, counts = np.array(spans, np.int32).T
+    return Batch.of(np.arange(len(spans), dtype=np.int32), starts, counts)
+
+
+def unpack(words, layout):
+    step = layout.view(torch.from_numpy(words))
+    assert all(section.storage_offset() % 4 == 0 for section in (step.tokens, *step.tiles))
+    return [part.numpy().reshape(-1).view(kind) for part, kind in zip(step.tiles, (TILE, TILE, MERGE), strict=True)]
+
+
+def assert_covers(batch, words, layout):
+    prefills, decodes, merges = unpack(words, layout)
+    keys = {}
+    for tile in [*prefills, *decodes]:
+        for offset in range(tile["count"]):
+            row = tile["row"] + offset
+            assert (tile["slot"], tile["position"] + offset) == (batch.token_slots[row], batch.positions[row])
+            keys.setdefault(row, []).append((tile["key_start"], min(tile["key_stop"], batch.positions[row] + 1)))
+    assert sorted(keys) == list(range(len(batch.positions)))
+    for row, runs in keys.items():
+        assert [start for start, _ in runs] + [batch.positions[row] + 1] == [0] + [stop for _, stop in runs]
+    merges = merges[merges["parts"] > 0]
+    assert sorted(merges["row"]) == sorted(row for row, runs in keys.items() if len(runs) > 1)
+    assert merges["parts"].sum() == decodes["partial"].sum()
+    for merge in merges:
+        assert (decodes[merge["first_tile"] :][: merge["parts"]]["row"] == merge["row"]).all()
+
+
+@settings(deadline=None)
+@given(PLANS, st.lists(st.tuples(STARTS, st.just(1) | st.integers(1, 70)), min_size=1, max_size=12))
+def test_tiles_give_every_row_each_of_its_keys_once(plan, spans):
+    batch = batch_of(spans)
+    words, layout = pack(batch, plan)
+    assert len(words) <= sum(Layout.largest(len(batch.positions), plan).sizes)
+    assert_covers(batch, words, layout)
+
+
+@settings(deadline=None)
+@given(PLANS, st.lists(STARTS, min_size=1, max_size=200), st.integers(0, 15))
+def test_any_decodes_fit_the_layout_of_their_graph(plan, starts, padding):
+    batch, layout = batch_of([(start, 1) for start in starts]), Layout.of_decodes(len(starts) + padding, plan)
+    assert_covers(batch, *pack(batch, plan, layout))
+
+
+def test_one_long_decode_among_short_ones_is_split_and_they_are_not():
+    plan = plan_attention(Heads(32, 8, 128, 4), 2, CHIPS[90], invariant=False)
+    _, decodes, merges = unpack(*pack(batch_of([(500, 1)] * 200 + [(100_000, 1)]), plan))
+    assert merges["row"].tolist() == [200]
+    assert (decodes["key_stop"] - decodes["key_start"]).max() < 4000
+
+
+@pytest.mark.parametrize(
+    ("options", "largest"),
+    [({"max_num_seqs": 1}, 1), ({"max_num_seqs": 100}, 100), ({"max_num_seqs": 900, "max_num_batched_tokens": 70}, 70)],
+)
+def test_graphs_reach_the_largest_batch_and_no_further(options, largest):
+    config = make_context(LLAMA_LIKE, **options).config
+    assert graph_sizes(config) == sorted(set(graph_sizes(config)))
+    assert graph_sizes(config)[-1] == largest
+    assert graph_sizes(replace(config, enforce_eager=True)) == []
