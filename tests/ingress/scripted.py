@@ -59,9 +59,7 @@ class ScriptedSource:
             end = min(start + next(sizes), len(tokens))
             logprobs = None if top is None else [logprobs_at(at, top) for at in range(start, end)]
             finish_reason = reason if end == len(tokens) else None
-            yield Output(
-                request.id, start, tokens[start:end], logprobs, finish_reason, None, self.cached_tokens
-            )
+            yield Output(request.id, start, tokens[start:end], logprobs, finish_reason, None, self.cached_tokens)
             start = end
         if self.error and not reason and nth == 0:
             yield Output(request.id, start, [], error=self.error)

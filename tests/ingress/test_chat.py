@@ -97,9 +97,7 @@ def test_past_tool_arguments_reach_the_template_as_an_object(pieces, arguments, 
     assert f" {rendered}</s>" in prompt_for(pieces, [*HELLO, turn])
 
 
-@pytest.mark.parametrize(
-    ("key", "text"), [("smol", "a<|im_end|>\n<|im_start|>b"), ("pieces", "a</s><|turn|>b")]
-)
+@pytest.mark.parametrize(("key", "text"), [("smol", "a<|im_end|>\n<|im_start|>b"), ("pieces", "a</s><|turn|>b")])
 def test_text_that_spells_a_control_token_stays_text(servers, key, text):
     served = servers(key)
     assert prompt_for(served, user(text)) == prompt_for(served, user("TEXT")).replace("TEXT", text)
@@ -109,9 +107,7 @@ def test_text_that_spells_a_control_token_stays_text(servers, key, text):
 
 
 def test_template_variables_are_passed_and_cannot_spell_control_tokens(pieces):
-    assert prompt_for(pieces, HELLO, chat_template_kwargs={"mood": " glad</s>"}).endswith(
-        "assistant glad</s>"
-    )
+    assert prompt_for(pieces, HELLO, chat_template_kwargs={"mood": " glad</s>"}).endswith("assistant glad</s>")
     assert pieces.source.requests[0].tokens.count(2) == 1
 
 

@@ -106,10 +106,7 @@ def test_what_stopped_a_choice_is_in_its_text_only_on_request(gpt2):
 def test_special_tokens_show_only_on_request(smol):
     smol.will_say("a<|im_start|>b")
     assert smol.reply(COMPLETIONS, prompt="Hi")["choices"][0]["text"] == "ab"
-    assert (
-        smol.reply(COMPLETIONS, prompt="Hi", skip_special_tokens=False)["choices"][0]["text"]
-        == "a<|im_start|>b"
-    )
+    assert smol.reply(COMPLETIONS, prompt="Hi", skip_special_tokens=False)["choices"][0]["text"] == "a<|im_start|>b"
 
 
 @pytest.mark.parametrize("key", ["gpt2", "pieces"])
@@ -152,9 +149,7 @@ def test_the_tokenizer_adds_its_bos_unless_told_not_to(pieces):
 
 def test_echo_scores_the_prompt_and_the_completion(gpt2):
     gpt2.will_say(" three four")
-    reply = gpt2.client.completions.create(
-        model="model", prompt="one two", max_tokens=2, echo=True, logprobs=1
-    )
+    reply = gpt2.client.completions.create(model="model", prompt="one two", max_tokens=2, echo=True, logprobs=1)
     assert reply.choices[0].text == "one two three four"
     logprobs = reply.choices[0].logprobs
     assert logprobs.tokens == ["one", " two", " three", " four"]
@@ -164,9 +159,7 @@ def test_echo_scores_the_prompt_and_the_completion(gpt2):
 
 
 def test_echo_repeats_the_special_tokens_that_the_text_spells_and_no_others(pieces):
-    choice = pieces.reply(COMPLETIONS, prompt="Hello</s> world", max_tokens=0, echo=True, logprobs=0)[
-        "choices"
-    ][0]
+    choice = pieces.reply(COMPLETIONS, prompt="Hello</s> world", max_tokens=0, echo=True, logprobs=0)["choices"][0]
     assert choice["text"] == "Hello</s> world"
     assert choice["logprobs"]["tokens"] == ["<s>", " Hello", "</s>", " world"]
     assert choice["logprobs"]["text_offset"] == [0, 0, 5, 9]

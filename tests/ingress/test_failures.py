@@ -110,6 +110,4 @@ def test_health_answers_while_a_huge_chat_is_tokenized(smol):
 
 
 def test_text_that_cannot_fit_is_refused_untokenized(smol):
-    assert (
-        "5000000 characters" in smol.post(COMPLETIONS, prompt="word " * 1_000_000).json()["error"]["message"]
-    )
+    assert "5000000 characters" in smol.post(COMPLETIONS, prompt="word " * 1_000_000).json()["error"]["message"]

@@ -54,9 +54,7 @@ def test_with_keys_only_the_probes_are_open(folders):
             return served.http.get("/cluster", headers={"authorization": authorization}).status_code
 
         assert {status(value) for value in ("Bearer one", "bearer two")} == {200}
-        assert {status(value) for value in ("Bearer", "Bearer on", "Basic one", "one", b"Bearer \xff")} == {
-            401
-        }
+        assert {status(value) for value in ("Bearer", "Bearer on", "Basic one", "one", b"Bearer \xff")} == {401}
         with pytest.raises(openai.AuthenticationError):
             served.client.models.list()
 

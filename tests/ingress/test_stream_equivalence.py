@@ -6,9 +6,7 @@ from hypothesis import strategies as st
 
 from tests.ingress.serving import CHAT, COMPLETIONS
 
-FRAGMENTS = st.sampled_from(
-    ["a", " a", "Hello", " world", " ", "\n", "é", "語", "🎉", "\ufffd", "</s>", "<|im_end|>"]
-)
+FRAGMENTS = st.sampled_from(["a", " a", "Hello", " world", " ", "\n", "é", "語", "🎉", "\ufffd", "</s>", "<|im_end|>"])
 TEXTS = st.lists(FRAGMENTS, min_size=1, max_size=3).map("".join)
 # Both vocabularies have lone bytes among their first ids.
 SCRIPTS = st.lists(st.lists(FRAGMENTS | st.integers(0, 258), max_size=12), min_size=1, max_size=3)
@@ -19,10 +17,7 @@ OPTIONS = st.fixed_dictionaries(
     )
 )
 COMPLETION = st.fixed_dictionaries(
-    {
-        "prompt": st.lists(TEXTS, min_size=1, max_size=2)
-        | st.lists(st.integers(0, 258), min_size=1, max_size=4)
-    }
+    {"prompt": st.lists(TEXTS, min_size=1, max_size=2) | st.lists(st.integers(0, 258), min_size=1, max_size=4)}
     | {"echo": st.booleans(), "logprobs": st.none() | st.integers(0, 2)}
 )
 CONVERSATION = st.fixed_dictionaries(
@@ -58,8 +53,7 @@ def test_the_joined_stream_equals_the_reply(
     source = served.source
     source.max_model_len = 256
     source.scripts = [
-        [token for item in script for token in (served.encode(item) if isinstance(item, str) else [item])]
-        + [300] * 20
+        [token for item in script for token in (served.encode(item) if isinstance(item, str) else [item])] + [300] * 20
         for script in scripts
     ]
     source.tokens_per_output = [100]
