@@ -31,6 +31,8 @@ class ModelSource:
     commit: str | None = None
     """The hub commit; None for a folder."""
     download_dir: str | None = None
+    description_files: list[str] | None = None
+    """Those that the commit has, so that a node can tell a whole cache from a part of one without the hub."""
 
 
 def pin(name: str, revision: str | None = None, download_dir: str | None = None) -> ModelSource:
@@ -40,8 +42,11 @@ def pin(name: str, revision: str | None = None, download_dir: str | None = None)
         return ModelSource(str(folder.absolute()))
     if name.startswith((".", "~")) or folder.is_absolute():
         raise ModelError(f"there is no folder {folder}")
+    if download_dir is not None:
+        download_dir = str(Path(download_dir).expanduser().absolute())  # Actors have other working folders.
     snapshot = _download(name, revision, download_dir, _DESCRIPTION_FILES)
-    return ModelSource(name, snapshot.name, download_dir)
+    files = sorted(path.name for pattern in _DESCRIPTION_FILES for path in snapshot.glob(pattern))
+    return ModelSource(name, snapshot.name, download_dir, files)
 
 
 def fetch_description(source: ModelSource) -> Path:
@@ -49,9 +54,7 @@ def fetch_description(source: ModelSource) -> Path:
     if source.commit is None:
         return Path(source.name)
     folder = _snapshot_folder(source)
-    if any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model")) and (
-        (folder / "config.json").exists() and (folder / "tokenizer_config.json").exists()
-    ):
+    if source.description_files and all((folder / name).exists() for name in source.description_files):
         return folder
     return _download(source.name, source.commit, source.download_dir, _DESCRIPTION_FILES)
 

@@ -9,6 +9,7 @@ Array = NDArray[Any]
 
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 """NumPy has no such type. As a record, its bits cannot be mistaken for integers."""
+_BFLOAT16_NAN = 0x7FC0
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "float32": np.dtype(np.float32),
@@ -38,6 +39,7 @@ def convert(array: Array, dtype: np.dtype[Any]) -> Array:
         return array.astype(dtype, copy=False)
     bits = array.astype(np.float32, copy=False).view(np.uint32)
     rounded: Array = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.uint16)
+    rounded[np.isnan(array)] = _BFLOAT16_NAN  # Rounding would carry some NaNs over into zero or infinity.
     return rounded.view(BFLOAT16)
 
 

@@ -15,10 +15,11 @@ Frequencies = NDArray[np.float32]
 def _llama3(frequencies: Frequencies, rope: Config) -> Frequencies:
     """Slow the long waves by `factor`, keep the short ones, and blend those between."""
     low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    if high < low:
+        raise ModelError(f"config.json: high_freq_factor {high:g} is below low_freq_factor {low:g}")
     turns = rope.number("original_max_position_embeddings") * frequencies / (2 * math.pi)
-    kept = np.clip((turns - low) / (high - low), 0, 1)
-    blended: Frequencies = frequencies * (kept + (1 - kept) / rope.number("factor"))
-    return blended
+    kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else (turns > low).astype(np.float32)
+    return np.asarray(frequencies * (kept + (1 - kept) / rope.number("factor")), np.float32)
 
 
 _SCALINGS: dict[str, Callable[[Frequencies, Config], Frequencies]] = {
@@ -39,7 +40,7 @@ def read_frequencies(config: Config, head_size: int) -> tuple[float, ...]:
     exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
     periods = (rope.number("rope_theta", 10_000) ** exponents.astype(np.float64)).astype(np.float32)
     scale = rope.choice("rope_type", _SCALINGS, "default")
-    return tuple(scale(1 / periods, rope).tolist())
+    return tuple(scale(np.reciprocal(periods), rope).tolist())
 
 
 def rotation_table(frequencies: Sequence[float], length: int) -> NDArray[np.float32]:

@@ -23,9 +23,7 @@ class Parameters(NamedTuple):
 def to_torch(array: Array, device: torch.device, dtype: torch.dtype) -> Tensor:
     """Copy a weight to `device`."""
     if array.dtype == BFLOAT16:
-        return (
-            torch.from_numpy(np.array(array.view(np.int16), order="C")).view(torch.bfloat16).to(device, dtype)
-        )
+        return torch.from_numpy(np.array(array.view(np.int16), order="C")).view(torch.bfloat16).to(device, dtype)
     return torch.from_numpy(np.array(array, order="C")).to(device, dtype)
 
 
@@ -34,9 +32,7 @@ class ReferenceOps:
     cache: Tensor
     """[layers, keys and values, blocks x block size, KV heads, head size]."""
 
-    def __init__(
-        self, context: RankContext, slots: HostSlots, device: torch.device, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, context: RankContext, slots: HostSlots, device: torch.device, dtype: torch.dtype) -> None:
         self._context, self._spec, self._shard = context, context.spec, context.shard
         self._slots, self._device, self._dtype = slots, device, dtype
         self.collective: DistributedCollective | None = None
@@ -73,16 +69,12 @@ class ReferenceOps:
 
     def attend(self, qkv: Tensor, layer: int) -> Tensor:
         heads, kv_heads = len(self._shard.heads), len(self._shard.kv_heads)
-        queries, keys, values = qkv.view(len(qkv), -1, self._spec.head_size).split(
-            [heads, kv_heads, kv_heads], 1
-        )
+        queries, keys, values = qkv.view(len(qkv), -1, self._spec.head_size).split([heads, kv_heads, kv_heads], 1)
         queries, keys = self._rotate(queries), self._rotate(keys)
         key_cache, value_cache = self.cache[layer]
         kv_head_of = list(self._shard.kv_head_of)
         outputs, first = [], 0
-        for slot, start, count in zip(
-            self.batch.slots, self.batch.starts, self.batch.counts.tolist(), strict=True
-        ):
+        for slot, start, count in zip(self.batch.slots, self.batch.starts, self.batch.counts.tolist(), strict=True):
             rows = slice(first, first + count)
             places = self._cache_places(slot, start + count)
             key_cache[places[start:]] = self._to_cache(keys[rows])
@@ -122,9 +114,7 @@ class ReferenceOps:
     def _rotate(self, x: Tensor) -> Tensor:
         if self._rotations is None:
             return x
-        cos, sin = self._rotations[torch.tensor(self.batch.positions, device=self._device), None].chunk(
-            2, dim=2
-        )
+        cos, sin = self._rotations[torch.tensor(self.batch.positions, device=self._device), None].chunk(2, dim=2)
         low, high = x.float().chunk(2, dim=2)
         return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2).to(x.dtype)
 

@@ -1,5 +1,6 @@
 """GPT-2: biases everywhere, learned positions, and matrices stored transposed."""
 
+from workers.errors import ModelError
 from workers.models.config import Config
 from workers.models.family import Family, Source
 from workers.models.spec import ModelSpec
@@ -13,6 +14,8 @@ def read_spec(config: Config) -> ModelSpec:
     config.require("scale_attn_by_inverse_layer_idx", False)
     config.require("add_cross_attention", False)
     hidden_size, heads = config.size("n_embd", 768), config.size("n_head", 12)
+    if hidden_size % heads:
+        raise ModelError(f"config.json: n_embd {hidden_size} cannot be divided over {heads} heads")
     return ModelSpec(
         family="gpt2",
         vocab_size=config.size("vocab_size", 50257),

@@ -1,0 +1,90 @@
+"""The kernels compiled afresh for a narrower CPU than this one, and then found in the cache on disk."""
+
+import os
+import pickle
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import llvmlite.binding as llvm
+import pytest
+from numba.core.codegen import get_host_cpu_features
+
+import workers
+from tests import oracle
+from tests.workers.accuracy import (
+    FLOAT32_TOLERANCE,
+    SIXTEEN_BIT_TOLERANCE,
+    largest_error,
+    random_prompts,
+    scoring_requests,
+)
+from tests.workers.driving import worker_config
+
+AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
+BASELINE = {"NUMBA_CPU_NAME": "generic"}
+NARROWER = AVX2 if "+avx512f" in get_host_cpu_features().split(",") else BASELINE
+AARCH64 = "aarch64-unknown-linux-gnu"
+
+REQUESTS = scoring_requests(random_prompts(211))
+
+
+def run_elsewhere(folder, workers_to_run):
+    (folder / "jobs").write_bytes(pickle.dumps([(worker, REQUESTS) for worker in workers_to_run]))
+    subprocess.run(
+        [sys.executable, "-m", "tests.workers.backends.cpu.native.elsewhere", folder / "jobs", folder / "report"],
+        cwd=Path(workers.__file__).parents[1],
+        env=os.environ | NARROWER | {"XDG_CACHE_HOME": str(folder)},
+        check=True,
+    )
+    return pickle.loads((folder / "report").read_bytes())
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("elsewhere")
+
+
+@pytest.fixture(scope="module")
+def configs(folder, nine_heads):
+    """Between them they use every type of weight and of KV cache."""
+    bfloat16 = oracle.save_random_gpt2(folder / "gpt2", dtype="bfloat16")
+    return [worker_config(nine_heads, dtype="auto"), worker_config(nine_heads), worker_config(bfloat16)]
+
+
+@pytest.fixture(scope="module")
+def first_run(folder, configs):
+    return run_elsewhere(folder, configs)
+
+
+def test_kernels_for_narrower_vectors_match_transformers(first_run, configs):
+    assert first_run["panel_columns"] == 16
+    for worker, generations in zip(configs, first_run["generations"], strict=True):
+        tolerance = FLOAT32_TOLERANCE if worker.dtype == "float32" else SIXTEEN_BIT_TOLERANCE
+        assert largest_error(worker.model.name, REQUESTS, generations) < tolerance
+
+
+def test_a_second_process_compiles_nothing(first_run, folder, configs):
+    second_run = run_elsewhere(folder, configs)
+    assert first_run["compiler_passes"] > 0
+    assert second_run["compiler_passes"] == 0
+    assert second_run["generations"] == first_run["generations"]
+
+
+def test_the_kernels_also_compile_for_aarch64(first_run):
+    """They are not run. This shows that they use nothing of one instruction set, and no routine for float16."""
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    try:
+        machine = llvm.Target.from_triple(AARCH64).create_target_machine(opt=1)
+    except RuntimeError:
+        pytest.skip("this build of llvmlite has no aarch64 target")
+    assembly = ""
+    for text in first_run["modules"]:
+        assert "llvm.x86" not in text
+        module = llvm.parse_assembly(re.sub(r'"(target-cpu|target-features|tune-cpu)"="[^"]*"', "", text))
+        module.triple, module.data_layout = AARCH64, str(machine.target_data)
+        assembly += machine.emit_assembly(module)
+    assert re.search(r"fmla\s+v\d+\.4s", assembly)
+    assert not re.search(r"__(extendhf|truncsfhf|gnu_[fh]2[fh])", assembly)

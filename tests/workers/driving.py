@@ -1,0 +1,55 @@
+"""Two ways to run requests: on a group of rank processes, or on one runner in this process."""
+
+from cluster.controller.local import Generation, LocalGroup
+from cluster.engine.config import EngineConfig
+from cluster.engine.request import Request
+from cluster.engine.scheduler import Scheduler
+from cluster.engine.sequence import Sequence
+from cluster.group.config import GroupConfig
+from workers.loading.hub import pin
+from workers.messages import Placement, WorkerConfig
+from workers.runner import Runner
+from workers.sampling import SamplingParams
+from workers.watch import Watch
+
+
+def worker_config(model, **options):
+    return WorkerConfig(pin(str(model)), **{"max_model_len": 128, "dtype": "float32", "max_num_seqs": 8} | options)
+
+
+def group_of(size, worker, **options):
+    return LocalGroup(GroupConfig(worker, size, **{"threads_per_rank": 1} | options))
+
+
+def request(name, prompt, max_tokens, *, salt="", score_from=None, **sampling):
+    return Request(name, prompt, len(prompt), max_tokens, SamplingParams(**sampling), [], salt, score_from)
+
+
+class LoneRank:
+    """The real scheduler and a runner, with nothing between them, so that a test can reach into either."""
+
+    def __init__(self, worker, threads=1, num_blocks=128):
+        self.runner = Runner(worker, Placement(threads=threads), Watch())
+        self.runner.backend.join(None, num_blocks + 1)
+        self.scheduler = Scheduler(EngineConfig.matching(worker), 0, num_blocks)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.runner.backend.close()
+
+    def submit(self, requests):
+        for each in requests:
+            self.scheduler.add(Sequence(each))
+
+    def run(self, plan):
+        return self.scheduler.commit(self.runner.finish(self.runner.launch(plan)))
+
+    def generate(self, requests):
+        self.submit(requests)
+        generations = {each.id: Generation() for each in requests}
+        while (plan := self.scheduler.plan()) is not None:
+            for output in self.run(plan):
+                generations[output.id].add(output)
+        return list(generations.values())

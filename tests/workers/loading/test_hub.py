@@ -1,0 +1,110 @@
+"""Hub names and folders. The hub is switched off, or stood in for by a folder."""
+
+import fnmatch
+import shutil
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+
+from tests import oracle
+from workers.errors import ModelError
+from workers.loading.checkpoint import INDEX_FILE, SINGLE_FILE
+from workers.loading.hub import fetch_description, fetch_weights, identify_weights, pin
+
+NAME, OLD, NEW = "someone/model", "a" * 40, "b" * 40
+DESCRIPTION = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+]
+FILES = {
+    **dict.fromkeys([*DESCRIPTION, "one.safetensors", "two.safetensors", "training_args.bin"], "{}"),
+    INDEX_FILE: '{"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}',
+}
+
+
+class StandInHub:
+    def __init__(self):
+        self.main, self.calls = OLD, 0
+
+    def snapshot_download(self, name, *, revision, cache_dir, allow_patterns):
+        self.calls += 1
+        snapshot = Path(cache_dir, f"models--{name.replace('/', '--')}", "snapshots", revision or self.main)
+        snapshot.mkdir(parents=True, exist_ok=True)
+        for pattern in allow_patterns:
+            for file in fnmatch.filter(FILES, pattern):
+                (snapshot / file).write_text(FILES[file])
+        return str(snapshot)
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    hub = StandInHub()
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", hub.snapshot_download)
+    return hub
+
+
+def names_in(folder):
+    return {path.name for path in folder.iterdir()}
+
+
+def test_a_warm_cache_is_pinned_and_found_offline(monkeypatch):
+    folder = oracle.model_folder(oracle.DISTILGPT2)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    source = pin(oracle.DISTILGPT2)
+    assert source.commit == identify_weights(source) == folder.name
+    assert pin(oracle.DISTILGPT2, revision=source.commit) == source
+    assert (fetch_weights(source) / SINGLE_FILE).samefile(folder / SINGLE_FILE)
+
+
+def test_a_cold_cache_offline_is_refused_by_name(monkeypatch, tmp_path):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ModelError, match=f"{oracle.DISTILGPT2} is not a folder, and could not be fetched"):
+        pin(oracle.DISTILGPT2, download_dir=str(tmp_path))
+
+
+def test_weights_are_downloaded_only_when_asked_for_and_only_once(hub, tmp_path):
+    source = pin(NAME, download_dir=str(tmp_path))
+    assert names_in(fetch_description(source)) == {*DESCRIPTION, INDEX_FILE}
+    assert names_in(fetch_weights(source)) == FILES.keys() - {"training_args.bin"}
+    fetch_weights(source)
+    assert hub.calls == 2
+
+
+def test_a_node_that_joins_after_a_push_gets_the_pinned_commit(hub, tmp_path):
+    source = pin(NAME, download_dir=str(tmp_path / "cache"))
+    shutil.rmtree(tmp_path / "cache")
+    hub.main = NEW
+    assert fetch_weights(source).name == OLD
+
+
+@pytest.mark.parametrize("late", [INDEX_FILE, "generation_config.json", "chat_template.jinja"])
+def test_a_cache_that_another_process_has_half_filled_is_completed(hub, tmp_path, late):
+    source = pin(NAME, download_dir=str(tmp_path))
+    (fetch_description(source) / late).unlink()
+    assert names_in(fetch_weights(source)) == FILES.keys() - {"training_args.bin"}
+
+
+def test_relative_paths_mean_the_same_in_another_working_folder(hub, tmp_path, monkeypatch):
+    (tmp_path / "local").mkdir()
+    monkeypatch.chdir(tmp_path)
+    sources = [pin("local"), pin(NAME, download_dir="cache")]
+    folders = [fetch_description(source).absolute() for source in sources]
+    monkeypatch.chdir(tmp_path / "local")
+    assert [fetch_description(source).absolute() for source in sources] == folders
+
+
+def test_a_path_that_does_not_exist_is_not_taken_for_a_hub_name(hub, tmp_path):
+    with pytest.raises(ModelError, match=r"there is no folder .*absent"):
+        pin(str(tmp_path / "absent"))
+
+
+def test_a_folder_is_identified_by_its_contents_not_its_place(nine_heads, tmp_path):
+    copy = shutil.copytree(nine_heads, tmp_path / "copy")
+    original = identify_weights(pin(str(nine_heads)))
+    assert identify_weights(pin(str(copy))) == original
+    (copy / SINGLE_FILE).write_bytes((copy / SINGLE_FILE).read_bytes()[:-8192] + bytes(8192))
+    assert identify_weights(pin(str(copy))) != original
