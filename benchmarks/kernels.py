@@ -1,0 +1,137 @@
+"""The CPU kernels at a model's shapes, each beside the least time that this machine could take over it.
+
+That floor is the longer of reading the bytes at the measured bandwidth and doing the operations at the measured
+rate. Each case runs through all of the model's layers, so weights and keys come from memory as they do in serving.
+"""
+
+import argparse
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from benchmarks.machine import READ_BYTES, arithmetic_probe, read_probe
+from workers.backends.cpu.native.program import Program, Team
+from workers.backends.cpu.ops import CpuOps
+from workers.backends.interface import RankContext
+from workers.batch import Batch
+from workers.block_tables import blocks_for
+from workers.errors import ModelError
+from workers.loading.hub import fetch_description, pin
+from workers.loading.shard_reader import DummyWeights
+from workers.messages import Placement, WorkerConfig
+from workers.models.families import read_spec
+from workers.watch import Watch
+
+_MATMUL_ROWS = (1, 4, 16, 64, 256)
+_SEQUENCES, _CONTEXT = 16, 1024
+_MATRICES = ("query", "key", "value", "attention_out", "gate", "up", "down")
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    run: Callable[[], None]
+    read_bytes: int = 0
+    operations: int = 0
+
+
+class Cases:
+    def __init__(self, context: RankContext, team: Team) -> None:
+        self._context, self._spec, self._team = context, context.spec, team
+        blocks = _SEQUENCES * context.table_width
+        tables = np.random.default_rng(0).permutation(blocks).astype(np.int32).reshape(1, _SEQUENCES, -1)
+        self._ops = CpuOps(context, tables)
+        self._ops.allocate_cache(blocks)
+        self._ops.cache.fill(0)  # Untouched pages would all be one page, and so always cached.
+
+    def __iter__(self) -> Iterator[Case]:
+        yield from self._matmuls()
+        yield from self._attention()
+
+    def _matmuls(self) -> Iterator[Case]:
+        spec, ops, weights = self._spec, self._ops, DummyWeights(self._spec, self._context.shard)
+        roles = [role for role in _MATRICES if role != "gate" or spec.gated_mlp]
+        matrices = [ops.load_matrix(weights.read(role, layer)) for layer in range(spec.num_layers) for role in roles]
+        ops.program = program = Program(self._team)
+        for matrix in matrices:
+            ops.linear(ops.pool.take(len(ops.batch.ids), matrix.panels.shape[1], ops.batch.token_count), matrix)
+        values = sum(matrix.outputs * matrix.panels.shape[1] for matrix in matrices)
+        for rows in _MATMUL_ROWS:
+            run = self._on_batch(program, 1, rows, rows)
+            yield Case(f"matmul, {rows} row{'s' * (rows > 1)}", run, ops.weight_bytes, 2 * rows * values)
+
+    def _attention(self) -> Iterator[Case]:
+        spec, ops, length = self._spec, self._ops, self._context.config.max_model_len
+        ops.program = program = Program(self._team)
+        width = (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_size
+        for layer in range(spec.num_layers):
+            ops.attend(ops.pool.take(len(ops.batch.ids), width, ops.batch.token_count), layer)
+        blocks = blocks_for(length, self._context.config.block_size)
+        for sequences, count in ((_SEQUENCES, 1), (1, min(length, _MATMUL_ROWS[-1]))):
+            pairs = sequences * sum(range(length - count + 1, length + 1))
+            yield Case(
+                f"attention, {sequences} x {count} of {length} tokens",
+                self._on_batch(program, sequences, count, length),
+                ops.cache[:, :, : sequences * blocks].nbytes,
+                4 * pairs * spec.num_heads * spec.head_size * spec.num_layers,
+            )
+
+    def _on_batch(self, program: Program, sequences: int, count: int, length: int) -> Callable[[], None]:
+        """Run on the last `count` of `length` tokens of each sequence."""
+        slots = np.arange(sequences, dtype=np.int32)
+        batch = Batch.of(slots, np.full_like(slots, max(0, length - count)), np.full_like(slots, count))
+        tokens = np.zeros((sequences, length), np.int32)
+
+        def run() -> None:
+            self._ops.batch.fill(batch, tokens)
+            program.run()
+
+        return run
+
+
+def best_times_s(cases: Sequence[Case], rounds: int) -> list[float]:
+    """Take turns, so that a noisy spell falls on the probes and the kernels alike."""
+    best = [float("inf")] * len(cases)
+    for _ in range(rounds):
+        for index, case in enumerate(cases):
+            began = time.perf_counter()
+            case.run()
+            best[index] = min(best[index], time.perf_counter() - began)
+    return best
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.kernels", description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="only its config.json is read")
+    parser.add_argument("--threads", type=int, help="the default is every core")
+    parser.add_argument("--rounds", type=int, default=15, help="of which each case's best counts")
+    options = parser.parse_args(arguments)
+    try:
+        source = pin(options.model)
+        spec = read_spec(fetch_description(source))
+    except ModelError as error:
+        parser.error(str(error))
+    config = WorkerConfig(source, min(_CONTEXT, spec.max_positions), max_num_seqs=_SEQUENCES)
+    context = RankContext(config, Placement(threads=options.threads), spec, Watch())
+    team = Team(context.threads, context.watch, config.collective_timeout_s)
+    arithmetic, operations = arithmetic_probe(team)
+    cases = list(Cases(context, team))
+    probes = [Case("read", read_probe(team).run), Case("arithmetic", arithmetic.run)]
+    read_s, arithmetic_s, *times_s = best_times_s([*probes, *cases], options.rounds)
+    team.close()
+
+    bandwidth, rate = READ_BYTES / read_s, operations / arithmetic_s
+    print(f"{context.threads} threads: {bandwidth / 1e9:.1f} GB/s, {rate / 1e9:.0f} GFLOP/s")
+    print(f"{'':36}{'ms':>8}{'GB/s':>8}{'GFLOP/s':>9}{'of limit':>10}")
+    for case, seconds in zip(cases, times_s, strict=True):
+        floor_s = max(case.read_bytes / bandwidth, case.operations / rate)
+        speeds = f"{case.read_bytes / seconds / 1e9:8.1f}{case.operations / seconds / 1e9:9.0f}"
+        print(f"{case.name:36}{seconds * 1e3:8.1f}{speeds}{floor_s / seconds:10.0%}")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
