@@ -81,10 +81,10 @@ class Engine:
         return self.epoch
 
     def begin_epoch(self, num_blocks: int) -> None:
-        self.max_model_len = min(self._config.max_model_len, num_blocks * self._config.block_size)
+        self.scheduler = Scheduler(self._config, self.epoch, num_blocks)
+        self.max_model_len = self.scheduler.context
         for sequence in list(self.sequences.values()):
             self._check_fit(sequence)
-        self.scheduler = Scheduler(self._config, self.epoch, num_blocks)
         self._scheduled = set()
         canary = Request(_CANARY, [0], 1, min(2, self.max_model_len - 1), SamplingParams(logprobs=0), [])
         self.scheduler.add(Sequence(canary))
@@ -114,6 +114,8 @@ class Engine:
         for output in outputs:
             if output.is_last:
                 self.abort(output.id)
+            elif output.position + len(output.tokens) == self.max_model_len:
+                self._check_fit(self.sequences[output.id])
 
     def end_epoch(self, now: float) -> None:
         """Void the steps in flight, and note who was in them."""
@@ -188,7 +190,8 @@ class Engine:
         self._scheduled = None if cohort is None else set(cohort)
 
     def _check_fit(self, sequence: Sequence) -> bool:
-        if sequence.end <= self.max_model_len:
+        """A sequence runs while its next token fits: a chat asks for the whole context, and seldom uses it."""
+        if min(sequence.end, len(sequence.tokens) + 1) <= self.max_model_len:
             return True
         limit = f"this request needs {sequence.end} tokens, but the model's context is now {self.max_model_len}"
         self._refuse(sequence.id, "too_long", f"{limit}: shorten the prompt or lower max_tokens")

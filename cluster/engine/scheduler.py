@@ -25,6 +25,8 @@ class Scheduler:
         self._config, self._block_size = config, config.block_size
         self.token_budget = config.max_num_batched_tokens
         self.pool = BlockPool(num_blocks)
+        self.context = min(config.max_model_len, num_blocks * config.block_size)
+        """No sequence is taken past this many tokens."""
         self.running: dict[str, Lease] = {}
         """Oldest first."""
         self.in_flight: deque[list[Chunk]] = deque()
@@ -35,7 +37,7 @@ class Scheduler:
         self._writer = PlanWriter(epoch, config.max_num_seqs, blocks_for(config.max_model_len, config.block_size))
 
     def add(self, sequence: Sequence) -> None:
-        """Queue a sequence, which must fit the pool by itself. One that ran before goes ahead of the rest."""
+        """Queue a sequence, whose known tokens must fit the context. One that ran before goes ahead of the rest."""
         ran_before = sequence.request.resumed or sequence.cached_tokens is not None
         (self._returning if ran_before else self._fresh)[sequence.id] = sequence
 
@@ -121,7 +123,8 @@ class Scheduler:
         if missing + self.pool.count_unheld(cached) > self.pool.free:
             return None
         del queue[sequence.id]
-        lease = Lease(sequence, self._free_slots.pop(), known=len(sequence.tokens), published=len(cached))
+        end = min(sequence.end, self.context)
+        lease = Lease(sequence, self._free_slots.pop(), end, known=len(sequence.tokens), published=len(cached))
         lease.planned = len(cached) * self._block_size
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(lease.planned, sequence.request.prompt_len)

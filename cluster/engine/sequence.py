@@ -59,6 +59,8 @@ class Lease:
 
     sequence: Sequence
     slot: int
+    end: int
+    """The sequence's own, or as far as this epoch's KV cache could take it."""
     blocks: list[int] = field(default_factory=list)
     planned: int = 0
     """Tokens that will have been computed when the steps in flight are done."""
@@ -72,4 +74,4 @@ class Lease:
     @property
     def backlog(self) -> int:
         """Count the tokens that could be computed now. A sequence's last token never needs to be."""
-        return min(self.known, self.sequence.end - 1) - self.planned
+        return min(self.known, self.end - 1) - self.planned

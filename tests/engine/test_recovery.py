@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.simulator.model import Poison
+from benchmarks.simulator.model import Poison, fault_free
 from cluster.engine.engine import CanaryError
 from cluster.engine.faults import Fault
 from cluster.engine.recovery import MAX_FAILURES_IN_A_ROW, SUSTAINED_S, UNHEALTHY_RETRY_S, Recovery
@@ -212,16 +212,18 @@ def test_a_request_that_runs_out_of_memory_at_any_size_fails_and_leaves_steps_wh
     assert (rig.error(1).kind, size(rig.next_step)) == ("failed", 32)
 
 
-def test_a_request_that_no_longer_fits_a_smaller_pool_fails_and_the_rest_go_on():
+def test_a_request_that_outgrows_a_smaller_pool_fails_when_it_gets_there_and_the_rest_go_on():
     rig = Rig()
-    rig.add(request(1, max_tokens=30), request(2), request(3))
+    stops_in_time = request(3, max_tokens=58, stop=fault_free(request(3)).tokens[-1:])
+    rig.add(request(1, max_tokens=30), request(2), stops_in_time, request(4, prompt=12))
     rig.step(2)
     rig.fail()
     rig.regroup(num_blocks=3)
+    assert (rig.error(4).kind, rig.error(1), len(rig.tokens(3))) == ("too_long", None, 2)
     rig.run()
-    assert (rig.error(1).kind, rig.outputs["1"][-1].position) == ("too_long", 8)
+    assert (rig.error(1).kind, rig.outputs["1"][-1].position, rig.pool.in_use) == ("too_long", 12, 0)
     assert "needs 36 tokens, but the model's context is now 12" in rig.error(1).message
-    rig.assert_answered(request(2), request(3))
+    rig.assert_answered(request(2), stops_in_time)
 
 
 def test_growing_the_group_is_no_incident_and_restores_the_context():

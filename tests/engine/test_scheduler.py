@@ -219,4 +219,5 @@ def test_the_context_is_no_more_than_the_pool_holds():
     rig = Rig(num_blocks=3)
     run_alone(rig, request(1, prompt=6, max_tokens=6))
     rig.add(request(2, prompt=6, max_tokens=7))
-    assert (rig.engine.max_model_len, rig.error(2).kind) == (12, "too_long")
+    rig.run()
+    assert (rig.engine.max_model_len, rig.error(2).kind, len(rig.tokens(2))) == (12, "too_long", 6)
