@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from workers.batch import NON_FINITE
-from workers.errors import DeviceError
+from workers.errors import DeviceError, ModelError
 from workers.runner import Runner
 
 NAME = "tests.faulty_runner:FaultyRunner"
@@ -15,14 +15,18 @@ RAISES, RAISES_ON_RANK_1, KILLS, HANGS, NOT_FINITE, NEEDS_SMALL_STEPS, SLOW = ra
 """Seeds. Each acts from the request's third new token on, but for the last two, which act throughout."""
 
 FLAG_FOLDER = "FAULTY_RUNNER_FLAGS"
-"""Names a folder. While it holds `broken` every step raises; `sticky` makes one process's device fail for good."""
+"""Names a folder. While it holds `broken` every step raises, and while it holds `unfit` rank 1 cannot load.
+
+`sticky` makes one process's device fail for good, in steps and in leaving the epoch.
+"""
 
 
 class FaultyRunner(Runner):
     def __init__(self, *arguments):
         super().__init__(*arguments)
+        if self.context.placement.rank == 1 and FLAG_FOLDER in os.environ and flag("unfit").exists():
+            raise ModelError("a planted bad node")
         self.admitted = {}
-        self.stuck_device = False
 
     def launch(self, plan):
         self.admitted.update((admission.slot, admission) for admission in plan.admissions)
@@ -54,11 +58,18 @@ class FaultyRunner(Runner):
             yield admission.sampling.seed if end >= admission.prompt_len + 2 else None
 
     def check_flags(self, on_rank_1):
-        if folder := os.environ.get(FLAG_FOLDER):
-            if (Path(folder) / "broken").exists():
+        if FLAG_FOLDER in os.environ:
+            if flag("broken").exists():
                 raise RuntimeError("a planted outage")
-            if on_rank_1 and (Path(folder) / "sticky").exists():
-                (Path(folder) / "sticky").unlink()
-                self.stuck_device = True
-        if self.stuck_device:
-            raise DeviceError("a planted sticky error")
+            if on_rank_1 and flag("sticky").exists():
+                flag("sticky").unlink()
+                self.launch = self.backend.leave = fail_for_good
+                fail_for_good()
+
+
+def flag(name):
+    return Path(os.environ[FLAG_FOLDER]) / name
+
+
+def fail_for_good(*_):
+    raise DeviceError("a planted sticky error")

@@ -1,6 +1,7 @@
 """A rank as a Ray actor. Ray places and starts it; from then on it talks to its controller directly."""
 
 import os
+import traceback
 
 import ray
 
@@ -13,6 +14,8 @@ class Worker:
         context = ray.get_runtime_context()
         try:
             run_rank(invitation, context.get_node_id(), ray.util.get_node_ip_address(), _own_gpu())
+        except Exception:
+            traceback.print_exc()
         finally:
             os._exit(0)
 

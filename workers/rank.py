@@ -66,6 +66,8 @@ class Rank:
             except Exception as error:
                 self._epoch = self._running = None
                 self._steps.send(_describe(error))
+                if isinstance(command, Leave):
+                    return  # A process that cannot leave one epoch is of no use to the next.
 
     def _obey(self, command: Any) -> None:
         match command:

@@ -8,7 +8,7 @@ import os
 from typing import Any, cast
 
 import ray
-from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from cluster.group.config import GroupConfig
@@ -54,8 +54,8 @@ class RayLauncher:
         # Asking for an environment rules out the processes that Ray has already started, so only if it differs.
         inherited = self._resource == "CPU" and len(ray.nodes()) == 1 and environment.items() <= os.environ.items()
         self._options = {} if inherited or not environment else {"runtime_env": {"env_vars": environment}}
-        self._groups = [placement_group([{self._resource: self._amount}] * config.size, strategy="PACK")]
-        self._bundles = [(self._groups[0], index) for index in range(config.size)]
+        self._groups: list[PlacementGroup] = []
+        self._bundles = self._reserve(config.size)
 
     def launch(self, seat: int, invitation: Invitation) -> ActorProcess:
         resources = {"num_cpus": 0, f"num_{self._resource.lower()}s": self._amount}
@@ -68,8 +68,14 @@ class RayLauncher:
 
     def retire(self, seat: int) -> None:
         """The old bundle stays reserved, so that Ray cannot hand the same device back."""
-        self._groups.append(placement_group([{self._resource: self._amount}]))
-        self._bundles[seat] = (self._groups[-1], 0)
+        (self._bundles[seat],) = self._reserve(1)
+
+    def settle_for(self, seats: int) -> None:
+        """A placement group is first placed whole or not at all. Actors that wait for it fail when it goes."""
+        whole, *others = self._groups
+        if not others and seats < self._size and placement_group_table(whole)["state"] == "PENDING":
+            remove_placement_group(self._groups.pop())
+            self._bundles = self._reserve(seats) + [self._reserve(1)[0] for _ in range(seats, self._size)]
 
     def describe_room(self) -> str:
         total, free = (r.get(self._resource, 0) for r in (ray.cluster_resources(), ray.available_resources()))
@@ -81,3 +87,7 @@ class RayLauncher:
     def close(self) -> None:
         for group in self._groups:
             remove_placement_group(group)
+
+    def _reserve(self, count: int) -> list[tuple[PlacementGroup, int]]:
+        self._groups.append(placement_group([{self._resource: self._amount}] * count, strategy="PACK"))
+        return [(self._groups[-1], index) for index in range(count)]

@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import logging
 import secrets
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from cluster.channel import Channel, listen
 from cluster.group.config import GroupConfig
@@ -17,6 +19,10 @@ from workers.messages import Done, Hello, Invitation, Warm
 logger = logging.getLogger("lockstep.group")
 
 _RELAUNCH_DELAY_S = 1.0
+LEAST_LAUNCH_TIMEOUT_S = 60.0
+FIRST_REST_S, _LONGEST_REST_S = 120.0, 3600.0
+_PINGS_A_SPARE_MAY_MISS = 4
+"""One that is silent may be on the very node that was lost."""
 
 
 @dataclass(eq=False)
@@ -33,13 +39,20 @@ class _Launch:
         await self.process.kill(self.link.hello if self.link else None)
 
 
+@dataclass
+class _Seat:
+    launch: _Launch | None = None
+    failed_loads: int = 0
+    rests_until: float = 0.0
+
+
 class Roster:
     def __init__(self, config: GroupConfig, launcher: Launcher) -> None:
         self._config, self._launcher = config, launcher
         self.changed = asyncio.Event()
         self.failed_launches: list[str] = []
         """Why processes ended before they connected, since one last did connect."""
-        self._seats: list[_Launch | None] = [None] * config.size
+        self._seats = [_Seat() for _ in range(config.size)]
         self._spares: list[_Launch] = []
         self._launches: dict[str, _Launch] = {}
         self._retired: set[RankLink] = set()
@@ -48,15 +61,20 @@ class Roster:
     @property
     def seated(self) -> list[RankLink]:
         """The live processes, in the order of their seats."""
-        return _live(self._seats)
+        return _live(seat.launch for seat in self._seats)
+
+    @property
+    def fit(self) -> list[RankLink]:
+        """Of `seated`, those whose seats have not lately kept failing to load a shard."""
+        return _live(seat.launch for seat in self._seats if seat.rests_until <= time.monotonic())
 
     @property
     def warm_spares(self) -> list[RankLink]:
-        return _live([spare for spare in self._spares if spare.warm])
+        return _live(spare for spare in self._spares if spare.warm)
 
     @property
     def links(self) -> list[RankLink]:
-        return _live([*self._seats, *self._spares])
+        return self.seated + _live(self._spares)
 
     async def start(self) -> None:
         self._server, self._endpoint = await listen(self._launcher.host, self._on_connection)
@@ -73,11 +91,19 @@ class Roster:
             task.add_done_callback(self._tasks.discard)
 
     def retire(self, link: RankLink) -> None:
-        for seat, launch in enumerate(self._seats):
-            if launch is not None and launch.link is link:
-                self._launcher.retire(seat)
+        for index, seat in enumerate(self._seats):
+            if seat.launch is not None and seat.launch.link is link:
+                self._launcher.retire(index)
                 self._retired.add(link)
         link.drop()
+
+    def record_load(self, link: RankLink, *, failed: bool) -> None:
+        """From its second failure in a row a seat is rested, for twice as long each time."""
+        for seat in self._seats:
+            if seat.launch is not None and seat.launch.link is link:
+                seat.failed_loads = seat.failed_loads + 1 if failed else 0
+                rest_s = min(FIRST_REST_S * 2 ** min(seat.failed_loads - 2, 10), _LONGEST_REST_S)
+                seat.rests_until = time.monotonic() + rest_s if seat.failed_loads > 1 else 0
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -89,24 +115,35 @@ class Roster:
     async def _fill(self, seat: int) -> None:
         last: RankLink | None = None
         while True:
-            launch = self._take_spare(last) or self._launch(partial(self._launcher.launch, seat))
-            self._seats[seat] = launch
-            if (last := await self._wait_connected(launch)) is not None:
-                self.changed.set()
-                await last.lost.wait()
-                self.changed.set()
-            # The old process must be gone before another takes its device.
-            await self._dismiss(launch)
+            try:
+                last = await self._seat_one(seat, last)
+            except Exception as error:  # Whatever the launcher's trouble, the seat must not be given up.
+                last = None
+                self._note_failed_launch(repr(error))
             if last is None:
                 await asyncio.sleep(_RELAUNCH_DELAY_S)
+
+    async def _seat_one(self, seat: int, last: RankLink | None) -> RankLink | None:
+        """Return a process's link, if it ever had one, once it is gone: only then may another take its device."""
+        launch = self._take_spare(last) or self._launch(partial(self._launcher.launch, seat))
+        self._seats[seat].launch = launch
+        if (link := await self._wait_connected(launch)) is not None:
+            self.changed.set()
+            await link.lost.wait()
+            self.changed.set()
+        await self._dismiss(launch)
+        return link
 
     def _take_spare(self, last: RankLink | None) -> _Launch | None:
         if last is None or last in self._retired:
             return None
         for spare in self._spares:
-            if spare.link in self.warm_spares and spare.link and spare.link.hello.node_id == last.hello.node_id:
+            link = spare.link
+            if link is None or link not in self.warm_spares or link.unanswered_pings > _PINGS_A_SPARE_MAY_MISS:
+                continue
+            if link.hello.node_id == last.hello.node_id:
                 self._spares.remove(spare)
-                spare.link.device_index = last.device_index
+                link.device_index = last.device_index
                 return spare
         return None
 
@@ -128,16 +165,22 @@ class Roster:
         return launch
 
     async def _wait_connected(self, launch: _Launch) -> RankLink | None:
+        """A launch that has no room looks like one that froze as it started, so both are tried afresh in time."""
         ended = asyncio.ensure_future(launch.process.wait())
+        either: list[asyncio.Future[Any]] = [ended, launch.connected]
+        timeout_s = max(self._config.placement_timeout_s, LEAST_LAUNCH_TIMEOUT_S)
         try:
-            await asyncio.wait([ended, launch.connected], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+            done, _ = await asyncio.wait(either, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
         finally:
             ended.cancel()
-        if launch.link is None:
-            logger.warning("a rank's process ended before it connected: %s", ended.result())
-            self.failed_launches.append(ended.result())
-            self.changed.set()
+        if launch.link is None and done:
+            self._note_failed_launch(ended.result())
         return launch.link
+
+    def _note_failed_launch(self, reason: str) -> None:
+        logger.warning("a rank's process did not start: %s", reason)
+        self.failed_launches = [*self.failed_launches[-999:], reason]
+        self.changed.set()
 
     async def _dismiss(self, launch: _Launch) -> None:
         await launch.kill()
@@ -158,5 +201,5 @@ class Roster:
             self.failed_launches.clear()
 
 
-def _live(launches: "list[_Launch | None] | list[_Launch]") -> list[RankLink]:
+def _live(launches: Iterable[_Launch | None]) -> list[RankLink]:
     return [launch.link for launch in launches if launch and launch.link and not launch.link.lost.is_set()]

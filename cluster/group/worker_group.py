@@ -52,7 +52,7 @@ class WorkerGroup:
     @property
     def could_grow(self) -> bool:
         settled = time.monotonic() - self._config.reshard_delay_s
-        return sum(link in self.ranks or link.connected_at < settled for link in self.roster.seated) > len(self.ranks)
+        return sum(link in self.ranks or link.connected_at < settled for link in self.roster.fit) > len(self.ranks)
 
     async def form(self, epoch: int) -> int:
         """Bring the ranks into `epoch` and return its number of KV blocks, or raise `EpochEndedError`."""
@@ -68,7 +68,10 @@ class WorkerGroup:
                 partial(self._collect, rank),
             )
         loads = [link.load(self._config.worker, self._place(link)) for link in self.ranks]
-        await self._finish("load their weights", list(map(asyncio.shield, loads)), self._config.load_timeout_s)
+        try:
+            await self._finish("load their weights", list(map(asyncio.shield, loads)), self._config.load_timeout_s)
+        finally:
+            self._record_loads()
         num_blocks = self._count_blocks()
         self.collective, self._joined = self._choose_collective(), True
         await self._finish("join the group", [self._join(num_blocks)], self._config.load_timeout_s)
@@ -113,8 +116,8 @@ class WorkerGroup:
         if self._stalled or any(fault.kind == "frozen" for fault in self._faults):
             stacks = await asyncio.gather(*(link.describe_stacks(_LAST_CHANCE_S) for link in self.ranks))
             logger.warning("%s", "\n".join(f"rank {rank}, {text}" for rank, text in enumerate(stacks)))
-        if self._joined and alive:
-            self._joined = False
+        joined, self._joined = self._joined, False
+        if joined and alive:
             leaving = {asyncio.create_task(link.leave(self._epoch)): link for link in alive}
             patience_s = _LAST_CHANCE_S if self._stalled else self._config.step_timeout_s
             for task in (await asyncio.wait(leaving, timeout=patience_s))[1]:
@@ -144,22 +147,32 @@ class WorkerGroup:
 
     async def _gather_ranks(self) -> list[RankLink]:
         config, began = self._config, time.monotonic()
-        # A group must start whole, or a slow launch would be taken for a lack of room.
-        fewest = config.min_size if self.ranks and config.min_size else config.size
-        while len(seated := self.roster.seated) < config.size:
-            waited_s = time.monotonic() - began
-            shrunk_already = len(seated) >= len(self.ranks) and len(self.ranks) < config.size
-            if len(seated) >= fewest and (shrunk_already or waited_s > config.reshard_delay_s):
-                break
+        fewest, too_few_at = config.min_size or config.size, began
+        while True:
+            now, fit = time.monotonic(), self.roster.fit
+            seated, waited_s = fit if len(fit) >= fewest else self.roster.seated, now - began
+            shrunk_already = 0 < len(self.ranks) <= len(seated)
+            if len(seated) < fewest:
+                too_few_at = now  # The delay starts once there are enough, or slow launches would use it up.
+            elif len(seated) == config.size or shrunk_already or now - too_few_at > config.reshard_delay_s:
+                return seated
+            if not seated and waited_s > config.reshard_delay_s:
+                self._launcher.settle_for(fewest)
             if len(self.roster.failed_launches) >= _FAILED_LAUNCHES_TO_GIVE_UP * config.size and not self.ranks:
                 raise self._end("refused", f"the ranks' processes do not start: {self.roster.failed_launches[-1]}")
-            if waited_s > config.placement_timeout_s:
+            if waited_s > config.placement_timeout_s and len(seated) < fewest:
                 reason = f"no room after {config.placement_timeout_s:g} s: {self._launcher.describe_room()}"
                 raise self._end("no_room" if self.ranks else "refused", reason)
             self.roster.changed.clear()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self.roster.changed.wait(), TICK_S)
-        return seated
+
+    def _record_loads(self) -> None:
+        """A failure is held against a seat unless every rank had one."""
+        failed = {fault.rank for fault in self._faults if fault.rank is not None}
+        for rank, link in enumerate(self.ranks):
+            if link.loaded or (rank in failed and len(failed) < len(self.ranks)):
+                self.roster.record_load(link, failed=not link.loaded)
 
     def _place(self, link: RankLink) -> Placement:
         neighbours = sum(other.hello.node_address == link.hello.node_address for other in self.ranks)
@@ -204,10 +217,8 @@ class WorkerGroup:
 
     async def _finish(self, what: str, work: Sequence[Awaitable[None]], timeout_s: float) -> None:
         """Wait for all of `work`, unless the epoch ends first."""
-        everything, ended = (
-            asyncio.gather(*work, return_exceptions=True),
-            asyncio.ensure_future(self.ended.wait()),
-        )
+        everything, ended = asyncio.gather(*work, return_exceptions=True), asyncio.ensure_future(self.ended.wait())
+        everything.add_done_callback(lambda done: done.cancelled() or done.exception())  # Or asyncio would log it.
         try:
             await asyncio.wait([everything, ended], timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
             if self.ended.is_set():

@@ -13,6 +13,14 @@ def worker(tmp_path_factory):
     return WorkerConfig(pin(str(folder)), max_model_len=256, max_num_seqs=16, runner_cls=faulty_runner.NAME)
 
 
+@pytest.fixture(scope="module")
+def flags(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("flags")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(faulty_runner.FLAG_FOLDER, str(folder))
+        yield folder
+
+
 @pytest.fixture(scope="session")
 def make_requests():
     """Returns a maker of sampled requests, one for each seed, that are the same each time but for their ids."""

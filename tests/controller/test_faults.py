@@ -20,14 +20,6 @@ INNOCENT = (1, 2)
 
 
 @pytest.fixture(scope="module")
-def flags(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("flags")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(cue.FLAG_FOLDER, str(folder))
-        yield folder
-
-
-@pytest.fixture(scope="module")
 def group(worker, flags):
     with LocalGroup(GroupConfig(worker, size=2, step_timeout_s=1.5)) as group:
         yield group
@@ -105,6 +97,7 @@ def test_a_sticky_device_error_replaces_the_process_and_blames_no_request(group,
     after = pids(group)
     assert after[0] == before[0]
     assert after[1] != before[1]
+    assert group.status().incidents[-1].kind != "frozen", "a rank that cannot leave is not waited for"
 
 
 def test_running_out_of_memory_retries_with_smaller_steps(group, make_requests, expected):
