@@ -66,6 +66,7 @@ class Groups:
         """Called at every tick, and when a group's state changes."""
         self._directory, self._weights, self._timeout_s = directory, weights, timeout_s
         self._busy_with: set[str] = set()
+        self._last_unreachable: str | None = None
         self._tasks: set[asyncio.Task[None]] = set()
 
     def start(self) -> None:
@@ -96,7 +97,10 @@ class Groups:
         try:
             await connect(record.endpoint, partial(self._on_open, record), _CONNECT_TIMEOUT_S)
             self._busy_with.discard(record.id)
-        except OSError:
+        except OSError as error:
+            if self._last_unreachable != record.id:
+                self._last_unreachable, place = record.id, f"{record.endpoint.host}:{record.endpoint.port}"
+                logger.warning("cannot reach the controller of group %s at %s: %r", record.id, place, error)
             await self._evict(record)
 
     async def _evict(self, record: GroupRecord) -> None:

@@ -17,6 +17,8 @@ from cluster.router.stream import Stream
 
 _FLUSH_S = 0.5
 """For the last bytes of a reply to get through the proxy."""
+_READING_TIME_S = 1.0
+"""One step can give a stream more than the limit, and its reader must get the chance to take that."""
 
 
 @dataclass(frozen=True)
@@ -150,9 +152,6 @@ class Router:
                 if output.is_last:
                     del self._entries[output.id]
                     link.assigned.remove(output.id)
-                elif entry.stream.unread_bytes > self._config.max_unread_bytes:
-                    limit = f"{self._config.max_unread_bytes} bytes (--max-unread-bytes)"
-                    self._fail(list(entry.stream.unfinished), "failed", f"the client left more than {limit} unread")
 
     def _on_lost(self, link: GroupLink) -> None:
         entries = [entry for entry in self._entries.values() if entry.link is link]
@@ -174,6 +173,13 @@ class Router:
                 self._submit(link, [entry], [entry.progress.remainder()])
             elif not self.healthy or now - entry.parked_at > self._config.recovery_timeout_s:
                 self._fail([request_id], "unavailable", self._outage())
+        self._cut_off_slow_readers(now)
+
+    def _cut_off_slow_readers(self, now: float) -> None:
+        for stream in self._streams:
+            if stream.unread_bytes > self._config.max_unread_bytes and now - stream.unread_since > _READING_TIME_S:
+                limit = f"{self._config.max_unread_bytes} bytes (--max-unread-bytes)"
+                self._fail(list(stream.unfinished), "failed", f"the client left more than {limit} unread")
 
     def _outage(self) -> str:
         known = [incident for link in self._groups.links.values() if link.status for incident in link.status.incidents]

@@ -1,6 +1,7 @@
 """The outputs of one client request, waiting to be read."""
 
 import asyncio
+import time
 from collections.abc import Callable
 
 from cluster.engine.request import Output
@@ -17,11 +18,14 @@ class Stream:
     ) -> None:
         self.unfinished = set(request_ids)
         self.unread_bytes = 0
+        self.unread_since = 0.0
         self._abort, self._on_close = abort, on_close
         self._outputs: list[Output] = []
         self._arrived = asyncio.Event()
 
     def put(self, output: Output) -> None:
+        if not self._outputs:
+            self.unread_since = time.monotonic()
         self._outputs.append(output)
         alternatives = len(output.logprobs[0].top_ids) if output.logprobs else 0
         self.unread_bytes += len(output.tokens) * (1 + alternatives) * _BYTES_A_TOKEN

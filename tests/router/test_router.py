@@ -150,7 +150,9 @@ async def test_a_client_that_does_not_read_is_cut_off_and_its_blocks_are_freed()
     group = await world.add_group("group")
     stream = world.router.open([REQUEST])
     await group.inbox.get()
-    group.emit(3, [1] * 8)
+    group.emit(3, [1] * 4)
+    assert [output.error for output in await stream.read()] == [None], "one large output is not the reader's fault"
+    group.emit(7, [1] * 4)
     assert await group.inbox.get() == Cancel(["r"])
     assert "--max-unread-bytes" in (await stream.read())[-1].error.message
 
