@@ -2,7 +2,6 @@
 
 import contextlib
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -14,14 +13,15 @@ from typing import Any, Self, TypeVar
 import httpx
 import psutil
 
+from deploy.local_ray import free_ports
+
 T = TypeVar("T")
 
 _CHECKOUT = Path(__file__).parents[1]
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+    return free_ports(1)[0]
 
 
 def wait_for(condition: Callable[[], T | None], what: str, timeout_s: float = 60) -> T:

@@ -20,6 +20,7 @@ from deploy.settings import Settings
 logger = logging.getLogger("lockstep")
 
 APPLICATION = "lockstep"
+_LOOPBACK = {"127.0.0.1", "localhost", "::1"}
 
 
 def serve(settings: Settings) -> None:
@@ -30,7 +31,7 @@ def serve(settings: Settings) -> None:
     if private:
         _check_port(settings.host, settings.port)
     model = inspect_model(settings, download_weights=private)
-    cluster = local_ray(_cpus_needed(settings), preload="deploy.app") if private else _joined(str(address))
+    cluster = local_ray(_cpus_needed(settings), preload="deploy.app") if private else _joined(str(address), settings)
     _on_signals(_stop)
     with cluster:
         try:
@@ -80,7 +81,7 @@ def _deploy(settings: Settings, model: Model, private: bool) -> Any:
         raise SettingsError(f"{ranks} ranks need {ranks} GPUs, but this machine has {gpus}")
     try:
         ray.serve.start(
-            proxy_location="HeadOnly" if settings.host in ("127.0.0.1", "localhost", "::1") else "EveryNode",
+            proxy_location="HeadOnly" if settings.host in _LOOPBACK else "EveryNode",
             http_options={"host": settings.host, "port": settings.port},
             logging_config={"enable_access_log": False, "log_level": "WARNING"},
         )
@@ -110,7 +111,7 @@ async def _drain(ingress: Any, timeout_s: float) -> None:
 
 
 @contextmanager
-def _joined(address: str) -> Iterator[None]:
+def _joined(address: str, settings: Settings) -> Iterator[None]:
     import ray
     import ray.serve
 
@@ -120,15 +121,27 @@ def _joined(address: str) -> Iterator[None]:
         raise ServeError(f"cannot join the Ray cluster at {address}: {error}") from error
     if APPLICATION in ray.serve.status().applications:
         raise ServeError(f"the cluster at {address} already runs an application named {APPLICATION}")
+    running = ray.serve.context._get_global_client(raise_if_no_controller_running=False)
+    if running is not None:
+        _check_same_address(running.http_config.host, running.http_config.port, settings)
     try:
         yield
     finally:
-        # An application outlives its driver. Serve itself is stopped only if nobody else is using it.
-        if ray.serve.status().applications.keys() - {APPLICATION}:
+        # An application outlives its driver. Serve itself is stopped only if it is ours and nobody else is using it.
+        if running is not None or ray.serve.status().applications.keys() - {APPLICATION}:
             ray.serve.delete(APPLICATION)
         else:
             ray.serve.shutdown()
         ray.shutdown()
+
+
+def _check_same_address(host: str | None, port: int, settings: Settings) -> None:
+    """A Serve that is already running keeps its own address, which may be more public than the one asked for."""
+    if port != settings.port or (host != settings.host and not {host, settings.host} <= _LOOPBACK):
+        raise SettingsError(
+            f"Ray Serve already listens on {host}:{port} in this cluster, not on {settings.host}:{settings.port}: "
+            f"pass --host {host} --port {port}, or run `serve shutdown` first"
+        )
 
 
 def _cpus_needed(settings: Settings) -> int:
