@@ -18,11 +18,13 @@ from workers.sampling import MAX_LOGIT_BIASES, MAX_LOGPROBS, SamplingParams
 pytestmark = [pytest.mark.triton]
 
 CPU = torch.device("cpu")
+IN_WHOLE_MODELS = {"attention, fp8 cache", "attention, batch-invariant"}
+"""They are slow, and `test_backend` holds them to the reference in float32."""
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for name in CASES if name not in IN_WHOLE_MODELS])
 def test_a_kernel_matches_the_reference_in_float32(name):
-    """`gpu_check --device cpu`, which has its own test, runs the same cases in float16."""
+    """`gpu_check --device cpu`, which has its own test, runs every case in float16."""
     CASES[name](CPU, torch.float32)
 
 
@@ -98,6 +100,10 @@ def test_sampling_gives_the_reference_tokens_at_the_edges_of_its_parameters():
 def test_equal_logits_are_ranked_by_id_and_all_stay_in_the_race():
     recipes = [SamplingParams(temperature=0, logprobs=4), SamplingParams(top_k=2), SamplingParams(top_p=0.1)]
     compare_picks_of(torch.zeros(len(recipes), 9000), recipes)
+
+
+def test_a_logprob_is_finite_however_far_apart_the_logits_are():
+    compare_picks_of(torch.tensor([[3e38, -3e38, 0.0]]), [SamplingParams(temperature=0, logprobs=3)])
 
 
 def test_a_scored_row_reports_its_known_token():

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from workers.backends.cuda.kernels.fp8 import from_cache
-from workers.backends.cuda.kernels.jit import jit, run_time_range
+from workers.backends.cuda.kernels.jit import dot, jit, run_time_range
 from workers.backends.cuda.kernels.records import read_merge, read_tile
 from workers.backends.cuda.kernels.tiling import AttentionPlan, Tiling
 
@@ -151,8 +151,8 @@ def _attend(
                 readable = in_head
             place = ((block.to(tl.int64) * KV_HEADS + kv_head) * BLOCK_SIZE + at % BLOCK_SIZE) * HEAD_SIZE
             key = from_cache(tl.load(keys + place[:, None] + dims, readable, 0), query.dtype, NATIVE_FP8)
-            scores = tl.dot(query, tl.trans(key), input_precision="ieee")
-            if CAP_SLOPE:
+            scores = dot(query, tl.trans(key), input_precision="ieee")
+            if CAP_SLOPE > 0:
                 scores = 1.0 - 2.0 / (1.0 + tl.exp(scores * CAP_SLOPE))  # tanh
             if masked:
                 visible = written[None, :] & (at[None, :] <= own_position)
@@ -165,7 +165,7 @@ def _attend(
             total = total * fade + tl.sum(shares, 1)
             peak = new_peak
             value = from_cache(tl.load(values + place[:, None] + dims, readable, 0), query.dtype, NATIVE_FP8)
-            mixed = tl.dot(shares.to(query.dtype), value, mixed * fade[:, None], input_precision="ieee")
+            mixed = dot(shares.to(query.dtype), value, mixed * fade[:, None], input_precision="ieee")
 
     if sums is not None:
         part, kept = tile * HEADS + head, in_use & partial

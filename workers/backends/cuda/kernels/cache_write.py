@@ -68,6 +68,7 @@ def _rotate_and_store(
         heads = tl.arange(0, PADDED_HEADS)[:, None]
         query, inside = source + heads * HEAD_SIZE + dims, (heads < HEADS) & (dims < HALF)
         query_low, query_high = _rotate(tl.load(query, inside), tl.load(query + HALF, inside), cos, sin)
+        tl.debug_barrier()  # The compiler may have one thread load a value that another overwrites.
         tl.store(query, query_low, inside)
         tl.store(query + HALF, query_high, inside)
 

@@ -1,4 +1,4 @@
-"""What every kernel is written with: Triton's decorator and loop, and the arithmetic of grids."""
+"""What every kernel is written with: Triton's decorator, loop and product, and the arithmetic of grids."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +24,15 @@ def _interpreted_range(*bounds: Any) -> range:
 
 run_time_range: Any = _interpreted_range if triton.knobs.runtime.interpret else tl.range
 """For bounds that are not constants, which Triton 3.6's interpreter cannot loop over with NumPy 2.4."""
+
+
+def _interpreted_dot(left: Any, right: Any, total: Any = None, *, input_precision: str) -> Any:
+    product = tl.dot(left.to(tl.float64), right.to(tl.float64), out_dtype=tl.float64).to(tl.float32)
+    return product if total is None else total + product
+
+
+dot: Any = _interpreted_dot if triton.knobs.runtime.interpret else tl.dot
+"""On a GPU a row's product has the same bits anywhere in a tile. With the interpreter's float32 BLAS it has not."""
 
 
 def power_of_two(at_least: int) -> int:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from workers.backends.cuda.kernels.jit import jit, run_time_range
 from workers.backends.cuda.kernels.records import word_of, words_in
-from workers.backends.cuda.kernels.vocabulary import next_best, pass_options
+from workers.backends.cuda.kernels.vocabulary import FLOAT_MAX, next_best, pass_options
 from workers.batch import LOGIT_ROW, PICK
 
 _ROW_WORDS, _WANTED = tl.constexpr(words_in(LOGIT_ROW)), word_of(LOGIT_ROW, "logprobs")
@@ -33,11 +33,16 @@ def _report(logits: tl.tensor, rows: tl.tensor, picks: tl.tensor, VOCAB: tl.cons
         ids = first + tl.arange(0, LANES)
         total += tl.exp(tl.load(own + ids, ids < VOCAB, float("-inf")).to(tl.float32) - highest)
     log_total = tl.log(tl.sum(total))
-    logprob = tl.load(own + token).to(tl.float32) - highest - log_total
-    tl.store(pick + _LOGPROB, logprob.to(tl.int32, bitcast=True))
+    _store_logprob(pick + _LOGPROB, tl.load(own + token).to(tl.float32) - highest - log_total)
     best = highest
     for place in run_time_range(wanted):
         if place > 0:
             best, best_id = next_best(own, best, best_id, VOCAB, LANES)
         tl.store(pick + _TOP_IDS + place, best_id)
-        tl.store(pick + _TOP_LOGPROBS + place, (best - highest - log_total).to(tl.int32, bitcast=True))
+        _store_logprob(pick + _TOP_LOGPROBS + place, best - highest - log_total)
+
+
+@jit
+def _store_logprob(word: tl.tensor, logprob: tl.tensor) -> None:
+    """Two finite logits can be further apart than a float reaches, and a logprob must be finite."""
+    tl.store(word, tl.maximum(logprob, -FLOAT_MAX).to(tl.int32, bitcast=True))

@@ -3,7 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
-from workers.backends.cuda.kernels.jit import ceil_div, jit_varying, run_time_range
+from workers.backends.cuda.kernels.jit import ceil_div, dot, jit_varying, run_time_range
 
 _ROWS, _COLUMNS, _DEPTH_BYTES = 64, 128, 128
 _ROW_TILES_TOGETHER = 16
@@ -51,7 +51,7 @@ def _linear(
         right = tl.load(
             weight + columns * inputs + depth[:, None], (columns < outputs) & (depth[:, None] < inputs), 0.0
         )
-        total = tl.dot(left, right, total, input_precision="ieee")
+        total = dot(left, right, total, input_precision="ieee")
     if bias is not None:
         total += tl.load(bias + columns, columns < outputs, 0.0).to(tl.float32)
     tl.store(out + rows * outputs + columns, total, (rows < row_count) & (columns < outputs))
