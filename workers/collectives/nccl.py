@@ -20,14 +20,12 @@ from workers.watch import ABORTED, Watch
 logger = logging.getLogger("lockstep.rank")
 
 _TORCH_SETTINGS = {
-    # Otherwise torch ends the process on an error or a stall, and with it the weights that recovery keeps.
+    # This does away with torch's watchdog, and nothing here waits on a collective. On an error the watchdog
+    # sleeps for a minute, holding a lock that every launch needs, and then ends the process.
+    "TORCH_NCCL_BLOCKING_WAIT": "1",
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     "TORCH_NCCL_ENABLE_MONITORING": "0",
-    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
-    # Otherwise a thread of torch's polls the epoch's store, and complains once that has gone.
-    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
-    # A wait on the host cannot be captured, and rows of padding are NaN by design.
-    "TORCH_NCCL_BLOCKING_WAIT": "0",
+    # Rows of padding are NaN by design.
     "TORCH_NCCL_NAN_CHECK": "0",
 }
 _POLL_S = 0.02
@@ -55,7 +53,7 @@ class NcclGroup:
         """Block until all ranks have come."""
         torch.cuda.set_device(self._device)
         library: Any = dist.distributed_c10d
-        # With these, a collective goes on the current stream, rather than on another between two events.
+        # With these, a collective goes on the current stream, so there is nothing to wait for.
         self._reduce_options, self._gather_options = library.AllreduceOptions(), library.AllgatherOptions()
         self._reduce_options.asyncOp = self._gather_options.asyncOp = False
         options = library.ProcessGroupNCCL.Options()
@@ -91,8 +89,7 @@ class NcclGroup:
         if self._interrupted.is_set():
             raise CollectiveError("this epoch's NCCL group has been given up")
         try:
-            if (work := collective(group)) is not None:
-                work.wait()
+            collective(group)
         except dist.DistError as error:
             self._watch.check()
             raise CollectiveError(f"NCCL failed: {error}") from error
