@@ -1,5 +1,7 @@
 """Where the kernels run: a GPU, or Triton's interpreter. All else in this back end is the same for both."""
 
+import gc
+import subprocess
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -15,7 +17,7 @@ from workers.backends.cuda.kernels.tiling import Chip
 from workers.backends.cuda.memory import kv_room_bytes
 from workers.backends.cuda.requirements import check_interpreter, check_machine
 from workers.backends.interface import RankContext
-from workers.errors import CollectiveError, DeviceError
+from workers.errors import CollectiveError, DeviceError, ModelError
 
 _POLL_S = 1e-4
 
@@ -93,6 +95,8 @@ class Gpu(Device):
         # Graphs cannot be captured on the default stream. Serving shares theirs, and so cuBLAS's workspace.
         self._stream = torch.cuda.Stream(self.name)
         self._graphs: list[torch.cuda.CUDAGraph] = []
+        self._working_bytes = 0
+        """What the graphs and the largest step took in the rehearsal."""
         torch.cuda.empty_cache()
         self._free_at_start, _ = torch.cuda.mem_get_info(self.name)
 
@@ -118,6 +122,9 @@ class Gpu(Device):
         return torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True)
 
     def capture(self, forwards: list[Forward]) -> list[Forward]:
+        gc.collect()  # Freeing pinned memory records an event, which must not happen within a capture.
+        torch.cuda.empty_cache()
+        wanted_bytes = torch.cuda.memory_reserved(self.name) + self._working_bytes
         # A first run compiles kernels and connects NCCL for these sizes, which a capture may not do.
         for forward in forwards:
             forward()
@@ -148,6 +155,10 @@ class Gpu(Device):
         for replay in replays:  # The first launch of a graph uploads it, which takes time and memory.
             replay()
             self.drain()
+        # Torch keeps this piece and cuts each step's tensors from it. Otherwise every step larger than the
+        # last would add pieces, until none of the card was left for cuBLAS or for NCCL's next group.
+        if (step_bytes := wanted_bytes - torch.cuda.memory_reserved(self.name)) > 0:
+            torch.empty(step_bytes, dtype=torch.uint8, device=self.name)
         return replays
 
     def drop_captures(self) -> None:
@@ -157,10 +168,12 @@ class Gpu(Device):
 
     def cache_room_bytes(self, rehearse: Callable[[], None]) -> int:
         torch.cuda.empty_cache()
+        loaded_bytes = torch.cuda.memory_reserved(self.name)
         rehearse()
         # Torch's allocator gives nothing back unasked, so it still holds all that the rehearsal took.
+        self._working_bytes = torch.cuda.memory_reserved(self.name) - loaded_bytes
         free, total = torch.cuda.mem_get_info(self.name)
-        used = max(self._free_at_start - free, torch.cuda.memory_reserved(self.name))
+        used = max(self._free_at_start - free, loaded_bytes + self._working_bytes)
         return kv_room_bytes(self._context, used=used, free=free, total=total)
 
 
@@ -206,7 +219,13 @@ def describe_chip(device: torch.device) -> Chip:
         return Interpreter.chip
     found = torch.cuda.get_device_properties(device)
     capability = 10 * found.major + found.minor
-    limits = triton.runtime.driver.active.utils.get_device_properties(device.index or 0)
+    try:
+        limits = triton.runtime.driver.active.utils.get_device_properties(device.index or 0)
+    except subprocess.CalledProcessError as error:
+        raise ModelError(
+            "Triton could not build its launcher, as the compiler's output in the log shows: "
+            "install Python's headers (python3-dev on Debian and Ubuntu)"
+        ) from error
     return Chip(capability, found.multi_processor_count, limits["max_shared_mem"], native_fp8=capability >= 89)
 
 

@@ -1,5 +1,6 @@
 """The GPU's own code, against stand-ins that have the signatures of torch's CUDA classes."""
 
+import subprocess
 import threading
 from types import SimpleNamespace
 from unittest import mock
@@ -28,6 +29,7 @@ def cuda(monkeypatch):
     monkeypatch.setattr(device, "check_machine", lambda index: None)
     monkeypatch.setattr(device, "describe_chip", lambda name: CHIPS[90])
     fakes["mem_get_info"].return_value = (79 * GIB, 80 * GIB)
+    fakes["memory_reserved"].return_value = 0
     return SimpleNamespace(**fakes)
 
 
@@ -82,6 +84,20 @@ def test_the_cache_gets_what_the_rehearsal_leaves_of_the_allowed_share(cuda):
     assert open_gpu(2)[0].cache_room_bytes(rehearse) == (72 - 20) * GIB - UNSEEN_BYTES - NCCL_BYTES
 
 
+def test_the_largest_steps_memory_is_set_aside_once_the_graphs_have_theirs(cuda):
+    def reserve(gibibytes):
+        cuda.memory_reserved.return_value += gibibytes * GIB
+
+    gpu, _ = open_gpu()
+    reserve(15)
+    gpu.cache_room_bytes(lambda: reserve(3))
+    reserve(50 - 3)
+    cuda.CUDAGraph.return_value.capture_end.side_effect = lambda: reserve(1)
+    with mock.patch.object(torch, "empty") as allocate:
+        gpu.capture([mock.Mock()])
+    allocate.assert_called_once_with(2 * GIB, dtype=torch.uint8, device=gpu.name)
+
+
 def test_memory_that_another_process_holds_is_not_counted_on():
     context = make_context(LLAMA_LIKE)
     assert kv_room_bytes(context, used=20 * GIB, free=10 * GIB, total=80 * GIB) == 10 * GIB - UNSEEN_BYTES
@@ -107,6 +123,15 @@ def test_the_rehearsal_has_as_many_tokens_and_sequences_as_any_step(budget, toke
 def test_a_machine_that_cannot_run_cuda_is_told_why(built_for, driver_runs, message):
     with pytest.raises(ModelError, match=message):
         check_driver(built_for, driver_runs)
+
+
+def test_a_machine_on_which_triton_cannot_build_is_told_why(monkeypatch):
+    driver = mock.Mock()
+    driver.utils.get_device_properties.side_effect = subprocess.CalledProcessError(1, "gcc")
+    monkeypatch.setattr(device.triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda name: SimpleNamespace(major=9, minor=0))
+    with pytest.raises(ModelError, match="Python's headers"):
+        device.describe_chip(torch.device("cuda"))
 
 
 def test_a_driver_of_the_same_major_version_will_do():
