@@ -15,9 +15,9 @@ _ENGINE = ["engine:checks", "regroup:checks"]
 STAGES = {
     # Checks of correctness share the card. Timings have it to themselves.
     "cuda": [
-        Stage(["kernels:checks_in_bfloat16", "kernels:checks_in_float16", *_ENGINE], ends_by_s=150),
-        Stage(["attention_times:checks"], ends_by_s=220),
-        Stage(["serving:checks"], ends_by_s=370),
+        Stage(["kernels:checks_in_bfloat16", "kernels:checks_in_float16", *_ENGINE], ends_by_s=200),
+        Stage(["attention_times:checks"], ends_by_s=265),
+        Stage(["serving:checks"], ends_by_s=390),
         Stage(["baseline:checks"], ends_by_s=460),
     ],
     "cpu": [

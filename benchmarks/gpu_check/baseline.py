@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.gpu_check.report import Check, Figures, Setting
 from benchmarks.gpu_check.workloads import SCALES, Workload
@@ -37,9 +38,11 @@ def _generate(model: Any, workload: Workload) -> int:
     """Return the number of new tokens, once the host has them."""
     shape = (workload.sequences, workload.prompt_tokens)
     prompts = torch.randint(model.config.vocab_size, shape, device=model.device)
-    tokens = model.generate(
-        prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=workload.output_tokens, do_sample=False
-    )
+    # Not cuDNN's attention, which torch may prefer: it builds a plan for each new length, so for each token.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        tokens = model.generate(
+            prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=workload.output_tokens, do_sample=False
+        )
     return int(tokens.cpu().numel()) - prompts.numel()
 
 

@@ -1,5 +1,7 @@
 """Timing work on the card, and measuring what the card can do at best."""
 
+import shutil
+import signal
 import statistics
 import subprocess
 import time
@@ -54,11 +56,14 @@ def flops_per_second(device: str) -> float:
 def sampling_busy_percent() -> Iterator[list[int]]:
     """Yield a list that, afterwards, has the driver's readings of how much of the time a kernel was running."""
     readings: list[int] = []
+    if shutil.which("nvidia-smi") is None:
+        yield readings
+        return
     query = ["--query-gpu=utilization.gpu", "--format=csv,noheader,nounits", "--loop-ms=100"]
     command = ["nvidia-smi", f"--id=GPU-{torch.cuda.get_device_properties(0).uuid}", *query]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as sampler:
         try:
             yield readings
         finally:
-            sampler.terminate()
+            sampler.send_signal(signal.SIGINT)  # The end that it expects of a loop, so its output is flushed.
         readings += [int(word) for word in sampler.communicate()[0].split() if word.isdigit()]

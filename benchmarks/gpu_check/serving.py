@@ -91,7 +91,7 @@ class Serving:
         figures = self._run(self._scale.load, SamplingParams(temperature=0), watch_card=on_gpu)
         targets = {
             "5,000 tokens/s": figures["tokens_per_s"] >= 5000,
-            "busy 95% of the time": figures.get("busy_percent", 0) >= 95,
+            "busy 95% of the time, by nvidia-smi": figures.get("busy_percent", 0) >= 95,
         }
         return self._held_to(figures, targets)
 

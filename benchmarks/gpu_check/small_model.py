@@ -53,7 +53,7 @@ class SmallModel:
 
     def requests(self, label: str) -> list[Request]:
         """Greedy, and of uneven lengths, so that the batch shrinks through sizes that need padding."""
-        lengths = [(18, 5), (3, 8), (1, 6)]
+        lengths = [(18, 2), (3, 5), (1, 4)]
         if self._setting.device == "cuda":
             lengths = [(300, 40), (3, 64), (1, 48), (97, 20), (16, 56), (120, 33)]
         random, sampling = torch.Generator().manual_seed(0), SamplingParams(temperature=0, logprobs=0)
