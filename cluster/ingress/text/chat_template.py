@@ -1,19 +1,12 @@
-"""Renders a conversation to a prompt, in a sandbox that speaks transformers' dialect of Jinja."""
+"""Renders a conversation to a prompt."""
 
-import json
 import re
 import secrets
-from datetime import datetime
-from typing import Any, NoReturn
-
-import jinja2
-import jinja2.ext
-import jinja2.nodes
-import jinja2.parser
-import jinja2.sandbox
+from typing import Any
 
 from cluster.ingress.errors import ApiError
 from cluster.ingress.text.control_tokens import ControlTokenGuard
+from cluster.ingress.text.template_dialect import compile_template
 from cluster.ingress.text.tokenizer import Tokenizer
 
 RESERVED_VARIABLES = frozenset({"messages", "tools", "documents", "add_generation_prompt"})
@@ -24,12 +17,9 @@ Message = dict[str, Any]
 class ChatTemplate:
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         try:
-            self._template = _environment().from_string(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise ValueError(
-                f"The chat template is broken at line {error.lineno}: {error.message} "
-                "Supply another with --chat-template."
-            ) from error
+            self._template = compile_template(source)
+        except ValueError as error:
+            raise ValueError(f"The chat template is {error}. Supply another with --chat-template.") from error
         self._knows_developer = re.search("""["']developer["']""", source) is not None
         self._named_tokens = tokenizer.named_tokens
         self._bos = tokenizer.named_token_id("bos_token")
@@ -76,33 +66,3 @@ class ChatTemplate:
             raise ApiError(message, param="continue_final_message")
         # A template that took the space after the mark would have trimmed the content as well.
         return head if tail.startswith(" ") else head.rstrip()
-
-
-class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's text for training, and changes nothing in a prompt."""
-
-    tags = {"generation"}  # noqa: RUF012 (Jinja declares it as an instance variable)
-
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _environment() -> jinja2.Environment:
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return environment
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on."""
-    layout = {name: options[name] for name in ("indent", "separators", "sort_keys") if name in options}
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
