@@ -10,7 +10,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from cluster.ingress.auth import RequireApiKey
-from cluster.ingress.body import parse_object, read_body
+from cluster.ingress.body import JsonReader, read_body
 from cluster.ingress.config import IngressConfig
 from cluster.ingress.errors import ApiError
 from cluster.ingress.generation import Generation
@@ -42,10 +42,10 @@ def _add_model_routes(app: FastAPI, config: IngressConfig, source: TokenSource) 
 
     async def generate(request: Request, prepare: Callable[[Json, Intake, int], Reply]) -> Response:
         body = await read_body(request, config.max_body_bytes)
-        max_model_len = source.max_model_len
+        reader, max_model_len = JsonReader(config.max_json_depth, config.max_json_items), source.max_model_len
         reply = await asyncio.get_running_loop().run_in_executor(
             large_lane if len(body) > _LARGE_BODY_BYTES else None,
-            lambda: prepare(parse_object(body, config.max_json_depth), intake, max_model_len),
+            lambda: prepare(reader.parse_object(body), intake, max_model_len),
         )
         return GeneratedResponse(Generation(reply.job, intake.tokenizer, source), reply, config.keep_alive_s)
 

@@ -17,7 +17,9 @@ class Choice:
         self._job = job
         self._index = index
         self._prompt = prompt = job.prompts[index // options.n]
-        self._detokenizer = Detokenizer(tokenizer, prompt.tokens, skip_special_tokens=options.skip_special_tokens)
+        self._detokenizer = Detokenizer(
+            tokenizer, follows_text=prompt.has_text, skip_special_tokens=options.skip_special_tokens
+        )
         self._stops = (
             StopStrings(options.stop, include_stop=options.include_stop_str_in_output) if options.stop else None
         )
@@ -45,7 +47,7 @@ class Choice:
             prompt_len=len(prompt.tokens),
             max_tokens=prompt.max_tokens,
             sampling=replace(prompt.sampling, choice=self._index % job.options.n),
-            stop_token_ids=sorted(job.stop_token_ids),
+            stop_token_ids=job.sorted_stop_token_ids,
             cache_salt=job.options.cache_salt,
             score_from=1 if self._scores_prompt else None,
         )

@@ -22,7 +22,10 @@ class IngressConfig:
     api_keys: list[str] = field(default_factory=list, repr=False)
     max_body_bytes: int = 32 * 2**20
     max_json_depth: int = 128
+    max_json_items: int = 2**18
     max_sequences_per_request: int = 2048
+    max_prompt_tokens_per_request: int = 2**21
+    """Counts each prompt once for each choice. One whole context is allowed however low this is."""
     keep_alive_s: float = 10.0
     """A stream that is silent for this long gets a comment, so that no proxy cuts it."""
 

@@ -16,7 +16,7 @@ from cluster.ingress.errors import ApiError
 from cluster.ingress.job import Echo, Job, Prompt
 from cluster.ingress.options import Options, SamplingOptions
 from cluster.ingress.text.chat_template import ChatTemplate
-from cluster.ingress.text.detokenizer import Detokenizer
+from cluster.ingress.text.detokenizer import Detokenizer, has_text
 from cluster.ingress.text.loading import load_tokenizer
 from workers.sampling import GREEDY_BELOW, SamplingParams
 
@@ -77,12 +77,12 @@ class Intake:
         ends = frozenset() if options.ignore_eos else self._defaults.end_tokens
         sampling = self._sampling(options, draft.logprobs)
         prompts = []
-        for given in draft.prompts:
-            tokens = self._tokens(given, draft, max_model_len)
+        for given, tokens in zip(draft.prompts, self._all_tokens(draft, max_model_len), strict=True):
             max_tokens = _max_tokens(len(tokens), draft, max_model_len)
             seed = self._seeds.getrandbits(64) if options.seed is None else options.seed % 2**64
             echo = self._echo(given, tokens, options) if draft.echo else None
-            prompts.append(Prompt(tokens, max_tokens, replace(sampling, seed=seed), echo))
+            is_text = has_text(self.tokenizer, tokens, skip_special_tokens=options.skip_special_tokens)
+            prompts.append(Prompt(tokens, max_tokens, replace(sampling, seed=seed), echo, is_text))
         return Job(uuid.uuid4().hex, prompts, options, ends.union(options.stop_token_ids))
 
     def _sampling(self, options: Options, logprobs: int | None) -> SamplingParams:
@@ -111,6 +111,21 @@ class Intake:
         self._check_tokens(list(biases), "logit_bias")
         return biases
 
+    def _all_tokens(self, draft: Draft, max_model_len: int) -> list[list[int]]:
+        """Each choice carries its own copy of its prompt to the controller, so each counts against the limit."""
+        n, limit = draft.options.n, max(self.config.max_prompt_tokens_per_request, max_model_len)
+        prompts, total = [], 0
+        for given in draft.prompts:
+            prompts.append(self._tokens(given, draft, max_model_len))
+            total += len(prompts[-1])
+            if total * n > limit:
+                raise ApiError(
+                    f"At least {total} prompt tokens times n={n} is more than the limit of {limit} prompt tokens "
+                    "in one request (--max-prompt-tokens-per-request). Split the request.",
+                    param="n" if n > 1 else draft.prompt_field,
+                )
+        return prompts
+
     def _tokens(self, given: str | list[int], draft: Draft, max_model_len: int) -> list[int]:
         field = draft.prompt_field
         # Tokenizing takes seconds and a gigabyte for the largest body, so hopeless text is spared it.
@@ -135,7 +150,8 @@ class Intake:
 
     def _echo(self, given: str | list[int], tokens: list[int], options: Options) -> Echo:
         is_text = isinstance(given, str)
-        detokenizer = Detokenizer(self.tokenizer, [], skip_special_tokens=is_text or options.skip_special_tokens)
+        skip = is_text or options.skip_special_tokens
+        detokenizer = Detokenizer(self.tokenizer, follows_text=False, skip_special_tokens=skip)
         pieces, offsets, offset = [], [], 0
         for token in tokens:
             piece = detokenizer.push(token)

@@ -1,6 +1,7 @@
 """The one request that every protocol translates to, and the one event that each translates from."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from cluster.engine.request import FinishReason
@@ -24,6 +25,8 @@ class Prompt:
     sampling: SamplingParams
     """That of its first choice."""
     echo: Echo | None
+    has_text: bool
+    """False if every token is a skipped one, so that a choice's text is the first."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,10 @@ class Job:
     options: Options
     stop_token_ids: frozenset[int]
     """The client's own and, unless it ignores them, the checkpoint's."""
+
+    @cached_property
+    def sorted_stop_token_ids(self) -> list[int]:
+        return sorted(self.stop_token_ids)
 
 
 class Score(NamedTuple):

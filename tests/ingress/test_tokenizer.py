@@ -79,7 +79,7 @@ def test_a_folder_with_no_tokenizer_is_named(tmp_path):
 
 
 def test_bytes_that_never_form_a_character_do_not_pile_up(folders):
-    detokenizer = Detokenizer(load_tokenizer(folders["pieces"]), [], skip_special_tokens=True)
+    detokenizer = Detokenizer(load_tokenizer(folders["pieces"]), follows_text=False, skip_special_tokens=True)
     sent = "".join(detokenizer.push(3 + 0xFF) for _ in range(200))
     assert len(sent) > 100
     assert sent + detokenizer.flush() == "\ufffd" * 200

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from cluster.ingress.body import parse_object
+from cluster.ingress.body import JsonReader, TooManyItemsError
 from cluster.ingress.errors import ApiError
 from cluster.ingress.intake import Draft, Intake
 from cluster.ingress.job import Delta, Score
@@ -63,8 +63,9 @@ def prepare(data: Json, intake: Intake, max_model_len: int) -> Reply:
     intake.check_model(fields.model)
     _refuse_conflicts(fields)
     template = intake.chat_template
+    reader = JsonReader(intake.config.max_json_depth, intake.config.max_json_items)
     rendered = template.render(
-        [_for_template(message, intake.config.max_json_depth) for message in fields.messages],
+        [_for_template(message, reader) for message in fields.messages],
         fields.chat_template_kwargs,
         add_generation_prompt=fields.add_generation_prompt is not False and not fields.continue_final_message,
         continue_final_message=fields.continue_final_message,
@@ -91,7 +92,7 @@ def _refuse_conflicts(fields: ChatFields) -> None:
         raise ApiError(message, param="chat_template_kwargs")
 
 
-def _for_template(message: ChatMessage, max_json_depth: int) -> Message:
+def _for_template(message: ChatMessage, reader: JsonReader) -> Message:
     """Templates test for keys, join `content` to strings and expect arguments to be objects."""
     plain = message.model_dump(exclude_none=True, exclude={"content", "tool_calls"})
     plain["content"] = "\n".join(part.text for part in message.content)
@@ -101,7 +102,7 @@ def _for_template(message: ChatMessage, max_json_depth: int) -> Message:
             | {
                 "function": {
                     "name": call.function.name,
-                    "arguments": _arguments(call.function, max_json_depth),
+                    "arguments": _arguments(call.function, reader),
                 }
             }
             for call in message.tool_calls
@@ -109,14 +110,19 @@ def _for_template(message: ChatMessage, max_json_depth: int) -> Message:
     return plain
 
 
-def _arguments(call: FunctionCall, max_json_depth: int) -> Json:
+def _arguments(call: FunctionCall, reader: JsonReader) -> Json:
     if isinstance(call.arguments, dict):
         return call.arguments
-    try:
-        return parse_object(str(call.arguments or "{}").encode(), max_json_depth)
-    except ApiError:
-        # A model wrote this, and the client must replay it. Refusing would end the conversation for good.
-        return {"arguments": call.arguments}
+    if not call.arguments:
+        return {}
+    if isinstance(call.arguments, str):
+        try:
+            return reader.parse_object(call.arguments.encode())
+        except TooManyItemsError:
+            raise
+        except ApiError:
+            pass  # A model wrote this, and the client must replay it. Refusing would end the conversation for good.
+    return {"arguments": call.arguments}
 
 
 class ChatReply(Reply):

@@ -14,6 +14,7 @@ from typing import Any
 import orjson
 import tokenizers
 
+from cluster.ingress.text.substitution import substitute
 from cluster.ingress.text.tokenizer import Tokenizer
 
 
@@ -23,6 +24,7 @@ class ControlTokenGuard:
         self._ids = {text: token for token, text in tokenizer.special_tokens.items()}
         longest_first = sorted(self._ids, key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._longest = max(map(len, self._ids), default=0)
         # Digits pass unchanged through a template's filters and a tokenizer's normalizer.
         self._secret = f"{secrets.randbits(64):020}"
         self._placeholder = re.compile(rf"{self._secret}:(\d+);")
@@ -30,7 +32,9 @@ class ControlTokenGuard:
     def hide(self, value: Any) -> Any:
         """Return JSON data with a placeholder for each control token in its strings."""
         if isinstance(value, str):
-            return self._control.sub(lambda match: f"{self._secret}:{self._ids[match[0]]};", value)
+            return substitute(
+                self._control, lambda match: f"{self._secret}:{self._ids[match[0]]};", value, self._longest
+            )
         if isinstance(value, list):
             return [self.hide(item) for item in value]
         if isinstance(value, dict):
@@ -45,7 +49,7 @@ class ControlTokenGuard:
         if self._secret not in rendered:
             return self._tokenizer.encode(rendered, add_special_tokens=add_special_tokens)
         pipeline, real_ids = self._aliased
-        text = self.reveal(self._control.sub(lambda match: self._alias(match[0]), rendered))
+        text = self.reveal(substitute(self._control, lambda match: self._alias(match[0]), rendered, self._longest))
         encoding = pipeline.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
         # What the post-processor puts around the text already has its real id.
         pairs = zip(encoding.ids, encoding.special_tokens_mask, strict=True)

@@ -10,15 +10,18 @@ _MAX_PENDING_TOKENS = 64
 """Each step decodes all pending tokens again, so bytes that never form a character must not pile up."""
 
 
-class Detokenizer:
-    """Gives the text that tokens add to that of `context`."""
+def has_text(tokenizer: Tokenizer, tokens: list[int], *, skip_special_tokens: bool) -> bool:
+    return any(not skip_special_tokens or token not in tokenizer.special_tokens for token in tokens)
 
-    def __init__(self, tokenizer: Tokenizer, context: list[int], *, skip_special_tokens: bool) -> None:
+
+class Detokenizer:
+    """Gives the text that tokens add to a context. `follows_text` is whether the context `has_text`."""
+
+    def __init__(self, tokenizer: Tokenizer, *, follows_text: bool, skip_special_tokens: bool) -> None:
         self._tokenizer = tokenizer
         self._skipped: Container[int] = tokenizer.special_tokens if skip_special_tokens else ()
         self._pending: list[int] = []
         # The context's own tail will not do: if it ends in U+FFFD, the stream repeats it as new text.
-        follows_text = any(token not in self._skipped for token in context)
         self._stream = DecodeStream(tokenizer.anchor if follows_text else [], skip_special_tokens=False)
 
     def push(self, token: int) -> str:

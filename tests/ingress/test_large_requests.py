@@ -1,0 +1,107 @@
+"""No request within the limits takes more than its share of memory, or holds the GIL for long."""
+
+import json
+import re
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cluster.ingress.body import JsonReader, TooManyItemsError
+from cluster.ingress.generation import Generation
+from cluster.ingress.intake import Intake
+from cluster.ingress.openai import completions
+from cluster.ingress.text import substitution
+from tests.ingress.serving import CHAT, COMPLETIONS, HELLO, config_for, serve
+
+TEXT = st.text('[]{}"\\,:aé', max_size=6)
+VALUES = st.recursive(st.integers() | TEXT, lambda inner: st.lists(inner) | st.dictionaries(TEXT, inner), max_leaves=12)
+
+
+@pytest.fixture(scope="module")
+def strict(folders):
+    with serve(folders["pieces"], max_prompt_tokens_per_request=20, max_json_items=100) as served:
+        yield served
+
+
+def refusal(response):
+    assert response.status_code == 400, response.text
+    return response.json()["error"]["message"]
+
+
+def test_prompt_tokens_times_choices_are_limited(strict):
+    strict.source.reset()
+    strict.source.max_model_len = 20
+    for fields in [{"prompt": [5] * 7, "n": 3}, {"prompt": [[5] * 7] * 3}, {"prompt": [[5], [5] * 10], "n": 2}]:
+        assert "limit of 20 prompt tokens" in refusal(strict.post(COMPLETIONS, max_tokens=0, echo=True, **fields))
+    assert "limit of 20 prompt tokens" in refusal(strict.post(CHAT, messages=HELLO, n=20))
+    assert strict.source.requests == []
+    assert len(strict.reply(COMPLETIONS, prompt=[[5] * 5] * 2, n=2, max_tokens=0)["choices"]) == 4
+
+
+def test_one_whole_context_is_allowed_however_low_the_limit(strict):
+    strict.source.reset()
+    assert strict.reply(COMPLETIONS, prompt=[5] * 64, max_tokens=0)["usage"]["prompt_tokens"] == 64
+
+
+def test_the_default_limits_take_large_batches_and_many_choices_of_a_short_prompt(folders):
+    intake = Intake(config_for(folders["pieces"]))
+    for fields in [{"prompt": [[5] * 4096] * 256}, {"prompt": [5] * 1024, "n": 2048}]:
+        completions.prepare(fields, intake, 8192)
+
+
+def test_setting_up_a_choice_does_not_read_its_prompt(folders):
+    intake = Intake(config_for(folders["pieces"]))
+    job = completions.prepare({"prompt": [1] * 9, "n": 3}, intake, 64).job
+    job.prompts[0].tokens[:] = [[]] * 9  # Looking any of these up would raise.
+    Generation(job, intake.tokenizer, None)
+
+
+def test_items_are_limited_before_parsing_but_brackets_in_text_and_numbers_are_not(strict, monkeypatch):
+    strict.source.reset()
+    strict.reply(COMPLETIONS, prompt="Hello", max_tokens=0, x='[{"\\' * 500, y=[1, 2.5] * 500)
+    monkeypatch.setattr("cluster.ingress.body._mend_surrogates", None)
+    for item in ([], {}, ""):
+        assert "more than 100" in refusal(strict.post(COMPLETIONS, prompt="Hello", x=[item] * 100))
+
+
+def test_the_arguments_of_past_tool_calls_share_one_limit(strict):
+    call = {"function": {"name": "f", "arguments": json.dumps({"x": [[]] * 60})}}
+    messages = [*HELLO, {"role": "assistant", "tool_calls": [call, call]}]
+    assert "more than 100" in refusal(strict.post(CHAT, messages=messages))
+
+
+def count_items(value):
+    if isinstance(value, dict):
+        return 1 + len(value) + sum(map(count_items, value.values()))
+    return 1 + sum(map(count_items, value)) if isinstance(value, list) else int(isinstance(value, str))
+
+
+@given(st.dictionaries(TEXT, VALUES, max_size=3))
+@settings(deadline=None, max_examples=60)
+def test_items_are_counted_exactly(value):
+    body, items = json.dumps(value).encode(), count_items(value)
+    assert JsonReader(128, items).parse_object(body) == value
+    with pytest.raises(TooManyItemsError):
+        JsonReader(128, items - 1).parse_object(body)
+
+
+@pytest.mark.parametrize("number", [1, 1.5])
+def test_parsing_returns_to_python_for_each_number_so_that_other_threads_can_run(number):
+    body, events = json.dumps({"x": [number] * 500}).encode(), []
+    sys.setprofile(lambda _frame, event, _value: events.append(event))
+    try:
+        JsonReader(128, 10).parse_object(body)
+    finally:
+        sys.setprofile(None)
+    assert events.count("call") >= 500
+
+
+@given(st.text("ab", max_size=40), st.integers(1, 6))
+@settings(deadline=None)
+def test_substituting_by_windows_equals_substituting_at_once(text, window):
+    pattern = re.compile("abab|aba|bb")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(substitution, "_WINDOW_CHARS", window)
+        assert substitution.substitute(pattern, lambda match: f"<{match[0]}>", text, 4) == pattern.sub(r"<\g<0>>", text)
