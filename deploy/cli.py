@@ -38,7 +38,10 @@ def parse_settings(arguments: Sequence[str]) -> Settings:
     flags: dict[str, Any] = vars(_parser().parse_args([_with_dashes(argument) for argument in arguments]))
     if (model := flags.pop("MODEL")) is not None:
         flags["model"] = model
-    from_file = read_settings_file(Path(flags.pop("config"))) if "config" in flags else {}
+    files = flags.pop("config", [])
+    if len(files) > 1:
+        raise SettingsError(f"--config is given {len(files)} times: put the settings in one file")
+    from_file = read_settings_file(Path(files[0]).expanduser()) if files else {}
     return make_settings(without_vllm_flags(from_file | flags))
 
 
@@ -48,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
         "serve", help="serve a model", argument_default=argparse.SUPPRESS, allow_abbrev=False
     )
     serve.add_argument("MODEL", nargs="?", default=None, help="a Hugging Face name or a folder")
-    serve.add_argument("--config", metavar="FILE", help="A YAML file of these settings.")
+    serve.add_argument("--config", action="append", metavar="FILE", help="A YAML file of these settings.")
     for name, field in Settings.model_fields.items():
         text = (field.description or "").replace("`", "")
         if not field.is_required() and field.default not in (None, []):

@@ -1,5 +1,7 @@
 """Every setting, once: for flags, YAML files, `LOCKSTEP_*` variables and the Serve application builder."""
 
+import io
+import logging
 import os
 import re
 from pathlib import Path
@@ -11,12 +13,15 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from deploy.errors import SettingsError
 
+logger = logging.getLogger("lockstep")
+
+ENV_PREFIX = "LOCKSTEP_"
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*([kKmMgG])(i?)B?")
 
 
 def _as_list(value: object) -> object:
-    return [str(value)] if isinstance(value, str | int) else value
+    return value if isinstance(value, list | tuple) else [value]
 
 
 def _as_count(value: object) -> object:
@@ -37,11 +42,10 @@ class Settings(BaseSettings):
     """A field's docstring is its help text."""
 
     model_config = SettingsConfigDict(
-        env_prefix="LOCKSTEP_",
+        env_prefix=ENV_PREFIX,
         env_ignore_empty=True,
         extra="forbid",
         use_attribute_docstrings=True,
-        coerce_numbers_to_str=True,
         hide_input_in_errors=True,
     )
 
@@ -134,8 +138,12 @@ class Settings(BaseSettings):
     """The largest request body."""
     max_json_depth: Count = 128
     """The deepest nesting in a request body."""
+    max_json_items: Count = 2**18
+    """The most arrays, objects and strings in a request body."""
     max_sequences_per_request: Count = 2048
     """The most prompts times `n` in one request."""
+    max_prompt_tokens_per_request: Count = 2**21
+    """The most prompt tokens times `n` in one request. One whole context is always allowed."""
     max_waiting_seqs: Count = 8192
     """The most sequences that may wait in a group; more get a 429."""
     max_unread_bytes: Count = 16 * 2**20
@@ -156,11 +164,24 @@ class Settings(BaseSettings):
         return _DTYPE_ALIASES.get(str(value), value)
 
     @model_validator(mode="after")
-    def _check_together(self) -> Self:
-        if not self.api_key and (key := os.environ.get("VLLM_API_KEY")):
+    def _settle_api_key(self) -> Self:
+        """An empty key is most often a secret that failed to arrive, and must not open the server unseen."""
+        if "api_key" in self.model_fields_set:
+            if not self.api_key or not all(key.strip() for key in self.api_key):
+                raise ValueError("--api-key is blank: give it a value or leave it out")
+        elif "api_key" in read_environment():
+            raise ValueError(f"{ENV_PREFIX}API_KEY is empty: give it a value or unset it")
+        elif (key := os.environ.get("VLLM_API_KEY")) == "":
+            # vLLM takes this for no key, and its deployment files rely on that.
+            logger.warning("VLLM_API_KEY is empty, so requests need no key")
+        elif key is not None:
+            if not key.strip():
+                raise ValueError("VLLM_API_KEY is blank: give it a value or unset it")
             self.api_key = [key]
-        if not all(key.strip() for key in self.api_key):
-            raise ValueError("--api-key is blank: give it a value or leave it out")
+        return self
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
         size, fewest = self.tensor_parallel_size, self.min_tensor_parallel_size
         if fewest is not None and size != "auto" and fewest > size:
             raise ValueError(f"--min-tensor-parallel-size is {fewest}, above --tensor-parallel-size, which is {size}")
@@ -182,27 +203,55 @@ def make_settings(values: dict[str, Any]) -> Settings:
             text = problem["msg"].removeprefix("Value error, ")
             if problem["type"] == "extra_forbidden":
                 text = "there is no such setting"
+            elif problem["type"] == "string_type":
+                text = "this must be text: give it a value, in quotes"
             elif name and name != "api_key" and problem["type"] != "missing":
                 text += f", not {problem['input']!r}"
             problems.setdefault(name, f"{flag_of(name)}: {text}" if name else text)
         raise SettingsError("; ".join(problems.values())) from None
 
 
+def read_environment() -> dict[str, str]:
+    """Return every `LOCKSTEP_*` variable by field name, in any case, as `Settings` matches them."""
+    variables = {name.upper(): value for name, value in os.environ.items()}
+    return {name.removeprefix(ENV_PREFIX).lower(): variables[name] for name in variables if name.startswith(ENV_PREFIX)}
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves each value as the text that a flag would bring. YAML reads the key 0123 as 83, and `no` as false."""
+
+
+for _kind in ("bool", "float", "int", "timestamp", "value"):
+    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda _, node: node.value)
+
+
 def read_settings_file(path: Path) -> dict[str, Any]:
     """Read YAML whose keys are flags or field names. The parser takes UTF-8 or UTF-16, with any line ends."""
     try:
         data = path.read_bytes()
-        tree, values = yaml.compose(data, yaml.SafeLoader), yaml.safe_load(data) or {}
+        # Given a stream and not bytes, the parser's errors do not quote the line, which may hold a key.
+        tree = yaml.compose(io.BytesIO(data), _TextLoader)
+        names = [field_of(str(key.value)) for key, _ in tree.value] if isinstance(tree, yaml.MappingNode) else []
+        values = (tree and _TextLoader("").construct_document(tree)) or {}
     except OSError as error:
         raise SettingsError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.reader.ReaderError as error:
+        raise SettingsError(
+            f"{path} is not UTF-8 or UTF-16 text at offset {error.position}: save it as UTF-8"
+        ) from None
     except yaml.YAMLError as error:
-        raise SettingsError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+        reason = " ".join(str(error).split()).replace('in "<file>", ', "at ")
+        if "\N{NO-BREAK SPACE}".encode() in data:
+            reason += ". It has no-break spaces, as text from a web page may: type them again as plain ones"
+        raise SettingsError(f"{path} is not valid YAML: {reason}") from None
     if not isinstance(values, dict):
         raise SettingsError(f"{path} must hold lines of the form `setting: value`")
-    names = [field_of(str(key.value)) for key, _ in tree.value] if tree and values else []
     if repeated := [name for name in names if names.count(name) > 1]:
         raise SettingsError(f"{path} sets {repeated[0]} twice")
-    return {field_of(str(key)): value for key, value in values.items() if value is not None}
+    values = {field_of(str(key)): value for key, value in values.items()}
+    if values.get("api_key", "") is None:
+        raise SettingsError(f"{path} leaves api-key blank: give it a value, in quotes, or remove the line")
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def field_of(flag: str) -> str:

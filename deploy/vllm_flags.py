@@ -1,10 +1,11 @@
 """vLLM's common flags that Lockstep has no setting for. One that bears on security or output is never ignored."""
 
 import logging
+import re
 from typing import Any
 
 from deploy.errors import SettingsError
-from deploy.settings import flag_of
+from deploy.settings import ENV_PREFIX, Settings, flag_of, read_environment
 
 logger = logging.getLogger("lockstep")
 
@@ -35,12 +36,24 @@ UNSUPPORTED = {
     "ssl_keyfile": "end TLS in the proxy in front",
 }
 
+_OFF = {"false", "no", "off", "0", "none"}
+_SERVICE_LINK = re.compile(r"(.+_)?(service_host|service_port(_.+)?|port_\d+_.+)|.+_port")
+"""What Kubernetes adds to a pod's variables for each Service whose name starts with lockstep."""
+
 
 def without_vllm_flags(values: dict[str, Any]) -> dict[str, Any]:
-    """Drop the harmless ones with one warning, and raise `SettingsError` for the rest."""
-    for name in values.keys() & UNSUPPORTED.keys():
-        if values[name] is not False:
-            raise SettingsError(f"{flag_of(name)} cannot be used: {UNSUPPORTED[name]}")
-    if ignored := [f"{flag_of(name)} ({HARMLESS[name]})" for name in values if name in HARMLESS]:
+    """Drop the harmless ones with one warning, and raise `SettingsError` for the rest, in the environment too."""
+    variables = {name: value for name, value in read_environment().items() if value}
+    ignored = []
+    for name, value in (variables | values).items():
+        spelling = flag_of(name) if name in values else ENV_PREFIX + name.upper()
+        if name in UNSUPPORTED:
+            if str(value).lower() not in _OFF:
+                raise SettingsError(f"{spelling} cannot be used: {UNSUPPORTED[name]}")
+        elif name in HARMLESS:
+            ignored.append(f"{spelling} ({HARMLESS[name]})")
+        elif name not in values and name not in Settings.model_fields and not _SERVICE_LINK.fullmatch(name):
+            ignored.append(f"{spelling} (there is no such setting)")
+    if ignored:
         logger.warning("ignoring %s", ", ".join(ignored))
     return {name: value for name, value in values.items() if name not in HARMLESS and name not in UNSUPPORTED}

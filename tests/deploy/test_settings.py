@@ -6,6 +6,8 @@ from benchmarks.server import free_port
 from deploy.blueprint import draw_blueprint, inspect_model
 from deploy.cli import main, parse_settings
 from deploy.errors import SettingsError
+from deploy.settings import make_settings
+from deploy.vllm_flags import UNSUPPORTED
 from tests import oracle
 
 YAML = "# Café\nmodel: some/model\ntensor-parallel-size: 3\nmax_model_len: 2K\nenable-prefix-caching: false\n"
@@ -13,6 +15,13 @@ YAML = "# Café\nmodel: some/model\ntensor-parallel-size: 3\nmax_model_len: 2K\n
 
 def parse(line):
     return parse_settings(["serve", *line.split()])
+
+
+def warnings_of(monkeypatch):
+    """The server's logger does not pass its records on to pytest."""
+    warnings = []
+    monkeypatch.setattr("deploy.settings.logger.warning", lambda text, *values: warnings.append(text % values))
+    return warnings
 
 
 def test_flags_outrank_the_file_which_outranks_the_environment(tmp_path, monkeypatch):
@@ -38,6 +47,13 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, encoding, lin
         ("model: m\nmax-num-seqs: 1\nmax_num_seqs: 2", "sets max_num_seqs twice"),
         ("- model", "setting: value"),
         ("model: [", "not valid YAML"),
+        ("model: m\napi-key:", "leaves api-key blank"),
+        ("model: m\napi-key: #starts-a-comment", "leaves api-key blank"),
+        ("model: m\napi-key: []", "--api-key is blank"),
+        ("model: m\napi-key: ''", "--api-key is blank"),
+        ("model: m\napi-key: [a, null]", "--api-key: this must be text"),
+        ("model: m\ntrust-remote-code: yes", "--trust-remote-code cannot be used"),
+        ("model:\N{NO-BREAK SPACE}m\nport: 1", "at line 2.*no-break spaces"),
         ("port: 1", "--model: Field required"),
     ],
 )
@@ -62,6 +78,62 @@ def test_keys_come_from_flags_or_either_variable_and_stay_out_of_print(monkeypat
     assert "12345" not in repr(parse("m"))
 
 
+@pytest.mark.parametrize("text", ["0123", "1_000", "0x1F", "1.10", "12:30", "no", "True", "2024-01-02", "="])
+def test_names_and_keys_in_a_file_stay_as_written(tmp_path, text):
+    (tmp_path / "s.yaml").write_text(f"api-key: {text}\nserved-model-name: [a, {text}]\nrevision: {text}")
+    settings = parse(f"m --config {tmp_path}/s.yaml")
+    assert (settings.api_key, settings.served_model_name, settings.revision) == ([text], ["a", text], text)
+
+
+@pytest.mark.parametrize("value", [83, 1.1, True, [83]])
+@pytest.mark.parametrize("name", ["api_key", "served_model_name", "revision"])
+def test_a_name_or_key_that_another_parser_has_changed_is_refused(name, value):
+    with pytest.raises(SettingsError, match="in quotes"):
+        make_settings({"model": "m", name: value})
+
+
+def test_a_syntax_error_does_not_print_the_key(tmp_path):
+    (tmp_path / "s.yaml").write_text("api-key: secret: x")
+    with pytest.raises(SettingsError, match="line 1") as raised:
+        parse(f"m --config {tmp_path}/s.yaml")
+    assert "secret" not in str(raised.value)
+
+
+def test_a_second_file_is_refused_and_not_dropped():
+    with pytest.raises(SettingsError, match="given 2 times"):
+        parse("m --config keys.yaml --config model.yaml")
+
+
+def test_an_empty_key_variable_never_opens_the_server_unseen(monkeypatch):
+    warnings = warnings_of(monkeypatch)
+    monkeypatch.setenv("VLLM_API_KEY", "")
+    assert parse("m").api_key == []
+    assert warnings == ["VLLM_API_KEY is empty, so requests need no key"]
+    monkeypatch.setenv("LOCKSTEP_API_KEY", "")
+    with pytest.raises(SettingsError, match="LOCKSTEP_API_KEY is empty"):
+        parse("m")
+    assert parse("m --api-key one").api_key == ["one"]
+
+
+@pytest.mark.parametrize("name", UNSUPPORTED)
+def test_an_unsupported_variable_is_refused_unless_it_asks_for_nothing(monkeypatch, name):
+    variable = f"LOCKSTEP_{name.upper()}"
+    for value in ("", "false"):
+        monkeypatch.setenv(variable, value)
+        parse("m")
+    monkeypatch.setenv(variable, "x")
+    with pytest.raises(SettingsError, match=f"{variable} cannot be used"):
+        parse("m")
+
+
+def test_a_misspelt_variable_gets_a_warning_and_those_of_kubernetes_none(monkeypatch):
+    warnings = warnings_of(monkeypatch)
+    for name in ("APIKEY", "SERVICE_HOST", "SERVICE_PORT_HTTP", "PORT_8000_TCP_ADDR", "HEAD_SVC_PORT"):
+        monkeypatch.setenv(f"LOCKSTEP_{name}", "x")
+    parse("m")
+    assert warnings == ["ignoring LOCKSTEP_APIKEY (there is no such setting)"]
+
+
 def test_harmless_vllm_flags_are_accepted_and_others_refused():
     assert parse("m --swap-space 2 --disable-log-requests --max_num_seqs=4 --dtype half").max_num_seqs == 4
     with pytest.raises(SettingsError, match=r"--trust-remote-code cannot be used: .* never run"):
@@ -82,9 +154,11 @@ def test_harmless_vllm_flags_are_accepted_and_others_refused():
 )
 def test_the_command_refuses_bad_settings_in_one_line_before_starting_ray(capsys, monkeypatch, flags, message):
     monkeypatch.setattr("deploy.serve.local_ray", lambda *_, **__: pytest.fail("it went on to start Ray"))
+    folder = oracle.model_folder(oracle.DISTILGPT2)
+    capsys.readouterr()  # Finding the folder can print the hub's progress.
     with socket.create_server(("127.0.0.1", 0)) as busy:
         arguments = ["--port", str(free_port()), *flags.format(busy=busy.getsockname()[1]).split()]
-        assert main(["serve", str(oracle.model_folder(oracle.DISTILGPT2)), *arguments]) == 2
+        assert main(["serve", str(folder), *arguments]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
 
