@@ -1,17 +1,19 @@
 """From settings to what each part of the server is given. All that can be checked without a cluster is."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from cluster.engine.config import EngineConfig
 from cluster.group.config import GroupConfig
 from cluster.ingress.config import IngressConfig
+from cluster.ingress.defaults import read_defaults
 from cluster.router.router import RouterConfig
 from deploy.errors import SettingsError
 from deploy.settings import Settings
 from workers.loading.hub import ModelSource, fetch_description, fetch_weights, identify_weights, pin
 from workers.loading.shard_reader import ShardReader
-from workers.messages import Device, WorkerConfig
+from workers.messages import BackendName, Device, WorkerConfig
 from workers.models.families import read_spec
 from workers.models.spec import ModelSpec
 from workers.sharding import plan_shards
@@ -29,6 +31,8 @@ class Model:
     spec: ModelSpec
     max_model_len: int
     chat_template: str | None
+    generation_config: str
+    """`auto`, `vllm` or an absolute folder: a private Ray has another home, and actors other working folders."""
 
 
 @dataclass(frozen=True)
@@ -41,27 +45,24 @@ class Blueprint:
 
 def inspect_model(settings: Settings, *, download_weights: bool) -> Model:
     """Raise `ModelError` or `SettingsError` for anything that would stop the model from loading."""
+    _settle_device(settings, gpus=0 if settings.backend == "cpu" else 1)  # On the cluster that would suit them best.
+    template = None if settings.chat_template is None else _checked_template(settings.chat_template)
     source = pin(settings.model, settings.revision, settings.download_dir)
     spec = read_spec(fetch_description(source))
     shard = plan_shards(spec, 1 if settings.tensor_parallel_size == "auto" else settings.tensor_parallel_size)[0]
     max_model_len = settings.max_model_len or spec.max_positions
     if max_model_len > spec.max_positions:
         raise SettingsError(f"--max-model-len is {max_model_len}, but the model has {spec.max_positions} positions")
-    template = _read_template(settings.chat_template)
+    generation_config = _checked_generation_config(settings.generation_config, fetch_description(source))
     tokenizer = pin(settings.tokenizer, None, settings.download_dir) if settings.tokenizer else source
     if settings.load_format != "dummy" and (download_weights or source.commit is None):
         ShardReader(fetch_weights(source), spec, shard).check()
-    return Model(source, tokenizer, spec, max_model_len, template)
+    return Model(source, tokenizer, spec, max_model_len, template, generation_config)
 
 
 def draw_blueprint(settings: Settings, model: Model, gpus: int, *, one_host: bool = False) -> Blueprint:
     """Settle each `auto`, for a cluster with `gpus` GPUs."""
-    device: Device = ("cuda" if gpus else "cpu") if settings.device == "auto" else settings.device
-    backend = device if settings.backend == "auto" else settings.backend
-    if backend not in (device, "reference"):
-        raise SettingsError(f"--backend {backend} cannot run on --device {device}")
-    if settings.kv_cache_dtype != "auto" and backend != "cuda":
-        raise SettingsError(f"--kv-cache-dtype {settings.kv_cache_dtype} needs the cuda back end, not {backend}")
+    device, backend = _settle_device(settings, gpus)
     worker = WorkerConfig(
         model=model.source,
         max_model_len=model.max_model_len,
@@ -115,27 +116,61 @@ def draw_blueprint(settings: Settings, model: Model, gpus: int, *, one_host: boo
     return Blueprint(engine, group, router, _ingress_config(settings, model))
 
 
+def _settle_device(settings: Settings, gpus: int) -> tuple[Device, BackendName]:
+    device: Device = ("cuda" if gpus else "cpu") if settings.device == "auto" else settings.device
+    backend = device if settings.backend == "auto" else settings.backend
+    if backend not in (device, "reference"):
+        raise SettingsError(f"--backend {backend} cannot run on --device {device}")
+    if settings.kv_cache_dtype != "auto" and backend != "cuda":
+        raise SettingsError(f"--kv-cache-dtype {settings.kv_cache_dtype} needs the cuda back end, not {backend}")
+    return device, backend
+
+
 def _ingress_config(settings: Settings, model: Model) -> IngressConfig:
-    defaults = settings.generation_config
     return IngressConfig(
         served_model_names=settings.served_model_name or [settings.model],
         tokenizer_folder=fetch_description(model.tokenizer),
         model_folder=fetch_description(model.source),
         vocab_size=model.spec.vocab_size,
         chat_template=model.chat_template,
-        generation_config=defaults if defaults in ("auto", "vllm") else str(Path(defaults).expanduser().absolute()),
+        generation_config=model.generation_config,
         seed=settings.seed,
         api_keys=settings.api_key,
         max_body_bytes=settings.max_body_bytes,
         max_json_depth=settings.max_json_depth,
+        max_json_items=settings.max_json_items,
         max_sequences_per_request=settings.max_sequences_per_request,
+        max_prompt_tokens_per_request=settings.max_prompt_tokens_per_request,
     )
 
 
-def _read_template(value: str | None) -> str | None:
-    if value is None or "{{" in value or "{%" in value:
-        return value
-    path = Path(value).expanduser()
+def _checked_generation_config(value: str, model_folder: Path) -> str:
+    resolved = value if value in ("auto", "vllm") else str(Path(value).expanduser().absolute())
+    try:
+        read_defaults(model_folder, resolved)
+    except ValueError as error:
+        raise SettingsError(str(error)) from None
+    return resolved
+
+
+def _checked_template(value: str) -> str:
+    from cluster.ingress.text.template_dialect import compile_template  # Few starts need Jinja in this process.
+
+    is_inline = "{{" in value or "{%" in value
+    name, source = ("the template", value) if is_inline else (value, _read_template(Path(value).expanduser()))
+    # JSON around a template can be valid Jinja, and would end up in every prompt.
+    if re.match(r'\s*\{\s*"', source) and '"chat_template"' in source:
+        raise SettingsError(f"--chat-template: {name} is JSON: save its chat_template value as a file of its own")
+    try:
+        compile_template(source)
+    except ValueError as error:
+        raise SettingsError(f"--chat-template: {name} is {error}") from None
+    if "messages" not in source:
+        raise SettingsError(f"--chat-template: {name} never uses `messages`, so it is not a chat template")
+    return source
+
+
+def _read_template(path: Path) -> str:
     try:
         utf16 = path.read_bytes()[:2] in (b"\xff\xfe", b"\xfe\xff")
         return path.read_text("utf-16" if utf16 else "utf-8-sig")
