@@ -1,0 +1,39 @@
+"""docs/settings.md says what the code does."""
+
+import re
+from pathlib import Path
+
+from deploy.cli import parse_settings
+from deploy.settings import Settings, field_of
+from deploy.vllm_flags import HARMLESS, UNSUPPORTED
+
+PAGE = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
+
+
+def second_column(start, end):
+    section = PAGE.split(start)[1].split(end)[0]
+    return {field_of(flag): cell for flag, cell in re.findall(r"^\| `(--[\w-]+)` \| (.+?) \|", section, re.MULTILINE)}
+
+
+def shown(field):
+    if field.is_required():
+        return "required"
+    if field.default in (None, []):
+        return "unset"
+    text = str(field.default).lower() if isinstance(field.default, bool) else str(field.default)
+    return f"`{text.removesuffix('.0')}`"
+
+
+def test_every_setting_is_listed_with_its_default():
+    defaults = {name: shown(field) for name, field in Settings.model_fields.items()}
+    assert second_column("## Every setting", "## vLLM") == defaults
+
+
+def test_every_ignored_or_refused_flag_is_listed_with_its_reason():
+    assert second_column("### Ignored", "###") == HARMLESS
+    assert second_column("### Refused", "##") == UNSUPPORTED
+
+
+def test_the_sample_file_is_valid(tmp_path):
+    (tmp_path / "s.yaml").write_text(PAGE.split("```yaml")[1].split("```")[0])
+    assert parse_settings(["serve", "--config", str(tmp_path / "s.yaml")]).served_model_name == ["smol", "default"]
