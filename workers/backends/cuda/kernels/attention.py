@@ -168,11 +168,12 @@ def _attend(
             mixed = dot(shares.to(query.dtype), value, mixed * fade[:, None], input_precision="ieee")
 
     if sums is not None:
-        part, kept = tile * HEADS + head, in_use & partial
+        # Triton 3.9's interpreter cannot widen a single truth value into a mask.
+        part, kept = tile * HEADS + head, in_use & (tl.full([ROWS], partial, tl.int32) != 0)
         tl.store(sums + part[:, None] * PADDED + dims, mixed, kept[:, None])
         tl.store(weights + 2 * part, peak, kept)
         tl.store(weights + 2 * part + 1, total, kept)
-        in_use &= ~partial
+        in_use &= ~kept
     out_at = ((first_row + token) * HEADS + head) * HEAD_SIZE
     share = 1.0 / tl.where(in_use, total, 1.0)
     tl.store(out + out_at[:, None] + dims, mixed * share[:, None], in_use[:, None] & in_head)

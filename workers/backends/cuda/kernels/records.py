@@ -49,7 +49,7 @@ def read_token(tokens: tl.tensor, index: tl.tensor) -> tl.tuple:
 def read_tile(tiles: tl.tensor, index: tl.tensor) -> tl.tuple:
     at = tiles + index * _TILE_WORDS
     count, slot, row, position = tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3)
-    key_start, key_stop, partial = tl.load(at + 4), tl.load(at + 5), tl.load(at + 6) != 0
+    key_start, key_stop, partial = tl.load(at + 4), tl.load(at + 5), tl.load(at + 6)
     return count, slot.to(tl.int64), row.to(tl.int64), position, key_start, key_stop, partial
 
 

@@ -54,7 +54,7 @@ def _embed(
 def _look_up(
     table: tl.tensor, index: tl.tensor, count: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    held = (index >= 0) & (index < count) & (columns < WIDTH)
+    held = columns < tl.where((index >= 0) & (index < count), WIDTH, 0)
     return tl.load(table + index.to(tl.int64) * WIDTH + columns, held, 0.0).to(tl.float32)
 
 
