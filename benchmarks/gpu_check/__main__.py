@@ -10,19 +10,26 @@ from pathlib import Path
 from benchmarks.gpu_check.report import table
 from benchmarks.gpu_check.supervisor import Stage, run_stages
 
-_ENGINE = ["engine:checks", "regroup:checks"]
-
 STAGES = {
     # Checks of correctness share the card. Timings have it to themselves.
     "cuda": [
-        Stage(["kernels:checks_in_bfloat16", "kernels:checks_in_float16", *_ENGINE], ends_by_s=200),
+        Stage(
+            ["kernels:checks_in_bfloat16", "kernels:checks_in_float16", "engine:checks", "regroup:checks"],
+            ends_by_s=200,
+        ),
         Stage(["attention_times:checks"], ends_by_s=265),
         Stage(["serving:checks"], ends_by_s=390),
         Stage(["baseline:checks"], ends_by_s=460),
     ],
+    # The times mean nothing here, and each process costs seconds of imports.
     "cpu": [
-        Stage(["kernels:checks_in_float16", *_ENGINE], ends_by_s=360),
-        Stage(["attention_times:checks", "serving:checks", "baseline:checks"], ends_by_s=460),
+        Stage(
+            [
+                "kernels:checks_in_float16 attention_times:checks serving:checks",
+                "engine:checks regroup:checks baseline:checks",
+            ],
+            ends_by_s=460,
+        ),
     ],
 }
 

@@ -41,7 +41,8 @@ def _context_is_broken() -> bool:
 def main(name: str, device: str, folder: str, attention_times: str, log: str, first: str) -> None:
     with Path(log).open("w", buffering=1) as lines, ExitStack() as stack:
         setting = Setting(cast(Device, device), Path(folder), Path(attention_times) if attention_times else None, stack)
-        checks = list(pkgutil.resolve_name(name if "." in name else f"{__package__}.{name}")(setting))
+        sources = [source if "." in source else f"{__package__}.{source}" for source in name.split()]
+        checks = [check for source in sources for check in pkgutil.resolve_name(source)(setting)]
         print(json.dumps([check.name for check in checks]), file=lines)
         for check in checks[int(first) :]:
             result = run_check(check)

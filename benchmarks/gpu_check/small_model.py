@@ -16,7 +16,6 @@ _CONFIG: dict[str, Any] = {
     "vocab_size": 1000,
     "hidden_size": 192,
     "intermediate_size": 512,
-    "num_hidden_layers": 2,
     "num_attention_heads": 3,
     "num_key_value_heads": 1,
     "head_dim": 64,
@@ -34,7 +33,8 @@ class SmallModel:
         import transformers
 
         torch.manual_seed(0)
-        model: Any = transformers.LlamaForCausalLM(transformers.LlamaConfig(**_CONFIG))
+        layers = 2 if self._setting.device == "cuda" else 1
+        model: Any = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=layers, **_CONFIG))
         model.to(torch.bfloat16).save_pretrained(self._setting.folder / "model")
         # Loaded anew, as the cast has rounded RoPE's frequencies too.
         return transformers.LlamaForCausalLM.from_pretrained(self._setting.folder / "model", dtype=torch.float32)

@@ -22,7 +22,7 @@ _EXIT_TIMEOUT_S = 3.0
 
 class Stage(NamedTuple):
     parts: list[str]
-    """They run at once. Each is `module:function`, in this package unless the module's name has a dot."""
+    """They run at once. Each is one or more `module:function`, in this package unless the name has a dot."""
     ends_by_s: float
     """From the start of the run, so that time one stage does not use goes to the next."""
 

@@ -21,7 +21,8 @@ def test_the_rehearsal_passes_without_ray_fastapi_or_pydantic(tmp_path):
         "import sys\nsys.modules.update(dict.fromkeys(['ray', 'fastapi', 'pydantic', 'pydantic_settings']))\n"
     )
     (tmp_path / "times.csv").write_text("phase,batch_size,tokens,microseconds\ndecode,1,256,10\n")
-    options = {"cwd": ROOT, "env": os.environ | {"PYTHONPATH": str(tmp_path)}, "capture_output": True, "text": True}
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    options = {"cwd": ROOT, "env": os.environ | {"PYTHONPATH": path}, "capture_output": True, "text": True}
     assert "ModuleNotFoundError" in subprocess.run([sys.executable, "-c", "import pydantic"], **options).stderr
 
     flags = ["--device", "cpu", "--json", tmp_path / "out.json", "--attention-times", tmp_path / "times.csv"]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarks.gpu_check.paged import PagedProblem
-from benchmarks.gpu_check.twins import GPT2_LIKE, LLAMA_LIKE, make_context
+from benchmarks.gpu_check.twins import LLAMA_LIKE, make_context
 from tests.workers.backends.cuda.driving import GPT2, LLAMA, Driver
 from tests.workers.backends.cuda.offline import CHIPS, compiling_for, every_kernel
 from workers.backends.cuda.backend import CudaBackend
@@ -50,24 +50,17 @@ def test_every_kernel_compiles_in_bfloat16_within_the_chips_shared_memory(capabi
     assert_fit(compiled, CHIPS[capability])
 
 
-@pytest.mark.parametrize("capability", CHIPS)
 @pytest.mark.parametrize(
-    ("size", "invariant", "options"),
-    [(256, False, {}), (256, True, {"fp8": True, "window": 512, "soft_cap": 50.0})],
-    ids=["widest", "every option"],
+    ("capability", "every_option"),
+    [(80, False), (86, False), (90, False), (86, True), (89, True), (90, True)],
 )
-def test_attention_at_the_largest_head_size_fits_too(capability, size, invariant, options):
-    plan = plan_attention(Heads(16, 8, size, group=2), 2, CHIPS[capability], invariant)
+def test_attention_at_the_largest_head_size_fits_too(capability, every_option):
+    """sm_89 has the tilings and the shared memory of sm_86, and differs from it only in reading fp8."""
+    options = {"fp8": True, "window": 512, "soft_cap": 50.0} if every_option else {}
+    plan = plan_attention(Heads(16, 8, 256, group=2), 2, CHIPS[capability], invariant=every_option)
     with compiling_for(CHIPS[capability]) as compiled:
         PagedProblem(plan, [(0, 2), (5, 1)], CPU, torch.bfloat16, **options).run()
     assert_fit(compiled, CHIPS[capability])
-
-
-def test_the_kernels_of_other_families_compile_with_an_fp8_cache():
-    spec = replace(GPT2_LIKE, biased=frozenset({"final_norm"}))
-    with compiling_for(CHIPS[86]) as compiled:
-        CudaBackend(make_context(spec, dtype="float16", kv_cache_dtype="fp8"), NoWeights())
-    assert_fit(compiled, CHIPS[86])
 
 
 def test_prefill_on_hopper_uses_its_tensor_cores_and_loads_keys_two_turns_ahead():
@@ -78,10 +71,14 @@ def test_prefill_on_hopper_uses_its_tensor_cores_and_loads_keys_two_turns_ahead(
     assert "memdesc<3x128x128xbf16" in prefill.asm["ttgir"]
 
 
-@pytest.mark.parametrize(("model", "deterministic"), [(LLAMA, False), (GPT2, True)], ids=["llama", "gpt2"])
-def test_nothing_is_compiled_once_the_weights_are_in_but_a_matmul_in_the_rehearsal(tmp_path, model, deterministic):
-    with compiling_for(CHIPS[90]) as compiled:
-        driver = Driver(tmp_path, model, dtype="bfloat16", deterministic=deterministic)
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [(LLAMA, {"dtype": "bfloat16"}), (GPT2, {"dtype": "float16", "kv_cache_dtype": "fp8", "deterministic": True})],
+    ids=["llama", "gpt2 with every option"],
+)
+def test_nothing_is_compiled_once_the_weights_are_in_but_a_matmul_in_the_rehearsal(tmp_path, model, options):
+    with compiling_for(CHIPS[86]) as compiled:
+        driver = Driver(tmp_path, model, **options)
         loaded = set(compiled)
         driver.backend.rehearse()
         assert {compiled[key].name for key in set(compiled) - loaded} <= {"_linear"}
@@ -92,3 +89,4 @@ def test_nothing_is_compiled_once_the_weights_are_in_but_a_matmul_in_the_rehears
         for step in ({0: 16}, {1: 1}, {0: 1, 1: 1, 2: 7}, {0: 1, 1: 1, 2: 1}):
             driver.launch(step)
         assert set(compiled) == rehearsed
+    assert_fit(compiled, CHIPS[86])

@@ -18,11 +18,11 @@ from workers.sampling import MAX_LOGIT_BIASES, MAX_LOGPROBS, SamplingParams
 pytestmark = [pytest.mark.triton]
 
 CPU = torch.device("cpu")
-IN_WHOLE_MODELS = {"attention, fp8 cache", "attention, batch-invariant"}
-"""They are slow, and `test_backend` holds them to the reference in float32."""
+COVERED_ELSEWHERE = {"attention, fp8 cache", "attention, batch-invariant", "attention, sliding window"}
+"""Slow cases. `test_backend` has the first two in float32, and a test below has more windows."""
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name not in IN_WHOLE_MODELS])
+@pytest.mark.parametrize("name", [name for name in CASES if name not in COVERED_ELSEWHERE])
 def test_a_kernel_matches_the_reference_in_float32(name):
     """`gpu_check --device cpu`, which has its own test, runs every case in float16."""
     CASES[name](CPU, torch.float32)
