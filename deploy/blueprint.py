@@ -63,8 +63,10 @@ def inspect_model(settings: Settings, *, download_weights: bool) -> Model:
 def draw_blueprint(settings: Settings, model: Model, gpus: int, *, one_host: bool = False) -> Blueprint:
     """Settle each `auto`, for a cluster with `gpus` GPUs."""
     device, backend = _settle_device(settings, gpus)
+    weights = "dummy" if settings.load_format == "dummy" else identify_weights(model.source)
     worker = WorkerConfig(
         model=model.source,
+        weights=weights,
         max_model_len=model.max_model_len,
         device=device,
         backend=backend,
@@ -106,7 +108,7 @@ def draw_blueprint(settings: Settings, model: Model, gpus: int, *, one_host: boo
         recovery_timeout_s=settings.recovery_timeout,
     )
     router = RouterConfig(
-        weights="dummy" if settings.load_format == "dummy" else identify_weights(model.source),
+        weights=weights,
         max_model_len=model.max_model_len,
         max_waiting_seqs=settings.max_waiting_seqs,
         max_unread_bytes=settings.max_unread_bytes,

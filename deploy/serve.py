@@ -8,7 +8,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
@@ -86,13 +86,18 @@ def _deploy(settings: Settings, model: Model, private: bool) -> Any:
             logging_config={"enable_access_log": False, "log_level": "WARNING"},
         )
         return ray.serve.run(bind(settings, model, blueprint), name=APPLICATION)
-    except (
-        RuntimeError,
-        TimeoutError,
-        ray.exceptions.RayError,
-        ray.serve.exceptions.RayServeException,
-    ) as error:
-        raise ServeError(f"could not start: {_last_cause(error)}") from error
+    except (RuntimeError, TimeoutError, ray.exceptions.RayError, ray.serve.exceptions.RayServeException) as error:
+        raise ServeError(f"could not start: {_last_cause(_deployment_failure() or str(error))}") from error
+
+
+def _deployment_failure() -> str | None:
+    """Serve's own error names only the deployment. What its replica raised is in the status."""
+    import ray.serve
+
+    with suppress(KeyError, ray.exceptions.RayError):
+        deployments = ray.serve.status().applications[APPLICATION].deployments.values()
+        return next((each.message for each in deployments if each.status == "DEPLOY_FAILED"), None)
+    return None
 
 
 async def _announce(ingress: Any, settings: Settings, began: float) -> None:
@@ -107,7 +112,7 @@ async def _drain(ingress: Any, timeout_s: float) -> None:
     try:
         await asyncio.wait_for(ingress.drain.remote(timeout_s), timeout_s + 5)
     except Exception as error:  # With no ingress to ask, there is nothing to wait for.
-        logger.warning("could not drain: %s", _last_cause(error))
+        logger.warning("could not drain: %s", _last_cause(str(error)))
 
 
 @contextmanager
@@ -158,7 +163,7 @@ def _check_port(host: str, port: int) -> None:
         raise SettingsError(f"cannot listen on {host}:{port} ({error.strerror}): change --host or --port") from None
 
 
-def _last_cause(error: Exception) -> str:
+def _last_cause(error: str) -> str:
     """Serve wraps a replica's error in tracebacks. Return what the last one says."""
-    lines = re.findall(r"^[\w.]*(?:Error|Exception): (.+)$", str(error), re.MULTILINE)
+    lines = re.findall(r"^[\w.]*(?:Error|Exception): (.+)$", error, re.MULTILINE)
     return str(lines[-1] if lines else error)

@@ -28,6 +28,8 @@ class WorkerConfig:
 
     model: ModelSource
     max_model_len: int
+    weights: str | None = None
+    """What `identify_weights` said at the start. A rank refuses a checkpoint that has changed since."""
     device: Device = "cpu"
     backend: BackendName = "cpu"
     dtype: str = "auto"

@@ -11,8 +11,8 @@ from workers.backends import BACKENDS
 from workers.backends.interface import Backend, PendingPicks, RankContext
 from workers.batch import LOGIT_ROW, NON_FINITE, Batch, LogitRows, expand_runs
 from workers.block_tables import blocks_for
-from workers.errors import DigestMismatchError
-from workers.loading.hub import fetch_description, fetch_weights
+from workers.errors import DigestMismatchError, ModelError
+from workers.loading.hub import fetch_description, fetch_weights, identify_weights
 from workers.loading.shard_reader import DummyWeights, ReportedWeights, ShardReader
 from workers.loading.tensors import WeightSource
 from workers.messages import Admission, Placement, Progress, StepPlan, StepResult, WorkerConfig
@@ -50,6 +50,8 @@ class Runner:
         else:
             report(Progress("fetching weights", 0))
             weights = ShardReader(fetch_weights(config.model), spec, shard)
+            if config.weights not in (None, identify_weights(config.model)):
+                raise ModelError(f"{config.model.name} is not the checkpoint that the server started with: restart it")
         weights = ReportedWeights(weights, spec, shard, lambda done: report(Progress("loading weights", done)))
         self.backend = _backend_class(config)(context, weights)
         self._known = np.zeros(config.max_num_seqs, np.int32)

@@ -28,8 +28,11 @@ class Launcher(Protocol):
     def retire(self, seat: int) -> None:
         """Keep the seat's device from being used, and look for another."""
 
-    def settle_for(self, seats: int) -> None:
-        """If the group is still waiting for room for all of its seats at once, take so many first."""
+    def settle_for(self, seats: int) -> bool:
+        """If the group still waits for room for all of its seats at once, ask for so many first, and return True.
+
+        Launches made before then will never start.
+        """
 
     def describe_room(self) -> str:
         """Say what the group needs and what there is, for when that is too little."""

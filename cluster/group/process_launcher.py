@@ -49,8 +49,8 @@ class ProcessLauncher:
     def retire(self, seat: int) -> None:
         self._retired.add(seat)
 
-    def settle_for(self, seats: int) -> None:
-        """No seat waits for another."""
+    def settle_for(self, seats: int) -> bool:
+        return False  # No seat waits for another.
 
     def describe_room(self) -> str:
         return f"{len(self._retired)} of this machine's devices are retired"

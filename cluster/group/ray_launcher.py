@@ -70,12 +70,14 @@ class RayLauncher:
         """The old bundle stays reserved, so that Ray cannot hand the same device back."""
         (self._bundles[seat],) = self._reserve(1)
 
-    def settle_for(self, seats: int) -> None:
-        """A placement group is first placed whole or not at all. Actors that wait for it fail when it goes."""
+    def settle_for(self, seats: int) -> bool:
+        """Ray first places a group whole or not at all, so the seats that can be done without get one each."""
         whole, *others = self._groups
-        if not others and seats < self._size and placement_group_table(whole)["state"] == "PENDING":
-            remove_placement_group(self._groups.pop())
-            self._bundles = self._reserve(seats) + [self._reserve(1)[0] for _ in range(seats, self._size)]
+        if others or seats == self._size or placement_group_table(whole)["state"] != "PENDING":
+            return False
+        remove_placement_group(self._groups.pop())
+        self._bundles = self._reserve(seats) + [self._reserve(1)[0] for _ in range(seats, self._size)]
+        return True
 
     def describe_room(self) -> str:
         total, free = (r.get(self._resource, 0) for r in (ray.cluster_resources(), ray.available_resources()))

@@ -97,6 +97,13 @@ class Roster:
                 self._retired.add(link)
         link.drop()
 
+    def settle_for(self, seats: int) -> None:
+        """Stop holding out for room for every seat at once."""
+        if self._launcher.settle_for(seats):
+            for seat in self._seats:
+                if seat.launch is not None:
+                    seat.launch.connected.cancel()
+
     def record_load(self, link: RankLink, *, failed: bool) -> None:
         """From its second failure in a row a seat is rested, for twice as long each time."""
         for seat in self._seats:
@@ -173,7 +180,7 @@ class Roster:
             done, _ = await asyncio.wait(either, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
         finally:
             ended.cancel()
-        if launch.link is None and done:
+        if launch.link is None and ended in done:
             self._note_failed_launch(ended.result())
         return launch.link
 

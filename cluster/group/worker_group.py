@@ -28,6 +28,7 @@ _WARM_UP_TIMEOUT_S = 300.0
 _LOADING_SILENCE_S = 60.0
 """Importing a large library can keep the control thread from running."""
 _LAST_CHANCE_S = 1.0
+_UNREMARKED_WAIT_S = 15.0
 _FAILED_LAUNCHES_TO_GIVE_UP = 3
 
 
@@ -147,7 +148,7 @@ class WorkerGroup:
 
     async def _gather_ranks(self) -> list[RankLink]:
         config, began = self._config, time.monotonic()
-        fewest, too_few_at = config.min_size or config.size, began
+        fewest, too_few_at, remarked = config.min_size or config.size, began, False
         while True:
             now, fit = time.monotonic(), self.roster.fit
             seated, waited_s = fit if len(fit) >= fewest else self.roster.seated, now - began
@@ -157,7 +158,12 @@ class WorkerGroup:
             elif len(seated) == config.size or shrunk_already or now - too_few_at > config.reshard_delay_s:
                 return seated
             if not seated and waited_s > config.reshard_delay_s:
-                self._launcher.settle_for(fewest)
+                self.roster.settle_for(fewest)
+            if waited_s > _UNREMARKED_WAIT_S and not remarked:
+                remarked = True
+                logger.warning(
+                    "waiting for %d of the ranks; %s", config.size - len(seated), self._launcher.describe_room()
+                )
             if len(self.roster.failed_launches) >= _FAILED_LAUNCHES_TO_GIVE_UP * config.size and not self.ranks:
                 raise self._end("refused", f"the ranks' processes do not start: {self.roster.failed_launches[-1]}")
             if waited_s > config.placement_timeout_s and len(seated) < fewest:

@@ -19,7 +19,8 @@ class Nodes:
         self.folder = Path(tempfile.mkdtemp(prefix="nodes-", dir="/tmp"))
         self.environment = environment | private_environment(self.folder, environment)
         self.environment |= {"RAY_TMPDIR": str(self.folder), "RAY_SERVE_ENABLE_HA_PROXY": "0"}
-        self.environment["RAY_gcs_rpc_server_reconnect_timeout_s"] = "10"  # How long Ray hopes for a lost head.
+        # Ray gives up on a lost head or node sooner than by default.
+        self.environment |= {"RAY_gcs_rpc_server_reconnect_timeout_s": "10", "RAY_health_check_period_ms": "200"}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self.process = subprocess.Popen([sys.executable, __file__], env=self.environment, **pipes)
         self.address, head = self.answer()

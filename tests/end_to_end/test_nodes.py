@@ -27,7 +27,7 @@ def nodes(environment):
 @pytest.fixture(scope="module")
 def server(nodes):
     """Its third node joins only once it is waiting for one."""
-    flags = f"--address {nodes.address} --min-tensor-parallel-size 2 --reshard-delay 12"
+    flags = f"--address {nodes.address} --min-tensor-parallel-size 2 --reshard-delay 10"
     server = Server(*GROUP.split(), *flags.split(), environment=nodes.environment)
     wait_for(lambda: server.status("/health") == 200 and server.groups(), "the server to be loading", 120)
     assert (server.groups()[0]["state"], server.status("/ready")) == ("loading", 503)
@@ -46,6 +46,29 @@ def rank_pids(server):
     return [rank["pid"] for rank in server.ready_group()["ranks"]]
 
 
+def rank_away_from_the_controller(nodes, server):
+    controller_node = nodes.raylet_of(server.ready_group()["controller_pid"])
+    return next(pid for pid in rank_pids(server) if nodes.raylet_of(pid) != controller_node)
+
+
+def node_with_the_controller_and_a_rank(nodes, server):
+    """Serve puts each new controller on another node, so one on the head is killed."""
+    for _ in range(4):
+        group = server.ready_group()
+        if (node := nodes.raylet_of(group["controller_pid"])) != nodes.raylets[0]:
+            return node
+        psutil.Process(group["controller_pid"]).kill()
+        wait_for(lambda: server.ready_group()["id"] != group["id"], "a new controller")  # noqa: B023
+    raise AssertionError("every controller was put on the head")
+
+
+def assert_all_finished(outcomes):
+    """On another number of ranks the text may differ, but it has no gap or repeat."""
+    for (done, error, _, tokens, reasons), body in zip(outcomes, REQUESTS, strict=True):
+        assert (done, error, len(reasons)) == (True, None, body.get("n", 1))
+        assert all(len(tokens[index]) == body["max_tokens"] for index, reason in reasons if reason == "length")
+
+
 def test_too_few_slots_is_a_bounded_wait_and_then_the_numbers(nodes):
     flags = f"--address {nodes.address} --placement-timeout 2"
     with pytest.raises(RuntimeError, match="status 1") as failure:
@@ -61,28 +84,30 @@ def test_a_node_that_joins_late_completes_the_group(nodes, server, expected):
     assert all(done and error is None for done, error, *_ in expected)
 
 
-def test_with_no_room_three_ranks_become_two_and_later_three_again(nodes, server, expected):
-    controller_node = nodes.raylet_of(server.ready_group()["controller_pid"])
-    before = rank_pids(server)
-    victim = next(pid for pid in before if nodes.raylet_of(pid) != controller_node)
-    outcomes = stream_through(server, REQUESTS, lambda: nodes.remove(nodes.raylet_of(victim)))
-    assert rank_pids(server) == [pid for pid in before if pid != victim]
-    for (done, error, _, tokens, reasons), unbroken in zip(outcomes, expected, strict=True):
-        assert (done, error, len(reasons)) == (True, None, len(unbroken[-1]))
-        assert all(len(tokens[index]) == 24 for index, reason in reasons if reason == "length")
+def test_with_no_room_for_the_whole_group_a_new_controller_settles_for_two_ranks_and_later_three(
+    nodes, server, expected
+):
+    node = node_with_the_controller_and_a_rank(nodes, server)
+    before = server.ready_group()
+    assert_all_finished(stream_through(server, REQUESTS, lambda: nodes.remove(node)))
+    assert (len(rank_pids(server)), server.ready_group()["id"] != before["id"]) == (2, True)
 
     nodes.add()
     wait_for(lambda: len(rank_pids(server)) == 3, "the group to grow back", 120)
     assert stream_through(server, REQUESTS) == expected
 
 
-def test_streams_survive_the_loss_of_the_controllers_node(nodes, server, expected):
+def test_with_room_elsewhere_the_loss_of_a_ranks_node_changes_no_stream(nodes, server, expected):
     nodes.add()
-    before = server.ready_group()
-    node = nodes.raylet_of(before["controller_pid"])
-    assert node != nodes.raylets[0], "a controller keeps off the head while there is another node"
-    assert stream_through(server, REQUESTS, lambda: nodes.remove(node)) == expected
-    assert server.ready_group()["id"] != before["id"]
+    before, victim = rank_pids(server), rank_away_from_the_controller(nodes, server)
+    assert stream_through(server, REQUESTS, lambda: nodes.remove(nodes.raylet_of(victim))) == expected
+    assert (set(before) - set(rank_pids(server)), len(rank_pids(server))) == ({victim}, 3)
+
+
+def test_with_no_room_three_ranks_become_two_and_keep_their_processes(nodes, server):
+    before, victim = rank_pids(server), rank_away_from_the_controller(nodes, server)
+    assert_all_finished(stream_through(server, REQUESTS, lambda: nodes.remove(nodes.raylet_of(victim))))
+    assert rank_pids(server) == [pid for pid in before if pid != victim]
 
 
 def test_losing_the_head_cuts_streams_ends_the_command_and_frees_every_device(nodes, server):

@@ -22,7 +22,7 @@ from tests.end_to_end.checks import (
 from tests.oracle import DISTILGPT2
 
 ARGUMENTS = (
-    f"{DISTILGPT2} -tp 2 --dtype float32 --num-gpu-blocks-override 64 --spare-workers 1 --step-timeout 3 "
+    f"{DISTILGPT2} -tp 2 --dtype float32 --num-gpu-blocks-override 32 --spare-workers 1 --step-timeout 3 "
     f"--controller-timeout 3 --max-waiting-seqs 400 --runner-cls {faulty_runner.NAME}"
 )
 
@@ -138,7 +138,7 @@ def test_overload_gets_a_429(server):
 
 def test_a_lost_ingress_has_its_requests_aborted_and_is_replaced(server):
     before = server.ready_group()
-    stream = Stream(server.http, {"prompt": "A", "n": 300, "max_tokens": 1000, "ignore_eos": True})
+    stream = Stream(server.http, {"prompt": "A", "n": 300, "max_tokens": 500, "ignore_eos": True})
     wait_for(lambda: stream.arrivals, "a token")
     psutil.Process(server.http.get("/cluster").json()["ingress"]["pid"]).kill()
     assert not stream.wait().done

@@ -5,7 +5,8 @@ from safetensors.numpy import load_file, save_file
 from tests import oracle
 from tests.workers.corrupting import CORRUPTED_POSITION, CORRUPTED_RANK
 from tests.workers.driving import LoneRank, group_of, request, worker_config
-from workers.errors import DigestMismatchError
+from workers.errors import DigestMismatchError, ModelError
+from workers.loading.hub import identify_weights, pin
 
 PROMPT = list(range(20))
 
@@ -24,6 +25,16 @@ def test_a_corrupt_table_stops_a_step_before_any_of_the_model_runs(nine_heads, b
         with pytest.raises(DigestMismatchError, match=f"at step 1 .* not {plan.digest:016x}"):
             rank.runner.launch(plan)
         assert watch.progress == operations > loaded
+
+
+def test_a_checkpoint_that_was_overwritten_since_the_start_is_refused(tmp_path):
+    oracle.save_random_llama(tmp_path)
+    worker = worker_config(tmp_path, weights=identify_weights(pin(str(tmp_path))))
+    with LoneRank(worker):
+        tensors = load_file(tmp_path / "model.safetensors")
+    save_file({name: -values for name, values in tensors.items()}, tmp_path / "model.safetensors")
+    with pytest.raises(ModelError, match="not the checkpoint that the server started with"):
+        LoneRank(worker)
 
 
 def test_a_group_with_a_corrupt_table_is_rebuilt_and_its_tokens_are_unchanged(nine_heads):
