@@ -11,8 +11,8 @@ from workers.backends.cpu.native.host import TILE_ROWS
 from workers.backends.cpu.native.program import Program, Team
 from workers.backends.cpu.native.vectors import LANES, VECTOR, Pointer, at, load, multiply_add, primitive, splat, store
 
-READ_BYTES = 512 * 2**20
-"""More than any last-level cache holds."""
+READ_BYTES = 500_000_000
+"""More than any last-level cache holds. Were it a power of two, the streams would compete for the same sets."""
 _TURNS = 4_000_000
 
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from workers.backends.cpu.arena import Arena
 from workers.backends.cpu.buffers import ActivationPool, Activations, BatchBuffers
 from workers.backends.cpu.collectives import Exchange
 from workers.backends.cpu.kernels import attention, matmul, rowwise
@@ -34,7 +35,7 @@ class CpuOps:
         self._tables = tables
         self.batch = BatchBuffers(config.max_num_batched_tokens, config.max_num_seqs)
         self.pool = ActivationPool()
-        self.weight_bytes = 0
+        self._arena, self.weight_bytes = Arena(), 0
         self.cache_dtype = np.dtype(np.uint16 if config.dtype != "float32" and CONVERTS_FLOAT16 else np.float32)
         self.cache = aligned_zeros((0,), self.cache_dtype)
         self._rotations = rotation_table(spec.rope_frequencies or (), config.max_model_len)
@@ -54,7 +55,7 @@ class CpuOps:
 
     def load_matrix(self, weight: Weight) -> PackedMatrix:
         self._context.watch.advance()
-        matrix = pack_matrix(weight, self._storage(weight.values))
+        matrix = pack_matrix(weight, self._storage(weight.values), self._arena)
         self.weight_bytes += matrix.panels.nbytes + matrix.bias.nbytes
         return matrix
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from workers.backends.cpu.arena import Arena
 from workers.backends.cpu.native.host import PANEL_COLUMNS
 from workers.backends.cpu.native.vectors import padded
 from workers.loading.tensors import BFLOAT16, DTYPES, Array, Weight, convert
@@ -49,12 +50,12 @@ def pack_vector(values: Array | None, length: int) -> NDArray[np.float32]:
     return vector
 
 
-def pack_matrix(weight: Weight, dtype: np.dtype[Any]) -> PackedMatrix:
+def pack_matrix(weight: Weight, dtype: np.dtype[Any], arena: Arena) -> PackedMatrix:
     """Pack a few panels at a time, so that no second copy of the matrix is ever held."""
     outputs, inputs = weight.values.shape
     if dtype == np.float16 and weight.values.dtype == np.float32 and _overflows_float16(weight.values):
         dtype = DTYPES["float32"]
-    panels = aligned_zeros((-(-outputs // PANEL_COLUMNS), inputs, PANEL_COLUMNS), _KERNEL_TYPES[dtype])
+    panels = arena.zeros((-(-outputs // PANEL_COLUMNS), inputs, PANEL_COLUMNS), _KERNEL_TYPES[dtype])
     step = max(1, _VALUES_AT_ONCE // (inputs * PANEL_COLUMNS))
     for first in range(0, len(panels), step):
         target = panels[first : first + step]

@@ -2,7 +2,7 @@
 
 from workers.backends.cpu.kernels.sharing import share
 from workers.backends.cpu.native.host import PANEL_COLUMNS, TILE_ROWS
-from workers.backends.cpu.native.tiles import panel_tile
+from workers.backends.cpu.native.tiles import four_panel_tile, panel_tile, two_panel_tile
 from workers.backends.cpu.native.vectors import Pointer, at, load_one
 
 _BLOCK_VALUES = 64 * 1024
@@ -26,6 +26,8 @@ def matmul(
 ) -> int:
     """out = x @ panels + bias. Threads share out the panels, and each prefetches one panel ahead.
 
+    A few rows go through wide tiles first, which leave at most three panels.
+
     `following` locates the next matmul's matrix: its distance in bytes, its panels, and a panel's bytes.
     """
     first_panel, end_panel = share(thread, threads, panel_count)
@@ -33,6 +35,17 @@ def matmul(
     tiles = (rows[0] + TILE_ROWS - 1) // TILE_ROWS
     blocks = min(tiles, (rows[0] * depth + _BLOCK_VALUES - 1) // _BLOCK_VALUES)
     panel_size = depth * PANEL_COLUMNS
+    if rows[0] <= TILE_ROWS // 2:
+        width = 4 if rows[0] <= TILE_ROWS // 4 else 2
+        apart = (end_panel - first_panel) // width
+        for panel in range(first_panel, first_panel + apart):
+            first = at(panels, panel * panel_size)
+            biases, sums = at(bias, panel * PANEL_COLUMNS), at(out, panel * PANEL_COLUMNS)
+            if width == 4:
+                four_panel_tile(rows[0], depth, x, x_stride, first, apart, biases, sums, out_stride)
+            else:
+                two_panel_tile(rows[0], depth, x, x_stride, first, apart, biases, sums, out_stride)
+        first_panel += width * apart
     for block in range(blocks):
         first_tile, end_tile = share(block, blocks, tiles)
         passes = end_tile - first_tile

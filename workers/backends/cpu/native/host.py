@@ -5,7 +5,7 @@ import platform
 from numba import config
 from numba.core.codegen import get_host_cpu_features
 
-_FEATURES = set((config.CPU_FEATURES or get_host_cpu_features()).split(","))
+_FEATURES = set((get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(","))
 _WIDE = "+avx512f" in _FEATURES
 
 CONVERTS_FLOAT16 = "+f16c" in _FEATURES or platform.machine().lower() in ("arm64", "aarch64")
