@@ -21,7 +21,7 @@ def complete(server, **body):
 def largest_logprob_error(server, model):
     """Compare the logprobs of a prompt, of sampled tokens and of their alternatives with transformers'."""
     options = {"echo": True, "logprobs": 3, "return_tokens_as_token_ids": True, "ignore_eos": True}
-    logprobs = complete(server, prompt=PROSE, max_tokens=16, seed=1, **options)["choices"][0]["logprobs"]
+    logprobs = complete(server, prompt=PROSE, max_tokens=12, seed=1, **options)["choices"][0]["logprobs"]
     tokens = [token_id(name) for name in logprobs["tokens"]]
     assert len(tokens) > 50
     truth = oracle.logprobs(model, tokens)

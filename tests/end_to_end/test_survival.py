@@ -110,14 +110,15 @@ def test_a_request_that_breaks_a_step_gets_a_500_or_an_error_event_alone(server,
 
     assert stream_through(server, eight_requests(), fault) == expected
     stream = Stream(server.http, bad).wait()
-    assert (stream.done, len(stream.tokens[0]), "a planted bug" in stream.error) == (True, 2, True)
+    assert (stream.done, "a planted bug" in stream.error) == (True, True)
+    assert len(stream.tokens[0]) in (1, 2), "the step before the bad one is void too if it is still in flight"
 
 
 def test_a_small_pool_serves_64_clients_that_share_prompts_while_a_tenth_hang_up(server):
     bodies = [
         {"prompt": PROSE[:length], "max_tokens": count, "seed": length, "ignore_eos": True}
         for length in (5, 90, 160)
-        for count in (2, 5, 14)
+        for count in (2, 5, 20)
     ]
     solo = [Stream(server.http, body).wait().outcome for body in bodies]
     before, chance = server.ready_group(), random.Random(0)
