@@ -7,12 +7,18 @@ from ray import serve
 from ray.serve import Application
 
 from cluster.controller.actor import ControllerActor
+from cluster.controller.autoscaling import groups_needed
 from cluster.group.ray_launcher import collective_environment
 from cluster.ingress.actor import IngressActor
 from deploy.blueprint import Blueprint, Model, draw_blueprint, inspect_model
 from deploy.settings import Settings, field_of, make_settings
 from deploy.vllm_flags import without_vllm_flags
 
+APPLICATION = "lockstep"
+ON_THE_HEAD = {"node:__internal_head__": 0.001}
+
+_STOPPING_S = 30
+"""For a controller that has drained to end its ranks."""
 _REQUESTS_AT_ONCE = 100_000
 """Serve's own queue is unbounded and blind. Requests go past it, to a limit that answers 429."""
 
@@ -35,16 +41,20 @@ def bind(settings: Settings, model: Model, blueprint: Blueprint) -> Application:
     }
     controller = serve.deployment(
         name="controller",
-        num_replicas=settings.data_parallel_size,
+        **_scaling(settings),
+        max_surge_percent=int(settings.update_surge),  # Serve rounds up, to one group.
+        graceful_shutdown_timeout_s=settings.shutdown_timeout + _STOPPING_S,
         ray_actor_options={"num_cpus": 0},
         health_check_period_s=1,
         max_constructor_retry_count=1,
         **shared,
-    )(ControllerActor).bind(blueprint.engine, blueprint.group, blueprint.router.weights, collective_environment())
+    )(ControllerActor).bind(blueprint.engine, blueprint.group, settings.shutdown_timeout, collective_environment())
     ingress = serve.deployment(
         name="ingress",
-        # Clients' connections cannot outlive the ingress, so it stays on the one node that the cluster needs anyway.
-        ray_actor_options={"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}},
+        num_replicas=settings.api_server_count,
+        # Clients' connections cannot outlive an ingress, so a lone one stays on the node that the cluster needs anyway.
+        ray_actor_options={"num_cpus": 0, "resources": ON_THE_HEAD if settings.api_server_count == 1 else {}},
+        max_surge_percent=100,
         max_ongoing_requests=_REQUESTS_AT_ONCE,
         graceful_shutdown_timeout_s=settings.shutdown_timeout,
         max_constructor_retry_count=1,
@@ -54,3 +64,19 @@ def bind(settings: Settings, model: Model, blueprint: Blueprint) -> Application:
         blueprint.ingress, blueprint.router, model.source, model.tokenizer, controller
     )
     return application
+
+
+def _scaling(settings: Settings) -> dict[str, Any]:
+    if settings.most_groups == settings.data_parallel_size:
+        return {"num_replicas": settings.data_parallel_size}
+    window_s = min(settings.upscale_delay, settings.downscale_delay)
+    config = {
+        "min_replicas": settings.data_parallel_size,
+        "max_replicas": settings.most_groups,
+        "upscale_delay_s": settings.upscale_delay,
+        "downscale_delay_s": settings.downscale_delay,
+        "look_back_period_s": window_s,
+        "metrics_interval_s": window_s / 4,
+        "policy": {"policy_function": groups_needed},
+    }
+    return {"autoscaling_config": config}

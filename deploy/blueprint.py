@@ -85,7 +85,7 @@ def draw_blueprint(settings: Settings, model: Model, gpus: int, *, one_host: boo
     )
     size = settings.tensor_parallel_size
     if size == "auto":
-        size = max(1, gpus // settings.data_parallel_size) if device == "cuda" else _CPU_RANKS
+        size = max(1, gpus // settings.most_groups) if device == "cuda" else _CPU_RANKS
         size = min(size, model.spec.num_heads)
     group = GroupConfig(
         worker=worker,
@@ -95,7 +95,7 @@ def draw_blueprint(settings: Settings, model: Model, gpus: int, *, one_host: boo
         collective=settings.collective,
         num_blocks_override=settings.num_gpu_blocks_override,
         threads_per_rank=settings.threads_per_rank,
-        groups_per_host=settings.data_parallel_size if one_host else 1,
+        groups_per_host=settings.most_groups if one_host else 1,
         step_timeout_s=settings.step_timeout,
         placement_timeout_s=settings.placement_timeout,
         load_timeout_s=settings.load_timeout,
@@ -112,6 +112,8 @@ def draw_blueprint(settings: Settings, model: Model, gpus: int, *, one_host: boo
         max_model_len=model.max_model_len,
         max_waiting_seqs=settings.max_waiting_seqs,
         max_unread_bytes=settings.max_unread_bytes,
+        block_size=settings.block_size,
+        routing=settings.routing,
         controller_timeout_s=settings.controller_timeout,
         recovery_timeout_s=settings.recovery_timeout,
     )
@@ -138,6 +140,9 @@ def _ingress_config(settings: Settings, model: Model) -> IngressConfig:
         generation_config=model.generation_config,
         seed=settings.seed,
         api_keys=settings.api_key,
+        public_metrics=settings.public_metrics,
+        metrics_prefix=settings.metrics_prefix,
+        log_requests=not settings.disable_log_requests,
         max_body_bytes=settings.max_body_bytes,
         max_json_depth=settings.max_json_depth,
         max_json_items=settings.max_json_items,

@@ -28,12 +28,18 @@ _QUIET_PORTS = range(20_000, 30_000)
 """Between Ray's own ranges, and below those that the system hands out, which Ray could take before they are used."""
 
 
+def proxy_environment(given: Mapping[str, str]) -> dict[str, str]:
+    """HAProxy reloads whenever an ingress comes or goes, and by default cuts the streams of before 120 s later."""
+    name = "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S"
+    return {name: given.get(name, "3600")}
+
+
 def private_environment(folder: Path, given: Mapping[str, str]) -> dict[str, str]:
     """Prepare `folder` as the home of a Ray on this machine, and return the variables to add to those `given`."""
     # A head asks the clouds' metadata addresses where it is, unless it finds this file in its home.
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
     cache = given.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
-    stats_port, metrics_port = free_ports(2)
+    stats_port, metrics_port, fallback_port = free_ports(3)
     defaults = {
         # What would be found through the real home.
         "XDG_CACHE_HOME": cache,
@@ -61,8 +67,10 @@ def private_environment(folder: Path, given: Mapping[str, str]) -> dict[str, str
         "RAY_SERVE_HAPROXY_NBTHREAD": "1",
         "RAY_SERVE_HAPROXY_STATS_PORT": str(stats_port),
         "RAY_SERVE_HAPROXY_METRICS_PORT": str(metrics_port),
+        "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": str(fallback_port),
         "RAY_SERVE_HAPROXY_SERVER_STATE_BASE": str(folder),
     }
+    defaults |= proxy_environment(given)
     paths = {
         "CONFIG_FILE_LOC": "cfg",
         "SOCKET_PATH": "a",

@@ -7,20 +7,17 @@ import re
 import signal
 import socket
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
 from deploy.blueprint import Model, draw_blueprint, inspect_model
 from deploy.errors import ServeError, SettingsError
-from deploy.local_ray import local_ray
-from deploy.settings import Settings
+from deploy.local_ray import local_ray, proxy_environment
+from deploy.settings import LOOPBACK, Settings
 
 logger = logging.getLogger("lockstep")
-
-APPLICATION = "lockstep"
-_LOOPBACK = {"127.0.0.1", "localhost", "::1"}
 
 
 def serve(settings: Settings) -> None:
@@ -31,7 +28,12 @@ def serve(settings: Settings) -> None:
     if private:
         _check_port(settings.host, settings.port)
     model = inspect_model(settings, download_weights=private)
-    cluster = local_ray(_cpus_needed(settings), preload="deploy.app") if private else _joined(str(address), settings)
+    if private:
+        cluster = local_ray(_cpus_needed(settings), preload="deploy.app")
+    else:
+        from deploy.joined_ray import joined_ray
+
+        cluster = joined_ray(str(address), settings)
     _on_signals(_stop)
     with cluster:
         try:
@@ -43,6 +45,8 @@ def serve(settings: Settings) -> None:
 
 async def _attend(ingress: Any, settings: Settings, began: float) -> None:
     """Announce the server and wait for a signal. Serve's handle needs an event loop that keeps running."""
+    from deploy.custodian import drain
+
     signals: asyncio.Queue[int] = asyncio.Queue()
     loop = asyncio.get_running_loop()
     _on_signals(lambda number, _: loop.call_soon_threadsafe(signals.put_nowait, number))
@@ -51,7 +55,7 @@ async def _attend(ingress: Any, settings: Settings, began: float) -> None:
         return
     announcing.cancel()
     logger.info("draining for up to %g s; Ctrl-C stops at once", settings.shutdown_timeout)
-    draining = asyncio.create_task(_drain(ingress, settings.shutdown_timeout))
+    draining = asyncio.create_task(drain(ingress, settings.shutdown_timeout))
     draining.add_done_callback(lambda _: signals.put_nowait(signal.SIGINT))
     while await signals.get() != signal.SIGINT:
         continue
@@ -71,7 +75,7 @@ def _on_signals(handler: Callable[[int, FrameType | None], object] | signal.Hand
 def _deploy(settings: Settings, model: Model, private: bool) -> Any:
     import ray.serve
 
-    from deploy.app import bind, count_gpus
+    from deploy.app import APPLICATION, bind, count_gpus
 
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     gpus = count_gpus()
@@ -81,9 +85,10 @@ def _deploy(settings: Settings, model: Model, private: bool) -> Any:
         raise SettingsError(f"{ranks} ranks need {ranks} GPUs, but this machine has {gpus}")
     try:
         ray.serve.start(
-            proxy_location="HeadOnly" if settings.host in _LOOPBACK else "EveryNode",
+            proxy_location="HeadOnly" if settings.host in LOOPBACK else "EveryNode",
             http_options={"host": settings.host, "port": settings.port},
             logging_config={"enable_access_log": False, "log_level": "WARNING"},
+            controller_options=None if private else {"runtime_env": {"env_vars": proxy_environment(os.environ)}},
         )
         return ray.serve.run(bind(settings, model, blueprint), name=APPLICATION)
     except (RuntimeError, TimeoutError, ray.exceptions.RayError, ray.serve.exceptions.RayServeException) as error:
@@ -93,6 +98,8 @@ def _deploy(settings: Settings, model: Model, private: bool) -> Any:
 def _deployment_failure() -> str | None:
     """Serve's own error names only the deployment. What its replica raised is in the status."""
     import ray.serve
+
+    from deploy.app import APPLICATION
 
     with suppress(KeyError, ray.exceptions.RayError):
         deployments = ray.serve.status().applications[APPLICATION].deployments.values()
@@ -108,50 +115,9 @@ async def _announce(ingress: Any, settings: Settings, began: float) -> None:
     )
 
 
-async def _drain(ingress: Any, timeout_s: float) -> None:
-    try:
-        await asyncio.wait_for(ingress.drain.remote(timeout_s), timeout_s + 5)
-    except Exception as error:  # With no ingress to ask, there is nothing to wait for.
-        logger.warning("could not drain: %s", _last_cause(str(error)))
-
-
-@contextmanager
-def _joined(address: str, settings: Settings) -> Iterator[None]:
-    import ray
-    import ray.serve
-
-    try:
-        ray.init(address, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
-        raise ServeError(f"cannot join the Ray cluster at {address}: {error}") from error
-    if APPLICATION in ray.serve.status().applications:
-        raise ServeError(f"the cluster at {address} already runs an application named {APPLICATION}")
-    running = ray.serve.context._get_global_client(raise_if_no_controller_running=False)
-    if running is not None:
-        _check_same_address(running.http_config.host, running.http_config.port, settings)
-    try:
-        yield
-    finally:
-        # An application outlives its driver. Serve itself is stopped only if it is ours and nobody else is using it.
-        if running is not None or ray.serve.status().applications.keys() - {APPLICATION}:
-            ray.serve.delete(APPLICATION)
-        else:
-            ray.serve.shutdown()
-        ray.shutdown()
-
-
-def _check_same_address(host: str | None, port: int, settings: Settings) -> None:
-    """A Serve that is already running keeps its own address, which may be more public than the one asked for."""
-    if port != settings.port or (host != settings.host and not {host, settings.host} <= _LOOPBACK):
-        raise SettingsError(
-            f"Ray Serve already listens on {host}:{port} in this cluster, not on {settings.host}:{settings.port}: "
-            f"pass --host {host} --port {port}, or run `serve shutdown` first"
-        )
-
-
 def _cpus_needed(settings: Settings) -> int:
     ranks = 2 if settings.tensor_parallel_size == "auto" else settings.tensor_parallel_size
-    return ranks * settings.data_parallel_size * (settings.threads_per_rank or 1)
+    return ranks * settings.most_groups * (settings.threads_per_rank or 1)
 
 
 def _check_port(host: str, port: int) -> None:

@@ -16,6 +16,8 @@ from deploy.errors import SettingsError
 logger = logging.getLogger("lockstep")
 
 ENV_PREFIX = "LOCKSTEP_"
+LOOPBACK = {"127.0.0.1", "localhost", "::1"}
+
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*([kKmMgG])(i?)B?")
 
@@ -74,6 +76,14 @@ class Settings(BaseSettings):
     """The HTTP port."""
     api_key: Names = Field(default=[], repr=False)
     """Keys, one of which every request needs. Also read from `VLLM_API_KEY`."""
+    api_server_count: Count = 1
+    """Ingresses. One stays on the Ray head; several are spread over the nodes."""
+    public_metrics: bool = False
+    """Let `/metrics` be read without a key."""
+    metrics_prefix: Annotated[str, Field(pattern=r"^([A-Za-z_][A-Za-z0-9_:]*)?$")] = "lockstep:"
+    """What the metrics' names start with. `vllm:` feeds dashboards that were made for vLLM."""
+    disable_log_requests: bool = False
+    """Do not log a line for each request."""
     address: str | None = None
     """The Ray cluster to join. The default is `RAY_ADDRESS`, or else a private local one."""
 
@@ -81,6 +91,16 @@ class Settings(BaseSettings):
     """Ranks in a group, up to the number of query heads. `auto` is every GPU, or two CPU ranks."""
     data_parallel_size: Count = 1
     """Groups, each with a whole copy of the model."""
+    max_data_parallel_size: Count | None = None
+    """The most groups that load may add up to. The default is no autoscaling."""
+    upscale_delay: Seconds = 30.0
+    """Seconds that the groups must be too few before one is added."""
+    downscale_delay: Seconds = 600.0
+    """Seconds that the groups must be too many before one is removed."""
+    update_surge: bool = True
+    """In a rolling update, start a new group before an old one stops. That needs room for one more."""
+    routing: Literal["prefix", "round_robin"] = "prefix"
+    """`prefix` sends a request to the least busy group, favouring one that has its prompt cached."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes GPUs if the cluster has any."""
     backend: Literal["auto", "cpu", "cuda", "reference"] = "auto"
@@ -126,7 +146,7 @@ class Settings(BaseSettings):
     load_timeout: Seconds = 3600.0
     """Seconds that downloading and loading may take."""
     shutdown_timeout: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 120.0
-    """Seconds that running requests get to finish after SIGTERM."""
+    """Seconds that running requests get to finish after SIGTERM, or on a group that is being removed."""
     spare_workers: Annotated[int, Field(ge=0)] = 0
     """Warm processes in each group, ready to take a dead rank's place."""
     min_tensor_parallel_size: Count | None = None
@@ -185,7 +205,14 @@ class Settings(BaseSettings):
         size, fewest = self.tensor_parallel_size, self.min_tensor_parallel_size
         if fewest is not None and size != "auto" and fewest > size:
             raise ValueError(f"--min-tensor-parallel-size is {fewest}, above --tensor-parallel-size, which is {size}")
+        if self.most_groups < self.data_parallel_size:
+            groups = self.data_parallel_size
+            raise ValueError(f"--max-data-parallel-size is {self.most_groups}, below --data-parallel-size, {groups}")
         return self
+
+    @property
+    def most_groups(self) -> int:
+        return self.max_data_parallel_size or self.data_parallel_size
 
 
 def flag_of(field: str) -> str:

@@ -13,7 +13,6 @@ HARMLESS = {
     "swap_space": "a preempted sequence is computed again, not swapped",
     "uvicorn_log_level": "Ray Serve runs the HTTP server",
     "disable_uvicorn_access_log": "there is no access log",
-    "disable_log_requests": "requests are never logged",
     "disable_log_stats": "statistics are not logged",
     "disable_custom_all_reduce": "GPUs always use NCCL",
     "distributed_executor_backend": "ranks are always Ray actors",

@@ -6,6 +6,7 @@ import psutil
 import ray
 from ray import serve
 
+from cluster.controller.autoscaling import DEMAND, demand
 from cluster.controller.controller import Controller
 from cluster.controller.messages import GroupRecord
 from cluster.controller.server import ControllerServer
@@ -20,9 +21,10 @@ class ControllerActor:
     """Serve counts it as started only once it can generate. Until then ingresses see it as loading."""
 
     async def __init__(  # type: ignore[misc]  # Serve awaits it.
-        self, engine: EngineConfig, group: GroupConfig, weights: str, environment: dict[str, str]
+        self, engine: EngineConfig, group: GroupConfig, drain_s: float, environment: dict[str, str]
     ) -> None:
         configure_logging()
+        self._drain_s, self._max_running = drain_s, engine.max_num_seqs
         context, launcher = ray.get_runtime_context(), RayLauncher(group, environment)
         self._controller = Controller(engine, group, launcher)
         self._server = ControllerServer(self._controller)
@@ -30,7 +32,7 @@ class ControllerActor:
         self._record = GroupRecord(
             id=self._controller.id,
             endpoint=await self._server.start(launcher.host),
-            weights=weights,
+            weights=str(group.worker.weights),
             actor_name=str(context.get_actor_name()),
             node_id=context.get_node_id(),
             pid=os.getpid(),
@@ -44,7 +46,15 @@ class ControllerActor:
         if self._controller.crash is not None:
             raise self._controller.crash
 
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        """Serve cannot see the ingresses' traffic, so the load is told to it."""
+        status = self._controller.status()
+        kv_use = status.kv_blocks_in_use / max(status.kv_blocks_total, 1)
+        queue = {"running": status.running, "waiting": status.waiting, "max_running": self._max_running}
+        return {DEMAND: demand(**queue, kv_use=kv_use)}
+
     async def __del__(self) -> None:
         await self._directory.remove(self._record)
+        await self._server.drain(self._drain_s)
         self._server.stop()
         await self._controller.stop()

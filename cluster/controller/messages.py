@@ -27,6 +27,15 @@ class Submit:
     """From the ingress: the sequences of one client request."""
 
     requests: list[Request]
+    prefix_keys: list[int] | None = None
+    """Of the first prompt, if the ingress had a choice of groups. See `cluster.router.placement`."""
+
+
+@message
+class PrefixSeen:
+    """From the controller: the `prefix_keys` that another ingress submitted."""
+
+    prefix_keys: list[int]
 
 
 @message
@@ -63,7 +72,7 @@ class GroupStatus:
     """The controller's heartbeat, and one entry of `/cluster`."""
 
     id: str
-    state: State | Literal["stopping", "lost"]
+    state: State | Literal["draining", "stopping", "lost"]
     epoch: int
     recoveries: int
     controller_pid: int

@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
+import time
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 
 from cluster.channel import Channel, listen
 from cluster.controller.controller import Controller
-from cluster.controller.messages import Cancel, Outputs, Submit
+from cluster.controller.messages import Cancel, GroupStatus, Outputs, PrefixSeen, Submit
 from cluster.engine.request import Output
 from workers.connection import Endpoint
 from workers.wire import encode
@@ -16,6 +17,8 @@ from workers.wire import encode
 logger = logging.getLogger("lockstep.controller")
 
 INGRESS_TIMEOUT_S = 30
+LINGER_S = 3.0
+"""For the proxies to stop sending requests to an ingress that knows no other group."""
 
 
 class ControllerServer:
@@ -25,12 +28,25 @@ class ControllerServer:
         self._controller = controller
         self._silence_s: dict[Channel, int] = {}
         self._owners: dict[str, Channel] = {}
+        self._draining = False
         controller.on_outputs, controller.on_status = self._send_outputs, self._send_status
 
     async def start(self, host: str) -> Endpoint:
         self._server, endpoint = await listen(host, self._on_connection)
         self._watcher = asyncio.create_task(self._drop_silent_ingresses())
         return endpoint
+
+    async def drain(self, timeout_s: float) -> None:
+        """Serve on, as the ingresses' last resort, until there has been nothing to do for a while."""
+        self._draining = True
+        self._send_status()
+        began = busy_at = time.monotonic()
+        while self._status().state == "draining" and self._silence_s:
+            await asyncio.sleep(0.1)
+            now = time.monotonic()
+            busy_at = now if self._owners else busy_at
+            if now - busy_at > LINGER_S or now - began > timeout_s:
+                return
 
     def stop(self) -> None:
         """Hand every request back: the ingresses resume them elsewhere, and hold it against none."""
@@ -46,17 +62,19 @@ class ControllerServer:
             partial(self._on_message, channel),
             partial(self._on_close, channel),
         )
-        channel.send(self._controller.status())
+        channel.send(self._status())
 
     def _on_message(self, channel: Channel, message: object) -> None:
         self._silence_s[channel] = 0
         match message:
-            case Submit(requests):
+            case Submit(requests, prefix_keys):
                 # An ingress that has reconnected may be here before its old channel is seen to be gone.
                 if stale := [request.id for request in requests if request.id in self._owners]:
                     self._cancel(stale)
                 self._owners.update((request.id, channel) for request in requests)
                 self._controller.submit(requests)
+                for other in self._silence_s.keys() - {channel} if prefix_keys else ():
+                    other.send(PrefixSeen(prefix_keys or []))
             case Cancel(request_ids):
                 self._cancel([request_id for request_id in request_ids if self._owners.get(request_id) is channel])
 
@@ -76,8 +94,12 @@ class ControllerServer:
         for channel, own in by_channel.items():
             channel.send(Outputs(own))
 
+    def _status(self) -> GroupStatus:
+        status = self._controller.status()
+        return replace(status, state="draining") if self._draining and status.state == "ready" else status
+
     def _send_status(self) -> None:
-        frame = encode(self._controller.status())
+        frame = encode(self._status())
         for channel in self._silence_s:
             channel.send_frame(frame)
 

@@ -36,6 +36,8 @@ class IngressActor:
             return create_app(replace(config, model_folder=folders[0], tokenizer_folder=folders[1]), self._router)
 
         self._app = await asyncio.to_thread(build)
+        while not self._router.may_take_over:  # noqa: ASYNC110 (once, at start)
+            await asyncio.sleep(0.05)
 
     def __serve_build_asgi_app__(self) -> Callable[..., Any]:
         return self._app

@@ -20,6 +20,10 @@ class IngressConfig:
     seed: int | None = None
     """Seeds the drawing of seeds for requests that bring none."""
     api_keys: list[str] = field(default_factory=list, repr=False)
+    public_metrics: bool = False
+    """Whether `/metrics` is open without a key."""
+    metrics_prefix: str = "lockstep:"
+    log_requests: bool = True
     max_body_bytes: int = 32 * 2**20
     max_json_depth: int = 128
     max_json_items: int = 2**18

@@ -9,9 +9,10 @@ from functools import partial
 from typing import Any, Protocol
 
 from cluster.channel import Channel, connect
-from cluster.controller.messages import GroupRecord, GroupStatus, Heartbeat, Outputs
+from cluster.controller.messages import GroupRecord, GroupStatus, Heartbeat, Outputs, PrefixSeen
 from cluster.engine.recovery import Incident
 from cluster.engine.request import Output
+from cluster.router.placement import RecentPrefixes
 
 logger = logging.getLogger("lockstep.router")
 
@@ -36,10 +37,16 @@ class GroupLink:
     """The ids of the sequences whose current attempt is on this group."""
     submitted_since_status: int = 0
     silent_ticks: int = 0
+    prefixes: RecentPrefixes = field(default_factory=RecentPrefixes)
+    last_turn: int = 0
 
     @property
     def state(self) -> str:
         return "loading" if self.status is None else self.status.state
+
+    @property
+    def serves(self) -> bool:
+        return self.state in ("ready", "draining")
 
     @property
     def max_model_len(self) -> int:
@@ -55,16 +62,19 @@ class GroupLink:
 
 
 class Groups:
-    def __init__(self, directory: Directory, weights: str, timeout_s: float) -> None:
+    def __init__(self, directory: Directory, weights: str, timeout_s: float, block_size: int) -> None:
         self.links: dict[str, GroupLink] = {}
         self.lost: list[GroupStatus] = []
         """The last word of each lost group that nothing has replaced yet."""
+        self.other_weights_seen = True
+        """Whether the directory, when last read, had a group with other weights. True until it has been read."""
         self.incidents: deque[Incident] = deque(maxlen=_INCIDENTS_KEPT)
         self.on_outputs: Callable[[GroupLink, list[Output]], None] = lambda link, outputs: None
         self.on_lost: Callable[[GroupLink], None] = lambda link: None
         self.on_change: Callable[[], None] = lambda: None
         """Called at every tick, and when a group's state changes."""
         self._directory, self._weights, self._timeout_s = directory, weights, timeout_s
+        self._block_size = block_size
         self._busy_with: set[str] = set()
         self._last_unreachable: str | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -80,6 +90,10 @@ class Groups:
             link.channel.on_close = lambda: None
             link.channel.close()
 
+    def remember_prefix(self, link: GroupLink, keys: list[int]) -> None:
+        if link.status is not None:
+            link.prefixes.add(keys, link.status.kv_blocks_total * self._block_size)
+
     async def _discover(self) -> None:
         while True:
             try:
@@ -87,6 +101,7 @@ class Groups:
             except Exception as error:  # Whatever keeps the directory away, the groups that we have still serve.
                 logger.warning("cannot list the groups: %s", error)
                 records = []
+            self.other_weights_seen = any(record.weights != self._weights for record in records)
             for record in records:
                 if record.weights == self._weights and record.id not in self.links and record.id not in self._busy_with:
                     self._busy_with.add(record.id)
@@ -129,11 +144,16 @@ class Groups:
         self.lost = self.lost[1:]
         channel.on_message, channel.on_close = partial(self._on_message, link), partial(self._on_close, link)
 
-    def _on_message(self, link: GroupLink, message: Outputs | GroupStatus) -> None:
+    def _on_message(self, link: GroupLink, message: Outputs | PrefixSeen | GroupStatus) -> None:
         link.silent_ticks = 0
         if isinstance(message, Outputs):
             self.on_outputs(link, message.outputs)
             return
+        if isinstance(message, PrefixSeen):
+            self.remember_prefix(link, message.prefix_keys)
+            return
+        if link.status is not None and message.epoch != link.status.epoch:
+            link.prefixes.clear()
         changed = message.state != link.state
         link.status, link.submitted_since_status = message, 0
         if changed:

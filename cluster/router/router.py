@@ -12,6 +12,7 @@ from cluster.engine.engine import describe_overload
 from cluster.engine.request import ErrorKind, Output, Request, RequestError
 from cluster.router.groups import Directory, GroupLink, Groups
 from cluster.router.interface import RefusedError
+from cluster.router.placement import Routing, choose_group, prefix_keys
 from cluster.router.progress import MAX_STRIKES, Progress
 from cluster.router.stream import Stream
 
@@ -25,6 +26,8 @@ _READING_TIME_S = 1.0
 class RouterConfig:
     weights: str
     max_model_len: int
+    block_size: int = 16
+    routing: Routing = "prefix"
     max_waiting_seqs: int = 8192
     max_unread_bytes: int = 16 * 2**20
     controller_timeout_s: float = 10.0
@@ -44,7 +47,7 @@ class Router:
 
     def __init__(self, config: RouterConfig, directory: Directory) -> None:
         self._config = config
-        self._groups = Groups(directory, config.weights, config.controller_timeout_s)
+        self._groups = Groups(directory, config.weights, config.controller_timeout_s, config.block_size)
         self._groups.on_outputs, self._groups.on_lost = self._on_outputs, self._on_lost
         self._groups.on_change = self._on_change
         self._entries: dict[str, _Entry] = {}
@@ -72,7 +75,7 @@ class Router:
     @property
     def healthy(self) -> bool:
         states = {link.state for link in self._groups.links.values()}
-        if states & {"ready", "recovering"} or ("loading" in states and not self._has_served):
+        if states & {"ready", "draining", "recovering"} or ("loading" in states and not self._has_served):
             return True
         # A controller is missing or is starting afresh, which is a recovery too, and has the same deadline.
         in_time = time.monotonic() - self._served_at < self._config.recovery_timeout_s
@@ -81,6 +84,11 @@ class Router:
     @property
     def ready(self) -> bool:
         return self._has_served and self._refusal(1) is None
+
+    @property
+    def may_take_over(self) -> bool:
+        """In an update to other weights, clients are better off with the old ingress until this one has a group."""
+        return self._has_served or not self._groups.other_weights_seen
 
     def describe(self) -> dict[str, Any]:
         statuses = [link.status for link in self._groups.links.values() if link.status] + self._groups.lost
@@ -102,10 +110,12 @@ class Router:
         self._streams.add(stream)
         entries = [_Entry(Progress(request), stream) for request in requests]
         self._entries.update((entry.progress.request.id, entry) for entry in entries)
-        if (link := self._choose(requests)) is None:
+        keys = prefix_keys(requests[0]) if len(self._groups.links) > 1 else []
+        if (link := self._choose(requests, keys)) is None:
             self._park(entries)
         else:
-            self._submit(link, entries, requests)
+            self._groups.remember_prefix(link, keys)
+            self._submit(link, entries, Submit(requests, keys))
         return stream
 
     def _refusal(self, count: int) -> RequestError | None:
@@ -113,24 +123,26 @@ class Router:
             return RequestError("unavailable", "the server is shutting down")
         if not self.healthy:
             return RequestError("unavailable", self._outage())
-        queues = [link.waiting for link in self._groups.links.values() if link.state in ("ready", "recovering")]
+        queues = [link.waiting for link in self._groups.links.values() if link.serves or link.state == "recovering"]
         waiting = min(queues, default=0) + len(self._parked) + count
         if waiting > self._config.max_waiting_seqs:
             return RequestError("overloaded", describe_overload(waiting, self._config.max_waiting_seqs))
         return None
 
-    def _choose(self, requests: list[Request]) -> GroupLink | None:
-        """Return the least busy of the ready groups, preferring one whose context holds the requests."""
+    def _choose(self, requests: list[Request], keys: list[int]) -> GroupLink | None:
+        """Choose among the groups that serve, and if possible those that are staying and hold the requests."""
         needed = max(request.prompt_len + request.max_tokens for request in requests)
-        ready = [link for link in self._groups.links.values() if link.state == "ready"]
-        return min(ready, key=lambda link: (link.max_model_len < needed, link.load), default=None)
+        links = [link for link in self._groups.links.values() if link.serves]
+        links = [link for link in links if link.state == "ready"] or links
+        links = [link for link in links if link.max_model_len >= needed] or links
+        return choose_group(links, keys, self._config.routing) if links else None
 
-    def _submit(self, link: GroupLink, entries: list[_Entry], requests: list[Request]) -> None:
+    def _submit(self, link: GroupLink, entries: list[_Entry], submit: Submit) -> None:
         for entry in entries:
             entry.link = link
-        link.assigned.update(request.id for request in requests)
-        link.submitted_since_status += len(requests)
-        link.channel.send(Submit(requests))
+        link.assigned.update(request.id for request in submit.requests)
+        link.submitted_since_status += len(entries)
+        link.channel.send(submit)
 
     def _park(self, entries: list[_Entry]) -> None:
         for entry in entries:
@@ -164,13 +176,13 @@ class Router:
 
     def _on_change(self) -> None:
         now, links = time.monotonic(), self._groups.links.values()
-        if contexts := [link.max_model_len for link in links if link.state == "ready"]:
+        if contexts := [link.max_model_len for link in links if link.serves]:
             self._has_served, self._served_at, self.max_model_len = True, now, max(contexts)
         # Sequences that were running go before those that came while no group was ready.
         for request_id, entry in sorted(self._parked.items(), key=lambda item: not item[1].progress.strikes):
-            if (link := self._choose([entry.progress.request])) is not None:
+            if (link := self._choose([entry.progress.request], [])) is not None:
                 del self._parked[request_id]
-                self._submit(link, [entry], [entry.progress.remainder()])
+                self._submit(link, [entry], Submit([entry.progress.remainder()]))
             elif not self.healthy or now - entry.parked_at > self._config.recovery_timeout_s:
                 self._fail([request_id], "unavailable", self._outage())
         self._cut_off_slow_readers(now)

@@ -165,3 +165,27 @@ async def test_a_drain_that_runs_out_of_time_ends_requests_with_an_error():
     await world.router.drain(0.1)
     assert [output.error.kind for output in await stream.read()] == ["unavailable"]
     assert not world.router.ready
+
+
+@on_a_loop
+async def test_a_draining_group_is_the_last_resort():
+    world = World()
+    leaving, staying = await world.add_group("leaving"), await world.add_group("staying")
+    leaving.report(state="draining")
+    staying.report(running=50)
+    await until(lambda: world.router.describe()["groups"][1]["running"])
+    world.router.open([REQUEST])
+    assert (await staying.inbox.get()).requests == [REQUEST]
+    staying.channel.close()
+    assert (await leaving.inbox.get()).requests == [replace(REQUEST, resumed=True)]
+    assert world.router.ready
+
+
+@on_a_loop
+async def test_an_ingress_for_new_weights_takes_over_only_once_it_has_a_group():
+    world = World()
+    await world.add_group("old", weights="older weights")
+    await asyncio.sleep(0.6)
+    assert not world.router.may_take_over
+    await world.add_group("new")
+    assert world.router.may_take_over

@@ -1,0 +1,70 @@
+"""Which group a request goes to: the least busy, with an allowance for one that has its prompt cached."""
+
+import itertools
+import zlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Literal, Protocol, TypeVar
+
+from cluster.engine.request import Request
+
+Routing = Literal["prefix", "round_robin"]
+
+CHUNK_TOKENS = 32
+_MOST_CHUNKS = 1024
+"""Prompts that agree for so long are taken to be the same."""
+_CACHED_DISCOUNT = 0.5
+"""A group that has all of a prompt gets it until it is twice as busy as one that has none."""
+_IDLE_LOAD = 8
+"""Added to every load, so that a sequence or two more does not count as twice as busy."""
+
+
+def prefix_keys(request: Request) -> list[int]:
+    """Name each chunk of the prompt by all that leads up to it. A collision costs only a poorer choice."""
+    tokens = memoryview(array("i", request.tokens[: CHUNK_TOKENS * _MOST_CHUNKS]))
+    key = zlib.crc32(request.cache_salt.encode(errors="replace"))
+    ends = range(CHUNK_TOKENS, len(tokens) + 1, CHUNK_TOKENS)
+    return [key := zlib.crc32(tokens[end - CHUNK_TOKENS : end], key) for end in ends]
+
+
+class RecentPrefixes:
+    """A guess at a group's prefix cache: the prompts that it was last sent, by any ingress."""
+
+    def __init__(self) -> None:
+        self._keys: OrderedDict[int, None] = OrderedDict()
+
+    def add(self, keys: list[int], room_tokens: int) -> None:
+        for key in reversed(keys):  # As in the cache, a prompt's end is forgotten before its start.
+            self._keys[key] = None
+            self._keys.move_to_end(key)
+        while len(self._keys) * CHUNK_TOKENS > room_tokens:
+            self._keys.popitem(last=False)
+
+    def share_of(self, keys: list[int]) -> float:
+        return sum(1 for _ in itertools.takewhile(self._keys.__contains__, keys)) / max(len(keys), 1)
+
+    def clear(self) -> None:
+        self._keys.clear()
+
+
+class Candidate(Protocol):
+    prefixes: RecentPrefixes
+    last_turn: int
+
+    @property
+    def load(self) -> int: ...
+
+
+C = TypeVar("C", bound=Candidate)
+
+
+def choose_group(groups: Sequence[C], keys: list[int], routing: Routing) -> C:
+    """Equals take turns."""
+
+    def cost(group: C) -> float:
+        return (group.load + _IDLE_LOAD) * (1 - _CACHED_DISCOUNT * group.prefixes.share_of(keys))
+
+    chosen = min(groups, key=lambda group: (cost(group) if routing == "prefix" else 0, group.last_turn))
+    chosen.last_turn = 1 + max(group.last_turn for group in groups)
+    return chosen
