@@ -1,0 +1,35 @@
+# Llama 3.1 70B in bfloat16 as one group of eight ranks, on two nodes of four GPUs with 40 GB or more each.
+# Every layer's all-reduces cross the network, so the link between the nodes sets the speed.
+settings:
+  model: meta-llama/Llama-3.1-70B-Instruct
+  served-model-name: llama-70b
+  device: cuda
+  tensor-parallel-size: 8
+  max-model-len: 32K
+
+maxRanksPerPod: 4
+
+# kubectl create secret generic lockstep-keys --from-literal=api-key=... --from-literal=hub-token=...
+secrets:
+  apiKey:
+    existingSecret: lockstep-keys
+  hubToken:
+    existingSecret: lockstep-keys
+
+modelCache:
+  createClaim: true
+  size: 200Gi
+
+sharedMemory:
+  size: 8Gi
+
+resources:
+  requests:
+    cpu: 16
+    memory: 96Gi
+
+tolerations:
+  - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+
+podDisruptionBudget:
+  enabled: true

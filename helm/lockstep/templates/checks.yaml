@@ -1,0 +1,70 @@
+{{- /* What values.schema.json cannot say, or cannot explain. This renders nothing. */ -}}
+{{- $settings := .Values.settings -}}
+{{- $plan := include "lockstep.plan" . | fromYaml -}}
+{{- $ray := eq .Values.mode "rayService" -}}
+
+{{- $elsewhere := dict
+  "api-key" "set secrets.apiKey, so that the key is kept in a Secret"
+  "port" "set service.port"
+  "grpc-port" "set grpc.port"
+  "host" "the pods listen on every address"
+  "address" "the chart starts its own Ray"
+  "config" "put that file's lines under settings"
+-}}
+{{- range $name, $remedy := $elsewhere -}}
+  {{- if hasKey $settings $name }}{{ fail (printf "settings.%s cannot be set: %s" $name $remedy) }}{{ end -}}
+{{- end -}}
+
+{{- $groups := int (get $settings "data-parallel-size") -}}
+{{- with get $settings "max-data-parallel-size" -}}
+  {{- if lt (int .) $groups -}}
+    {{- fail (printf "settings.max-data-parallel-size is %d, below data-parallel-size, which is %d" (int .) $groups) -}}
+  {{- end -}}
+{{- end -}}
+
+{{- range $name, $secret := .Values.secrets -}}
+  {{- if and $secret.value $secret.existingSecret -}}
+    {{- fail (printf "secrets.%s has both a value and an existingSecret: give one" $name) -}}
+  {{- end -}}
+{{- end -}}
+
+{{- if and .Values.modelCache.createClaim .Values.modelCache.existingClaim -}}
+  {{- fail "modelCache has both createClaim and an existingClaim: give one" -}}
+{{- end -}}
+
+{{- range $kind := list "requests" "limits" -}}
+  {{- if hasKey (get $.Values.resources $kind | default dict) $.Values.gpuResourceName -}}
+    {{- fail (printf "resources.%s cannot set %s: GPUs follow from settings.device and settings.tensor-parallel-size" $kind $.Values.gpuResourceName) -}}
+  {{- end -}}
+{{- end -}}
+
+{{- if and .Values.ingress.enabled (not .Values.ingress.hosts) -}}
+  {{- fail "ingress.hosts is empty: name at least one host" -}}
+{{- end -}}
+
+{{- if not (regexMatch "^[a-z][-a-z0-9]*$" (include "lockstep.fullname" .)) -}}
+  {{- fail (printf "%s cannot name a Service, which starts with a letter and has no dots: set fullnameOverride" (include "lockstep.fullname" .)) -}}
+{{- end -}}
+
+{{- if $ray -}}
+  {{- $port := int .Values.service.port -}}
+  {{- if or (has $port (list 6379 8080 8265 8404 9101)) (ge $port 10001) -}}
+    {{- fail (printf "service.port is %d, but Ray uses 6379, 8080, 8265, 8404, 9101 and ports above 10000: choose another" $port) -}}
+  {{- end -}}
+  {{- if hasKey .Values.podLabels "app.kubernetes.io/name" -}}
+    {{- fail "podLabels cannot set app.kubernetes.io/name: KubeRay finds the head by it" -}}
+  {{- end -}}
+  {{- if hasKey .Values.rayService.gcsFaultToleranceOptions "externalStorageNamespace" -}}
+    {{- fail "rayService.gcsFaultToleranceOptions cannot set externalStorageNamespace: an upgrade's two clusters would share their state" -}}
+  {{- end -}}
+{{- else -}}
+  {{- if gt (int $plan.ranksPerPod) (int .Values.maxRanksPerPod) -}}
+    {{- fail (printf "a Deployment's pod would hold %d ranks, but maxRanksPerPod is %d: use mode rayService, or fewer ranks or groups" (int $plan.ranksPerPod) (int .Values.maxRanksPerPod)) -}}
+  {{- end -}}
+  {{- if .Values.rayService.gcsFaultToleranceOptions -}}
+    {{- fail "rayService.gcsFaultToleranceOptions needs mode rayService" -}}
+  {{- end -}}
+  {{- if not (or .Values.deployment.maxSurge .Values.deployment.maxUnavailable) -}}
+    {{- fail "deployment.maxSurge and deployment.maxUnavailable are both 0, so no pod could be replaced: raise one" -}}
+  {{- end -}}
+{{- end -}}

@@ -1,0 +1,100 @@
+{{- if eq .Values.mode "rayService" }}
+{{- $plan := include "lockstep.plan" . | fromYaml }}
+{{- $port := int .Values.service.port }}
+{{- $env := dict
+  "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S" (toString (int $plan.drainSeconds))
+  "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD" "0"
+  "RAY_SERVE_FREEZE_GC_ON_STARTUP" "1"
+  "RAY_worker_niceness" "0"
+}}
+{{- /* KubeRay joins this to its own command with &&. */}}
+{{- $command := list (printf "{ (\n%s) & }" (.Files.Get "files/follow-logs.sh")) }}
+{{- /* KubeRay's serve Service takes the head's ports named serve or serve-*. */}}
+{{- $ports := list (dict "name" "serve" "containerPort" $port) }}
+{{- if .Values.grpc.enabled }}
+{{- $ports = append $ports (dict "name" "serve-grpc" "containerPort" (int .Values.grpc.port)) }}
+{{- end }}
+{{- $headPorts := concat $ports (list (dict "name" "gcs-server" "containerPort" 6379) (dict "name" "dashboard" "containerPort" 8265)) }}
+{{- /* Nothing large passes through the object store, which by default would claim all of /dev/shm. */}}
+{{- $objectStoreBytes := mul 128 1024 1024 }}
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: {{ include "lockstep.fullname" . }}
+  labels: {{- include "lockstep.labels" . | nindent 4 }}
+spec:
+  {{- if .Values.suspend }}
+  suspend: true
+  {{- end }}
+  upgradeStrategy:
+    type: {{ .Values.rayService.upgradeStrategy }}
+  rayClusterDeletionDelaySeconds: {{ int $plan.drainSeconds }}
+  serveService:
+    metadata:
+      name: {{ include "lockstep.fullname" . }}
+      {{- with .Values.service.annotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      type: {{ .Values.service.type }}
+  serveConfigV2: |
+    proxy_location: EveryNode
+    http_options:
+      host: 0.0.0.0
+      port: {{ $port }}
+    {{- if .Values.grpc.enabled }}
+    grpc_options:
+      port: {{ int .Values.grpc.port }}
+    {{- end }}
+    logging_config:
+      enable_access_log: false
+      log_level: WARNING
+    applications:
+      - name: lockstep
+        route_prefix: /
+        import_path: deploy.app:build
+        args: {{- include "lockstep.settings" . | nindent 10 }}
+  rayClusterConfig:
+    rayVersion: {{ .Values.rayService.rayVersion | quote }}
+    authOptions:
+      mode: token
+      {{- with include "lockstep.secretKeyRef" (list . "rayToken") }}
+      secretName: {{ (fromYaml .).name | quote }}
+      {{- end }}
+    {{- with .Values.rayService.gcsFaultToleranceOptions }}
+    gcsFaultToleranceOptions: {{- toYaml . | nindent 6 }}
+    {{- end }}
+    {{- if gt (int $plan.maxPods) (int $plan.pods) }}
+    enableInTreeAutoscaling: true
+    autoscalerOptions:
+      version: v2
+      securityContext: {{- toYaml .Values.securityContext | nindent 8 }}
+    {{- end }}
+    {{- /*
+    The probes are KubeRay's. Liveness asks only Ray, so a slow load passes. A worker is ready only while it has a
+    Serve proxy, and any other test would send requests to pods that have none.
+    */}}
+    headGroupSpec:
+      rayStartParams:
+        num-cpus: "0"
+        num-gpus: "0"
+        object-store-memory: {{ quote $objectStoreBytes }}
+      template:
+        {{- include "lockstep.pod" (dict "root" . "role" "head" "env" $env "container" (dict "command" $command "ports" $headPorts)) | nindent 8 }}
+    workerGroupSpecs:
+      - groupName: ranks
+        {{- /*
+        A group's hosts are counted here and not in numOfHosts. KubeRay deletes all hosts of a replica when it
+        loses one, which would cost the surviving ranks their weights, and Ray places groups across its replicas.
+        */}}
+        replicas: {{ int $plan.pods }}
+        minReplicas: {{ int $plan.pods }}
+        maxReplicas: {{ int $plan.maxPods }}
+        numOfHosts: 1
+        rayStartParams:
+          num-cpus: {{ mul $plan.ranksPerPod $plan.threadsPerRank | quote }}
+          num-gpus: {{ ternary (int $plan.ranksPerPod) 0 (eq .Values.settings.device "cuda") | quote }}
+          object-store-memory: {{ quote $objectStoreBytes }}
+        template:
+          {{- include "lockstep.pod" (dict "root" . "role" "worker" "env" $env "container" (dict "command" $command "ports" $ports)) | nindent 10 }}
+{{- end }}

@@ -1,0 +1,172 @@
+# rayService: a KubeRay RayService, on any number of nodes.
+# deployment: a plain Deployment, each pod a whole server. It needs no operator.
+mode: rayService
+
+# Removes every pod, and keeps the release, its Secret and its cache.
+suspend: false
+
+fullnameOverride: ""
+
+image:
+  # No image is published. Build deploy/Dockerfile and name your own repository here.
+  repository: lockstep
+  # The default is APPVERSION-DEVICE, such as 0.1.0-cuda.
+  tag: ""
+  # sha256:..., which outranks the tag.
+  digest: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Any flag of `lockstep serve`, without its dashes. Pods, probes and grace periods follow from those below.
+settings:
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  # cpu or cuda.
+  device: cpu
+  tensor-parallel-size: 1
+  data-parallel-size: 1
+  # The wait for room includes starting a node and pulling the image.
+  placement-timeout: 1800
+  load-timeout: 3600
+  shutdown-timeout: 120
+
+# The GPUs of one node. A larger group is split evenly over the fewest pods that hold it.
+maxRanksPerPod: 8
+gpuResourceName: nvidia.com/gpu
+
+# For each, give a `value` or name an `existingSecret`.
+secrets:
+  # Without one, requests need no key.
+  apiKey:
+    value: ""
+    existingSecret: ""
+    existingSecretKey: api-key
+  # For gated and private models.
+  hubToken:
+    value: ""
+    existingSecret: ""
+    existingSecretKey: hub-token
+  # Without one, each Ray cluster gets a random token. An existing Secret must hold it as auth_token.
+  rayToken:
+    value: ""
+    existingSecret: ""
+
+# Downloads and compiled kernels, at /cache. With no claim, each new pod downloads the model again.
+modelCache:
+  existingClaim: ""
+  createClaim: false
+  size: 200Gi
+  storageClassName: ""
+  # Every pod mounts it, and an upgrade runs old and new pods together.
+  accessModes: [ReadWriteMany]
+
+# /dev/shm, for the collectives and Ray's object store. What is used of it counts as the pod's memory.
+sharedMemory:
+  size: 2Gi
+
+# Serve's HAProxy mode, in which a streamed chunk costs a tenth of the CPU.
+haproxy:
+  enabled: true
+  # HAProxy reloads when an ingress comes or goes, and cuts the streams that are still open this long after.
+  hardStopAfterSeconds: 3600
+
+rayService:
+  # The version in the image.
+  rayVersion: 2.61.0
+  # NewCluster starts a second cluster, then moves the traffic. None changes settings in place, and no pods.
+  upgradeStrategy: NewCluster
+  # KubeRay's field of this name, such as {redisAddress: "redis:6379"}.
+  gcsFaultToleranceOptions: {}
+  # The head has no ranks and no GPUs.
+  head:
+    resources:
+      requests:
+        cpu: 1
+        memory: 4Gi
+    nodeSelector: {}
+    tolerations: []
+    affinity: {}
+
+deployment:
+  replicas: 1
+  # With no spare GPUs, swap these two.
+  maxSurge: 1
+  maxUnavailable: 0
+
+# These are for the pods that hold ranks. The chart adds the GPUs, and requests CPUs if this does not.
+resources:
+  requests:
+    memory: 4Gi
+nodeSelector: {}
+tolerations: []
+affinity: {}
+topologySpreadConstraints: []
+runtimeClassName: ""
+
+# These are for the head too.
+priorityClassName: ""
+serviceAccountName: ""
+podLabels: {}
+podAnnotations: {}
+env: []
+envFrom: []
+volumes: []
+volumeMounts: []
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 1000
+  runAsGroup: 1000
+  fsGroup: 1000
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile:
+    type: RuntimeDefault
+securityContext:
+  allowPrivilegeEscalation: false
+  capabilities:
+    drop: [ALL]
+
+service:
+  type: ClusterIP
+  # The pods listen on it too, as KubeRay cannot map one port to another.
+  port: 8000
+  annotations: {}
+
+# This release has no gRPC server, and refuses to enable it.
+grpc:
+  enabled: false
+  port: 9000
+
+ingress:
+  enabled: false
+  className: ""
+  hosts: []
+  # As in an Ingress: [{secretName: llm-tls, hosts: [llm.example.com]}]
+  tls: []
+  # Streaming through ingress-nginx. Another controller needs its own: no buffering, and long timeouts.
+  annotations:
+    nginx.ingress.kubernetes.io/proxy-buffering: "off"
+    nginx.ingress.kubernetes.io/proxy-read-timeout: "3600"
+    nginx.ingress.kubernetes.io/proxy-send-timeout: "3600"
+    nginx.ingress.kubernetes.io/proxy-body-size: 32m
+
+# Closes all ports but the API's to pods of other releases. The collectives have no other protection.
+networkPolicy:
+  enabled: true
+  # The peers that may reach the API and /metrics. Empty means anyone.
+  clients: []
+  # The peers that may reach Ray's dashboard port, through which KubeRay deploys the application.
+  operator:
+    - namespaceSelector: {}
+      podSelector:
+        matchLabels:
+          app.kubernetes.io/component: kuberay-operator
+
+podDisruptionBudget:
+  enabled: false
+  # Of the pods that hold ranks. The default is all of a RayService's, or all but one of a Deployment's and at least 1.
+  minAvailable: null
+
+# For the Prometheus Operator.
+podMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
