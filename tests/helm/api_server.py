@@ -83,6 +83,7 @@ def api_server(folder):
             "service-account-issuer": "test",
             "service-account-key-file": certificate,
             "service-account-signing-key-file": key,
+            "watch-cache": "false",  # A new kind is refused for a second or two while its cache fills.
             # These look up objects that belong to the user's cluster.
             "disable-admission-plugins": "ServiceAccount,Priority,RuntimeClass",
         },

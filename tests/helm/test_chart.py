@@ -60,6 +60,7 @@ def test_lint_passes_and_the_server_takes_the_settings(layers):
     assert settings_of(render(*layers)).device in ("cpu", "cuda")
 
 
+@pytest.mark.filterwarnings("ignore::pydantic.PydanticDeprecatedSince20")
 def test_the_serve_config_passes_rays_schema():
     from ray.serve.schema import ServeDeploySchema
 
@@ -207,6 +208,12 @@ def test_no_probe_kills_a_slow_load():
 @pytest.mark.parametrize("change", [{"settings": {"max-num-seqs": 8}}, {"secrets": {"apiKey": {"value": "new"}}}])
 def test_a_new_setting_or_key_changes_the_pods_so_that_kuberay_starts_a_new_cluster(change):
     assert pods(render(EVERYTHING, change))["head"] != pods(render(EVERYTHING))["head"]
+
+
+def test_an_update_in_place_does_not_wait_for_spare_room():
+    in_place = {"rayService": {"upgradeStrategy": "None"}}
+    assert not settings_of(render(in_place)).update_surge
+    assert settings_of(render(in_place | {"settings": {"update-surge": True}})).update_surge
 
 
 def test_suspending_removes_the_pods():

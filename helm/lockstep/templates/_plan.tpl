@@ -8,6 +8,10 @@
 {{- if and (eq $settings.device "cpu") (not (hasKey $settings "threads-per-rank")) (not (dig "limits" "cpu" "" .Values.resources)) -}}
   {{- $_ := set $settings "threads-per-rank" 1 -}}
 {{- end -}}
+{{- /* An update in place would wait for ever for room, as the cluster has pods only for the groups that it runs. */ -}}
+{{- if and (eq .Values.mode "rayService") (eq .Values.rayService.upgradeStrategy "None") (not (hasKey $settings "update-surge")) -}}
+  {{- $_ := set $settings "update-surge" false -}}
+{{- end -}}
 {{- if .Values.grpc.enabled }}{{ $_ := set $settings "grpc-port" .Values.grpc.port }}{{ end -}}
 {{ toYaml $settings }}
 {{- end }}

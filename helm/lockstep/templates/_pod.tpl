@@ -14,7 +14,8 @@ The pod template of one role. Takes a dict of:
 metadata:
   labels: {{- merge $labels (include "lockstep.selector" .root | fromYaml) $values.podLabels | toYaml | nindent 4 }}
   annotations:
-    {{- /* KubeRay replaces a cluster only if a pod changes. It ignores new replica counts and Service fields. */}}
+    {{- /* KubeRay replaces a cluster only if a pod changes. Serve would take new settings in place, with no
+    room for a new group, and new replica counts and Service types would be ignored. */}}
     checksum/config: {{ list $values.settings $values.secrets $values.service.type | toJson | sha256sum | quote }}
     {{- with $values.podAnnotations }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
