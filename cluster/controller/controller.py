@@ -14,6 +14,8 @@ from cluster.engine.request import Output, Request
 from cluster.group.config import GroupConfig
 from cluster.group.launcher import Launcher
 from cluster.group.worker_group import TICK_S, EpochEndedError, WorkerGroup
+from cluster.metrics import catalog
+from cluster.metrics.group_meter import GroupMeter
 from workers.messages import StepResult
 
 logger = logging.getLogger("lockstep.controller")
@@ -30,6 +32,7 @@ class Controller:
         self.id = secrets.token_hex(4)
         self.engine = Engine(engine_config)
         self.group = WorkerGroup(group_config, launcher, self._on_result)
+        self.meter = GroupMeter(engine_config, group_config.size)
         self.on_outputs: Callable[[list[Output]], None] = lambda _: None
         self.on_status: Callable[[], None] = lambda: None
         """Called at every tick, and when the state changes or the engine falls idle."""
@@ -57,12 +60,14 @@ class Controller:
         await self.group.roster.close()
 
     def submit(self, requests: list[Request]) -> None:
+        self.meter.arrived(requests, time.monotonic())
         self.engine.add(requests)
         self._pump()
 
     def cancel(self, request_ids: list[str]) -> None:
         for request_id in request_ids:
             self.engine.abort(request_id)
+            self.meter.left(request_id)
         self._pump()
 
     def status(self) -> GroupStatus:
@@ -124,6 +129,7 @@ class Controller:
         self.on_status()
         remedy = self.engine.diagnose(await self.group.wind_up(), time.monotonic())
         incident, state = self.engine.recovery.incidents[-1], self.engine.recovery.state
+        self.meter.tally.add(catalog.INCIDENTS, label=incident.kind)
         if state == "unhealthy" and not self._settled.is_set():
             self._settled.set()  # `start` reports it.
         else:
@@ -147,6 +153,7 @@ class Controller:
     def _on_result(self, result: StepResult) -> None:
         was_ready = self.engine.recovery.state == "ready"
         self._steps += 1
+        self.meter.stepped(result, time.monotonic(), is_canary=not was_ready)
         try:
             self.engine.commit(result, time.monotonic())
         except CanaryError as error:
@@ -173,10 +180,16 @@ class Controller:
         """Keep the ranks fed, and then pass on what they have produced."""
         while not self.group.ended.is_set() and (plan := self.engine.plan()) is not None:
             self.group.broadcast(plan)
+            assert self.engine.scheduler is not None
+            self.meter.planned(plan, self.engine.scheduler.in_flight[-1], time.monotonic())
         if outputs := self.engine.take_outputs():
             if not self.engine.sequences:
                 self.on_status()  # First, so that a client who has its answer sees a status no older.
+            self.meter.produced(outputs, time.monotonic())
             self.on_outputs(outputs)
+            for output in outputs:
+                if output.error is not None and output.error.kind == "failed":
+                    logger.error("group %s: sequence %s failed: %s", self.id, output.id, output.error.message)
 
     def _note_crash(self, task: "asyncio.Task[None]") -> None:
         if not task.cancelled():

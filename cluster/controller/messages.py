@@ -4,6 +4,7 @@ from typing import Literal
 
 from cluster.engine.recovery import Incident, State
 from cluster.engine.request import Output, Request
+from cluster.metrics.tally import Tally
 from workers.connection import Endpoint
 from workers.wire import message
 
@@ -46,6 +47,26 @@ class Cancel:
 @message
 class Heartbeat:
     """From the ingress. When they stop, the controller aborts that ingress's requests."""
+
+    counts: Tally | None = None
+    """To be added to the controller's."""
+    lost_groups: list[str] | None = None
+
+
+@message
+class AskMetrics:
+    """From the ingress. Answered by a `Snapshot` with the same ticket."""
+
+    ticket: int
+
+
+@message
+class Snapshot:
+    ticket: int
+    tally: Tally
+    max_model_len: int
+    """As configured, so that the buckets that depend on it never change."""
+    cache_config: dict[str, str]
 
 
 @message

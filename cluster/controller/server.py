@@ -9,7 +9,7 @@ from functools import partial
 
 from cluster.channel import Channel, listen
 from cluster.controller.controller import Controller
-from cluster.controller.messages import Cancel, GroupStatus, Outputs, PrefixSeen, Submit
+from cluster.controller.messages import AskMetrics, Cancel, GroupStatus, Heartbeat, Outputs, PrefixSeen, Submit
 from cluster.engine.request import Output
 from workers.connection import Endpoint
 from workers.wire import encode
@@ -77,6 +77,10 @@ class ControllerServer:
                     other.send(PrefixSeen(prefix_keys or []))
             case Cancel(request_ids):
                 self._cancel([request_id for request_id in request_ids if self._owners.get(request_id) is channel])
+            case Heartbeat():
+                self._controller.meter.take_counts(message)
+            case AskMetrics(ticket):
+                channel.send(self._controller.meter.snapshot(ticket, self._status()))
 
     def _on_close(self, channel: Channel) -> None:
         del self._silence_s[channel]

@@ -15,9 +15,11 @@ from cluster.ingress.config import IngressConfig
 from cluster.ingress.errors import ApiError
 from cluster.ingress.generation import Generation
 from cluster.ingress.intake import Intake
+from cluster.ingress.monitoring import PAGE_FILES, add_monitoring_routes
 from cluster.ingress.openai import chat, completions
 from cluster.ingress.openai.reply import Json, Reply
 from cluster.ingress.openai.responses import GeneratedResponse, error_response, json_response
+from cluster.ingress.request_log import ID_HEADER, Record, RequestLog
 from cluster.router.interface import TokenSource
 
 _LARGE_BODY_BYTES = 256 * 1024
@@ -28,10 +30,13 @@ def create_app(config: IngressConfig, source: TokenSource) -> FastAPI:
     app = FastAPI(title="Lockstep", version=_version(), openapi_url=None, redirect_slashes=False)
     _add_model_routes(app, config, source)
     _add_status_routes(app, source)
+    add_monitoring_routes(app, config, source)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer_error)
     if config.api_keys:
-        app.add_middleware(RequireApiKey, keys=config.api_keys)
+        open_paths = {"/health", "/ready", *PAGE_FILES, *(["/metrics"] if config.public_metrics else [])}
+        app.add_middleware(RequireApiKey, keys=config.api_keys, open_paths=open_paths)
+    app.add_middleware(RequestLog, courier=source.courier, writes_lines=config.log_requests)
     return app
 
 
@@ -47,7 +52,9 @@ def _add_model_routes(app: FastAPI, config: IngressConfig, source: TokenSource) 
             large_lane if len(body) > _LARGE_BODY_BYTES else None,
             lambda: prepare(reader.parse_object(body), intake, max_model_len),
         )
-        return GeneratedResponse(Generation(reply.job, intake.tokenizer, source), reply, config.keep_alive_s)
+        record = Record.of(request.scope)
+        record.id, record.generation = reply.job.id, Generation(reply.job, intake.tokenizer, source, record.arrived)
+        return GeneratedResponse(record.generation, reply, config.keep_alive_s)
 
     @app.post("/v1/completions")
     @app.post("/completions")
@@ -103,7 +110,12 @@ async def _answer_error(request: Request, error: Exception) -> Response:
         response = error_response(ApiError(message, status=error.status_code))
         response.headers.update(error.headers or {})
         return response
-    return error_response(error if isinstance(error, ApiError) else ApiError.internal())
+    if isinstance(error, ApiError):
+        return error_response(error)
+    # The answer to a bug is sent from outside all middleware.
+    response = error_response(ApiError.internal())
+    response.headers[ID_HEADER] = Record.of(request.scope).public_id
+    return response
 
 
 def _version() -> str:

@@ -8,19 +8,17 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from cluster.ingress.errors import ApiError
 from cluster.ingress.openai.responses import error_response
 
-OPEN_PATHS = frozenset({"/health", "/ready"})
-
 
 class RequireApiKey:
     """ASGI middleware. It stands before routing, so a new route is closed until it is listed."""
 
-    def __init__(self, app: ASGIApp, keys: list[str]) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, keys: list[str], open_paths: set[str]) -> None:
+        self._app, self._open_paths = app, open_paths
         # Digests are all of one length, so the time that a comparison takes hides a key's length too.
         self._digests = [hashlib.sha256(key.strip().encode()).digest() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or _is_open(scope) or self._has_key(scope):
+        if scope["type"] == "lifespan" or self._is_open(scope) or self._has_key(scope):
             await self._app(scope, receive, send)
             return
         message = "The API key is missing or wrong. Send the header `Authorization: Bearer <key>`."
@@ -32,6 +30,5 @@ class RequireApiKey:
         matches = [hmac.compare_digest(offered, digest) for digest in self._digests]
         return scheme.lower() == b"bearer" and any(matches)
 
-
-def _is_open(scope: Scope) -> bool:
-    return scope["path"].removeprefix(scope.get("root_path", "")) in OPEN_PATHS
+    def _is_open(self, scope: Scope) -> bool:
+        return scope["path"].removeprefix(scope.get("root_path", "")) in self._open_paths

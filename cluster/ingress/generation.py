@@ -1,9 +1,13 @@
 """A job while it runs: the one event stream that every protocol reads."""
 
+import time
+
+from cluster.engine.request import Request
 from cluster.ingress.choice import Choice
 from cluster.ingress.errors import ApiError
 from cluster.ingress.job import Delta, Job, Usage
 from cluster.ingress.text.tokenizer import Tokenizer
+from cluster.metrics.request_meter import RequestMeter
 from cluster.router.interface import RefusedError, TokenSource, TokenStream
 
 
@@ -13,7 +17,8 @@ class Generation:
     Every failure, a refusal to start included, is an `ApiError`.
     """
 
-    def __init__(self, job: Job, tokenizer: Tokenizer, source: TokenSource) -> None:
+    def __init__(self, job: Job, tokenizer: Tokenizer, source: TokenSource, arrived: float | None = None) -> None:
+        """Latencies count from `arrived`, on the monotonic clock, or else from now."""
         self._job = job
         self._source = source
         self._choices = [Choice(job, index, tokenizer) for index in range(len(job.prompts) * job.options.n)]
@@ -21,19 +26,35 @@ class Generation:
         # The choices with something to report: a set that keeps its order.
         self._changed = dict.fromkeys(choice for choice in self._choices if choice.finish_reason)
         self._stream: TokenStream | None = None
-        self._error: ApiError | None = None
+        self._requests: dict[str, Request] = {}
+        self.error: ApiError | None = None
+        self.meter = RequestMeter(source.courier, time.monotonic() if arrived is None else arrived)
 
     def __enter__(self) -> None:
         requests = {choice: choice.request() for choice in self._choices if not choice.finish_reason}
         self._running = {request.id: choice for choice, request in requests.items()}
-        try:
-            self._stream = self._source.open(list(requests.values())) if requests else None
-        except RefusedError as refusal:
-            raise ApiError.from_engine(refusal.error) from None
+        self._requests = {request.id: request for request in requests.values()}
+        if requests:
+            try:
+                self._stream = self._source.open(list(requests.values()))
+            except RefusedError as refusal:
+                self.error = ApiError.from_engine(refusal.error)
+                raise self.error from None
+            self.meter.groups = self._stream.groups
 
     def __exit__(self, *_: object) -> None:
-        if self._stream is not None:
-            self._stream.close()
+        if self._stream is None:
+            return
+        self._stream.close()
+        for request_id in self._running:
+            self.meter.cut_short(request_id, failed=self.error is not None)
+        if not self._running:
+            lengths = [choice.completion_tokens for choice in self._choices]
+            self.meter.answered(next(iter(self._requests)), lengths, self._job.options.n)
+
+    @property
+    def finish_reasons(self) -> list[str]:
+        return sorted({choice.finish_reason for choice in self._choices if choice.finish_reason})
 
     @property
     def is_finished(self) -> bool:
@@ -67,8 +88,8 @@ class Generation:
         )
 
     async def _advance(self) -> None:
-        if self._error:
-            raise self._error
+        if self.error:
+            raise self.error
         assert self._stream is not None, "a generation is read only after it is entered"
         outputs = await self._stream.read()
         assert outputs, "the stream ended before its sequences did"
@@ -76,13 +97,17 @@ class Generation:
             if (choice := self._running.get(output.id)) is None:
                 continue  # It was already on its way when a stop string ended its choice.
             if output.tokens or output.finish_reason:
+                had_tokens = choice.completion_tokens
                 choice.take(output)
+                if not had_tokens and choice.completion_tokens:
+                    self.meter.began(output.id)
                 self._changed[choice] = None
             if choice.finish_reason:
                 del self._running[output.id]
+                self.meter.finished(self._requests[output.id], choice.finish_reason, choice.completion_tokens)
                 if not output.is_last:
                     self._stream.cancel(output.id)
             elif output.error:
-                self._error = ApiError.from_engine(output.error)
+                self.error = ApiError.from_engine(output.error)
                 self._stream.close()
                 return

@@ -9,9 +9,10 @@ from functools import partial
 from typing import Any, Protocol
 
 from cluster.channel import Channel, connect
-from cluster.controller.messages import GroupRecord, GroupStatus, Heartbeat, Outputs, PrefixSeen
+from cluster.controller.messages import GroupRecord, GroupStatus, Heartbeat, Outputs, PrefixSeen, Snapshot
 from cluster.engine.recovery import Incident
 from cluster.engine.request import Output
+from cluster.metrics.courier import Courier, Reading
 from cluster.router.placement import RecentPrefixes
 
 logger = logging.getLogger("lockstep.router")
@@ -69,6 +70,7 @@ class Groups:
         self.other_weights_seen = True
         """Whether the directory, when last read, had a group with other weights. True until it has been read."""
         self.incidents: deque[Incident] = deque(maxlen=_INCIDENTS_KEPT)
+        self.courier = Courier()
         self.on_outputs: Callable[[GroupLink, list[Output]], None] = lambda link, outputs: None
         self.on_lost: Callable[[GroupLink], None] = lambda link: None
         self.on_change: Callable[[], None] = lambda: None
@@ -84,6 +86,7 @@ class Groups:
         self._spawn(self._run_ticks())
 
     def stop(self) -> None:
+        self.courier.deliver(self._channels())
         for task in self._tasks:
             task.cancel()
         for link in self.links.values():
@@ -93,6 +96,19 @@ class Groups:
     def remember_prefix(self, link: GroupLink, keys: list[int]) -> None:
         if link.status is not None:
             link.prefixes.add(keys, link.status.kv_blocks_total * self._block_size)
+
+    async def read_metrics(self) -> list[Reading]:
+        snapshots = await self.courier.fetch(self._channels())
+        states = {status.id: "lost" for status in self.lost} | {name: link.state for name, link in self.links.items()}
+        return [Reading(name, state, snapshots.get(name)) for name, state in states.items()]
+
+    def _channels(self) -> dict[str, Channel]:
+        """Return them by group, in an order that every ingress agrees on: the likeliest to stay comes first."""
+        links = sorted(
+            self.links.values(),
+            key=lambda link: (link.state in ("draining", "stopping"), link.record.started_at, link.record.id),
+        )
+        return {link.record.id: link.channel for link in links}
 
     async def _discover(self) -> None:
         while True:
@@ -137,6 +153,7 @@ class Groups:
                         link.channel.close()
                     elif tick == 0:
                         link.channel.send(Heartbeat())
+                self.courier.deliver(self._channels())
                 self.on_change()
 
     def _on_open(self, record: GroupRecord, channel: Channel) -> None:
@@ -144,10 +161,13 @@ class Groups:
         self.lost = self.lost[1:]
         channel.on_message, channel.on_close = partial(self._on_message, link), partial(self._on_close, link)
 
-    def _on_message(self, link: GroupLink, message: Outputs | PrefixSeen | GroupStatus) -> None:
+    def _on_message(self, link: GroupLink, message: Outputs | PrefixSeen | Snapshot | GroupStatus) -> None:
         link.silent_ticks = 0
         if isinstance(message, Outputs):
             self.on_outputs(link, message.outputs)
+            return
+        if isinstance(message, Snapshot):
+            self.courier.receive(message)
             return
         if isinstance(message, PrefixSeen):
             self.remember_prefix(link, message.prefix_keys)
@@ -168,6 +188,7 @@ class Groups:
             cause = f"the controller of group {record.id}, process {record.pid}, {how}"
             action = f"resuming {len(link.assigned)} sequences elsewhere"
             logger.error("%s; %s", cause, action)
+            self.courier.note_lost(record.id)
             self.incidents.append(Incident(link.status.epoch if link.status else 0, "controller", cause, action))
             if link.status is not None:
                 self.lost.append(replace(link.status, state="lost", kv_blocks_in_use=0, running=0, waiting=0))

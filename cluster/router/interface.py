@@ -3,6 +3,7 @@
 from typing import Any, Protocol
 
 from cluster.engine.request import Output, Request, RequestError
+from cluster.metrics.courier import Courier, Reading
 
 
 class RefusedError(Exception):
@@ -15,6 +16,9 @@ class RefusedError(Exception):
 
 class TokenStream(Protocol):
     """The outputs of one client request's sequences, with no gap or repeat whatever fails behind it."""
+
+    groups: dict[str, str]
+    """The group that each sequence was last sent to, by its id. Entries outlast their sequences."""
 
     async def read(self) -> list[Output]:
         """Wait for outputs and return all that have come, or [] once every sequence has ended.
@@ -32,6 +36,9 @@ class TokenStream(Protocol):
 class TokenSource(Protocol):
     """Generates tokens. Every method is called on the ingress's event loop."""
 
+    courier: Courier
+    """Takes the ingress's own counts."""
+
     @property
     def max_model_len(self) -> int:
         """The effective context: the most that prompt plus `max_tokens` may be. It can change."""
@@ -46,6 +53,9 @@ class TokenSource(Protocol):
 
     def describe(self) -> dict[str, Any]:
         """Return the body of `/cluster`."""
+
+    async def read_metrics(self) -> list[Reading]:
+        """Return every group's counts as they are now. It waits a moment at most."""
 
     def open(self, requests: list[Request]) -> TokenStream:
         """Start all of `requests`, whose ids must be unique for all time, or raise `RefusedError`."""

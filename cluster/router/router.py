@@ -10,6 +10,8 @@ from typing import Any
 from cluster.controller.messages import Cancel, Submit
 from cluster.engine.engine import describe_overload
 from cluster.engine.request import ErrorKind, Output, Request, RequestError
+from cluster.metrics import catalog
+from cluster.metrics.courier import Reading
 from cluster.router.groups import Directory, GroupLink, Groups
 from cluster.router.interface import RefusedError
 from cluster.router.placement import Routing, choose_group, prefix_keys
@@ -50,6 +52,7 @@ class Router:
         self._groups = Groups(directory, config.weights, config.controller_timeout_s, config.block_size)
         self._groups.on_outputs, self._groups.on_lost = self._on_outputs, self._on_lost
         self._groups.on_change = self._on_change
+        self.courier = self._groups.courier
         self._entries: dict[str, _Entry] = {}
         self._parked: dict[str, _Entry] = {}
         self._streams: set[Stream] = set()
@@ -103,6 +106,9 @@ class Router:
             },
         }
 
+    async def read_metrics(self) -> list[Reading]:
+        return await self._groups.read_metrics()
+
     def open(self, requests: list[Request]) -> Stream:
         if (refusal := self._refusal(len(requests))) is not None:
             raise RefusedError(refusal)
@@ -139,7 +145,10 @@ class Router:
 
     def _submit(self, link: GroupLink, entries: list[_Entry], submit: Submit) -> None:
         for entry in entries:
-            entry.link = link
+            entry.link, request_id = link, entry.progress.request.id
+            if request_id in entry.stream.groups:
+                self.courier.tally(link.record.id).add(catalog.RESUMED)
+            entry.stream.groups[request_id] = link.record.id
         link.assigned.update(request.id for request in submit.requests)
         link.submitted_since_status += len(entries)
         link.channel.send(submit)

@@ -17,6 +17,7 @@ class Stream:
         self, request_ids: list[str], abort: Callable[[list[str]], None], on_close: Callable[["Stream"], None]
     ) -> None:
         self.unfinished = set(request_ids)
+        self.groups: dict[str, str] = {}
         self.unread_bytes = 0
         self.unread_since = 0.0
         self._abort, self._on_close = abort, on_close

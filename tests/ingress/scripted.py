@@ -4,6 +4,7 @@ import asyncio
 import itertools
 
 from cluster.engine.request import Output
+from cluster.metrics.courier import Courier
 from cluster.router.interface import RefusedError
 from workers import wire
 from workers.sampling import Logprobs
@@ -17,6 +18,7 @@ def logprobs_at(position, alternatives):
 
 class ScriptedSource:
     def __init__(self):
+        self.courier = Courier()
         self.reset()
 
     def reset(self):
@@ -33,9 +35,14 @@ class ScriptedSource:
         self.cached_tokens = 0
         self.requests = []
         self.streams = []
+        self.cluster = {"groups": [{"id": "a1", "state": "ready"}]}
+        self.readings = []
 
     def describe(self):
-        return {"groups": [{"id": "a1", "state": "ready"}]}
+        return self.cluster
+
+    async def read_metrics(self):
+        return self.readings
 
     def open(self, requests):
         if self.refusal:
@@ -70,6 +77,7 @@ class ScriptedStream:
         self._source = source
         self._outputs = outputs
         self.live = ids
+        self.groups = dict.fromkeys(ids, "a1")
         self.cancelled = []
 
     async def read(self):

@@ -1,6 +1,7 @@
 import openai
 import pytest
 
+from cluster.ingress.monitoring import PAGE_FILES
 from tests.ingress.serving import COMPLETIONS, HELLO, config_for, serve
 
 
@@ -43,12 +44,12 @@ def test_a_wrong_route_or_method_is_an_error_in_shape(pieces):
     assert wrong.json()["error"]["type"] == "invalid_request_error"
 
 
-def test_with_keys_only_the_probes_are_open(folders):
+def test_with_keys_only_the_probes_and_the_page_are_open(folders):
     with serve(folders["pieces"], api_keys=["one", "two"]) as served:
         calls = [(method, route.path) for route in served.app.routes for method in route.methods]
         calls += [("GET", "/unknown"), ("GET", "/health/")]
         answered = {path for method, path in calls if served.http.request(method, path).status_code != 401}
-        assert answered == {"/health", "/ready"}
+        assert answered == {"/health", "/ready", *PAGE_FILES}
 
         def status(authorization):
             return served.http.get("/cluster", headers={"authorization": authorization}).status_code
@@ -57,6 +58,12 @@ def test_with_keys_only_the_probes_are_open(folders):
         assert {status(value) for value in ("Bearer", "Bearer on", "Basic one", "one", b"Bearer \xff")} == {401}
         with pytest.raises(openai.AuthenticationError):
             served.client.models.list()
+
+
+def test_public_metrics_open_nothing_else(folders):
+    with serve(folders["pieces"], api_keys=["one"], public_metrics=True, metrics_prefix="vllm:") as served:
+        assert 'vllm:num_groups_ready{model_name="model"} 0.0' in served.http.get("/metrics").text
+        assert {served.http.get(path).status_code for path in ("/stats", "/cluster", "/v1/models")} == {401}
 
 
 def test_a_blank_key_is_refused_at_start(folders):

@@ -12,7 +12,7 @@ from cluster.ingress.event_stream import EventStream
 from cluster.ingress.generation import Generation
 from cluster.ingress.openai.reply import Json, Reply, event
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("lockstep.ingress")
 
 _DONE = b"data: [DONE]\n\n"
 _ERROR_TYPES = {
@@ -81,7 +81,8 @@ class GeneratedResponse(Response):
                 if not stream.has_started:
                     raise
                 if not isinstance(error, ApiError):
-                    logger.exception("A stream failed")
+                    logger.exception("request %s met a bug", self._reply.job.id)
+                    self._generation.error = ApiError.internal()
                 ending = event(_error_body(error if isinstance(error, ApiError) else ApiError.internal()))
             await stream.write(ending + _DONE, is_last=True)
 

@@ -1,0 +1,111 @@
+"""Gives every request an id, and logs and counts each POST when it ends. No text of a prompt or reply is logged."""
+
+import asyncio
+import json
+import logging
+import re
+import time
+import uuid
+from dataclasses import dataclass, field
+from urllib.parse import quote
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from cluster.ingress.generation import Generation
+from cluster.metrics import catalog
+from cluster.metrics.courier import Courier
+
+logger = logging.getLogger("lockstep.requests")
+
+ID_HEADER = "x-request-id"
+CLIENT_LEFT = 499
+"""nginx's status for it. It is never sent."""
+_CLEAN_ID = re.compile(rb"[\w.:/+=@-]{1,128}")
+_SCOPE_KEY = "lockstep.record"
+
+
+@dataclass
+class Record:
+    """What is known of one request so far."""
+
+    client_id: str | None
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    """Once there is a job, the job's: the reply's id ends with it, and each sequence's begins with it."""
+    arrived: float = field(default_factory=time.monotonic)
+    status: int = CLIENT_LEFT
+    generation: Generation | None = None
+
+    @property
+    def public_id(self) -> str:
+        return self.client_id or self.id
+
+    @staticmethod
+    def of(scope: Scope) -> "Record":
+        record: Record = scope[_SCOPE_KEY]
+        return record
+
+
+class RequestLog:
+    """ASGI middleware. It stands before the key check, so that refusals are seen too."""
+
+    def __init__(self, app: ASGIApp, courier: Courier, *, writes_lines: bool) -> None:
+        self._app, self._courier, self._writes_lines = app, courier, writes_lines
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        offered = dict(scope["headers"]).get(ID_HEADER.encode(), b"")
+        scope[_SCOPE_KEY] = record = Record(offered.decode() if _CLEAN_ID.fullmatch(offered) else None)
+        sent_status = CLIENT_LEFT
+
+        async def watch(message: Message) -> None:
+            nonlocal sent_status
+            if message["type"] == "http.response.start":
+                sent_status = message["status"]
+                message["headers"] = [*message["headers"], (ID_HEADER.encode(), record.public_id.encode())]
+            elif not message.get("more_body"):
+                record.status = sent_status
+            await send(message)
+
+        try:
+            await self._app(scope, receive, watch)
+        except (asyncio.CancelledError, ConnectionError):
+            raise
+        except Exception:
+            record.status = 500
+            raise
+        finally:
+            if scope["method"] == "POST":
+                self._report(record, scope["path"])
+
+    def _report(self, record: Record, path: str) -> None:
+        if record.generation is not None and record.generation.error is not None:
+            record.status = record.generation.error.status  # A stream has sent 200 by then.
+        tally = self._courier.tally()
+        tally.add(catalog.RESPONSES, label=str(record.status))
+        if record.status == 429:
+            tally.add(catalog.REJECTIONS, label=catalog.QUEUE_FULL)
+        if self._writes_lines:
+            logger.log(logging.WARNING if record.status >= 500 else logging.INFO, "%s", _line(record, path))
+
+
+def _line(record: Record, path: str) -> str:
+    fields: dict[str, object] = {"client_id": record.client_id, "status": record.status}
+    if (generation := record.generation) is not None:
+        usage, meter = generation.usage(), generation.meter
+        fields |= {
+            "finish": ",".join(generation.finish_reasons) or None,
+            "prompt_tokens": usage.prompt_tokens,
+            "cached_tokens": usage.cached_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "group": ",".join(meter.group_ids) or None,
+            "first_token_s": meter.first_token_s,
+        }
+    fields["total_s"] = time.monotonic() - record.arrived
+    if generation is not None and generation.error is not None:
+        # Only these: the message of a request that was not valid may quote it.
+        fields["error"] = json.dumps(generation.error.message)
+    shown = {name: f"{value:.3f}" if isinstance(value, float) else value for name, value in fields.items()}
+    pairs = " ".join(f"{name}={value}" for name, value in shown.items() if value is not None)
+    return f"request {record.id} POST {quote(path[:64], errors='replace')} {pairs}"

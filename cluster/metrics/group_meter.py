@@ -1,0 +1,122 @@
+"""A controller's counts: of its own steps and sequences, and those that ingresses leave with it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from cluster.controller.messages import GroupStatus, Heartbeat, Snapshot
+from cluster.engine.config import EngineConfig
+from cluster.engine.plan_writer import Chunk
+from cluster.engine.request import Output, Request
+from cluster.metrics import catalog
+from cluster.metrics.tally import Tally
+from workers.messages import StepPlan, StepResult
+
+
+@dataclass(slots=True)
+class _Times:
+    request: Request
+    arrived: float
+    scheduled: float | None = None
+    first_output: float = 0.0
+    last_output: float | None = None
+
+
+class GroupMeter:
+    """Watches an engine from outside. A sequence is timed once, however often it is preempted or recovered."""
+
+    def __init__(self, config: EngineConfig, ranks_wanted: int) -> None:
+        self.tally = Tally()
+        self._config, self._ranks_wanted = config, ranks_wanted
+        self._sequences: dict[str, _Times] = {}
+        self._steps: dict[int, tuple[float, int]] = {}
+        """When each step in flight was sent, and its tokens."""
+        self._epoch = 0
+        self._last_result = 0.0
+        self._lost_groups: set[str] = set()
+
+    def arrived(self, requests: list[Request], now: float) -> None:
+        self._sequences.update((request.id, _Times(request, now)) for request in requests)
+
+    def planned(self, plan: StepPlan, chunks: Iterable[Chunk], now: float) -> None:
+        if plan.epoch != self._epoch:
+            self._epoch, self._steps = plan.epoch, {}
+        self._steps[plan.step] = now, sum(plan.counts.tolist())
+        for chunk in chunks if plan.admissions else ():
+            times = self._sequences.get(chunk.lease.sequence.id)
+            if times is not None and times.scheduled is None:
+                times.scheduled = now
+                self.tally.observe(catalog.QUEUE_TIME, now - times.arrived)
+                if self._config.enable_prefix_caching:
+                    self.tally.add(catalog.CACHE_QUERIES, len(times.request.tokens))
+                    self.tally.add(catalog.CACHE_HITS, chunk.start)
+
+    def stepped(self, result: StepResult, now: float, *, is_canary: bool) -> None:
+        """A step is sent while the one before it runs, so its time starts when that one ends."""
+        if result.epoch != self._epoch or result.step not in self._steps:
+            return
+        sent, tokens = self._steps.pop(result.step)
+        if not is_canary:  # That one also compiles kernels.
+            self.tally.observe(catalog.STEP_TIME, now - max(sent, self._last_result))
+            self.tally.observe(catalog.STEP_TOKENS, tokens)
+        self._last_result = now
+
+    def produced(self, outputs: list[Output], now: float) -> None:
+        """The one loop that runs for every token. Most outputs follow the same step, and are observed together."""
+        generated = 0
+        following: dict[float, int] = {}
+        for output in outputs:
+            times = self._sequences.get(output.id)
+            if times is None:
+                continue
+            if count := len(output.tokens):
+                scored = times.request.prompt_len - output.position
+                generated += count if scored <= 0 else max(0, count - scored)
+                if (last := times.last_output) is None:
+                    self._note_first_output(times, output, now)
+                elif scored < 0:
+                    following[last] = following.get(last, 0) + 1
+                times.last_output = now
+            if output.finish_reason or output.error:
+                self.left(output.id)
+        self.tally.add(catalog.GENERATION_TOKENS, generated)
+        for last, count in following.items():
+            self.tally.observe(catalog.INTER_TOKEN, now - last, count)
+
+    def left(self, request_id: str) -> None:
+        times = self._sequences.pop(request_id, None)
+        if times is not None and times.scheduled is not None and times.last_output is not None:
+            self.tally.observe(catalog.DECODE_TIME, times.last_output - times.first_output)
+            self.tally.observe(catalog.INFERENCE_TIME, times.last_output - times.scheduled)
+
+    def take_counts(self, heartbeat: Heartbeat) -> None:
+        if heartbeat.counts is not None:
+            self.tally.merge(heartbeat.counts)
+        self._lost_groups.update(heartbeat.lost_groups or ())  # Every ingress reports the same loss.
+
+    def snapshot(self, ticket: int, status: GroupStatus) -> Snapshot:
+        """Return the counts as they are. They are not copied, so send them at once."""
+        tally, config = self.tally, self._config
+        tally.set(catalog.RUNNING, status.running)
+        tally.set(catalog.WAITING, status.waiting)
+        tally.set(catalog.KV_USAGE, status.kv_blocks_in_use / max(1, status.kv_blocks_total))
+        tally.set(catalog.RANKS, len(status.ranks))
+        tally.set(catalog.RANKS_WANTED, self._ranks_wanted)
+        tally.set(catalog.SPARES, status.spares)
+        tally.set(catalog.PREEMPTIONS, status.preemptions)
+        tally.set(catalog.RECOVERIES, status.recoveries)
+        tally.set(catalog.CONTROLLERS_LOST, len(self._lost_groups))
+        cache = {
+            "block_size": str(config.block_size),
+            "enable_prefix_caching": str(config.enable_prefix_caching),
+            "num_gpu_blocks": str(status.kv_blocks_total),
+        }
+        return Snapshot(ticket, tally, config.max_model_len, cache)
+
+    def _note_first_output(self, times: _Times, output: Output, now: float) -> None:
+        request, times.first_output = times.request, now
+        if times.scheduled is not None:
+            self.tally.observe(catalog.PREFILL_TIME, now - times.scheduled)
+        # A sequence that had outputs on another group had its prompt counted there.
+        if len(request.tokens) == request.prompt_len and request.score_from in (None, 1):
+            self.tally.add(catalog.PROMPT_TOKENS, request.prompt_len)
+            self.tally.add(catalog.CACHED_TOKENS, output.cached_tokens)
