@@ -19,14 +19,17 @@ from cluster.ingress.monitoring import PAGE_FILES, add_monitoring_routes
 from cluster.ingress.openai import chat, completions
 from cluster.ingress.openai.reply import Json, Reply
 from cluster.ingress.openai.responses import GeneratedResponse, error_response, json_response
-from cluster.ingress.request_log import ID_HEADER, Record, RequestLog
+from cluster.ingress.request_log import Record, RequestLog
 from cluster.router.interface import TokenSource
 
 _LARGE_BODY_BYTES = 256 * 1024
 
 
-def create_app(config: IngressConfig, source: TokenSource) -> FastAPI:
-    """Load the tokenizer, which blocks for seconds the first time that it is seen, and build the app."""
+def create_app(config: IngressConfig, source: TokenSource, *, proxy_sends_id: bool = False) -> FastAPI:
+    """Load the tokenizer, which blocks for seconds the first time that it is seen, and build the app.
+
+    Serve gives each request an `x-request-id` and adds it to the response. `proxy_sends_id` avoids a second.
+    """
     app = FastAPI(title="Lockstep", version=_version(), openapi_url=None, redirect_slashes=False)
     _add_model_routes(app, config, source)
     _add_status_routes(app, source)
@@ -36,7 +39,9 @@ def create_app(config: IngressConfig, source: TokenSource) -> FastAPI:
     if config.api_keys:
         open_paths = {"/health", "/ready", *PAGE_FILES, *(["/metrics"] if config.public_metrics else [])}
         app.add_middleware(RequireApiKey, keys=config.api_keys, open_paths=open_paths)
-    app.add_middleware(RequestLog, courier=source.courier, writes_lines=config.log_requests)
+    app.add_middleware(
+        RequestLog, courier=source.courier, writes_lines=config.log_requests, proxy_sends_id=proxy_sends_id
+    )
     return app
 
 
@@ -114,7 +119,7 @@ async def _answer_error(request: Request, error: Exception) -> Response:
         return error_response(error)
     # The answer to a bug is sent from outside all middleware.
     response = error_response(ApiError.internal())
-    response.headers[ID_HEADER] = Record.of(request.scope).public_id
+    response.raw_headers += Record.of(request.scope).headers
     return response
 
 

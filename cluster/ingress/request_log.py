@@ -17,9 +17,9 @@ from cluster.metrics.courier import Courier
 
 logger = logging.getLogger("lockstep.requests")
 
-ID_HEADER = "x-request-id"
 CLIENT_LEFT = 499
 """nginx's status for it. It is never sent."""
+_ID_HEADER = b"x-request-id"
 _CLEAN_ID = re.compile(rb"[\w.:/+=@-]{1,128}")
 _SCOPE_KEY = "lockstep.record"
 
@@ -28,7 +28,9 @@ _SCOPE_KEY = "lockstep.record"
 class Record:
     """What is known of one request so far."""
 
-    client_id: str | None
+    offered_id: str | None
+    """The client's or a proxy's, if it is clean text. It need not be unique."""
+    proxy_sends_id: bool
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     """Once there is a job, the job's: the reply's id ends with it, and each sequence's begins with it."""
     arrived: float = field(default_factory=time.monotonic)
@@ -36,8 +38,9 @@ class Record:
     generation: Generation | None = None
 
     @property
-    def public_id(self) -> str:
-        return self.client_id or self.id
+    def headers(self) -> list[tuple[bytes, bytes]]:
+        """For the response."""
+        return [] if self.proxy_sends_id else [(_ID_HEADER, (self.offered_id or self.id).encode())]
 
     @staticmethod
     def of(scope: Scope) -> "Record":
@@ -48,22 +51,25 @@ class Record:
 class RequestLog:
     """ASGI middleware. It stands before the key check, so that refusals are seen too."""
 
-    def __init__(self, app: ASGIApp, courier: Courier, *, writes_lines: bool) -> None:
-        self._app, self._courier, self._writes_lines = app, courier, writes_lines
+    def __init__(self, app: ASGIApp, courier: Courier, *, writes_lines: bool, proxy_sends_id: bool) -> None:
+        self._app, self._courier = app, courier
+        self._writes_lines, self._proxy_sends_id = writes_lines, proxy_sends_id
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        offered = dict(scope["headers"]).get(ID_HEADER.encode(), b"")
-        scope[_SCOPE_KEY] = record = Record(offered.decode() if _CLEAN_ID.fullmatch(offered) else None)
+        offered = dict(scope["headers"]).get(_ID_HEADER, b"")
+        scope[_SCOPE_KEY] = record = Record(
+            offered.decode() if _CLEAN_ID.fullmatch(offered) else None, self._proxy_sends_id
+        )
         sent_status = CLIENT_LEFT
 
         async def watch(message: Message) -> None:
             nonlocal sent_status
             if message["type"] == "http.response.start":
                 sent_status = message["status"]
-                message["headers"] = [*message["headers"], (ID_HEADER.encode(), record.public_id.encode())]
+                message["headers"] = [*message["headers"], *record.headers]
             elif not message.get("more_body"):
                 record.status = sent_status
             await send(message)
@@ -91,7 +97,7 @@ class RequestLog:
 
 
 def _line(record: Record, path: str) -> str:
-    fields: dict[str, object] = {"client_id": record.client_id, "status": record.status}
+    fields: dict[str, object] = {"x_request_id": record.offered_id, "status": record.status}
     if (generation := record.generation) is not None:
         usage, meter = generation.usage(), generation.meter
         fields |= {

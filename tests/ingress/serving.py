@@ -73,9 +73,9 @@ class Served:
 
 
 @contextlib.contextmanager
-def serve(folder, **settings):
+def serve(folder, proxy_sends_id=False, **settings):
     config, source = config_for(folder, **settings), ScriptedSource()
-    app = create_app(config, source)
+    app = create_app(config, source, proxy_sends_id=proxy_sends_id)
     server = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -13,6 +13,7 @@ from cluster.ingress.generation import Generation
 from cluster.ingress.intake import Intake
 from cluster.ingress.openai import completions
 from cluster.ingress.text import substitution
+from tests.ingress.scripted import ScriptedSource
 from tests.ingress.serving import CHAT, COMPLETIONS, HELLO, config_for, serve
 
 TEXT = st.text('[]{}"\\,:aé', max_size=6)
@@ -55,7 +56,7 @@ def test_setting_up_a_choice_does_not_read_its_prompt(folders):
     intake = Intake(config_for(folders["pieces"]))
     job = completions.prepare({"prompt": [1] * 9, "n": 3}, intake, 64).job
     job.prompts[0].tokens[:] = [[]] * 9  # Looking any of these up would raise.
-    Generation(job, intake.tokenizer, None)
+    Generation(job, intake.tokenizer, ScriptedSource())
 
 
 def test_items_are_limited_before_parsing_but_brackets_in_text_and_numbers_are_not(strict, monkeypatch):

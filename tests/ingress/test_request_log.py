@@ -63,7 +63,7 @@ def test_a_clients_id_is_returned_and_logged_but_never_names_a_sequence(pieces, 
     response = pieces.http.post(COMPLETIONS, json={"prompt": "a", "max_tokens": 1}, headers={"x-request-id": "t-1:a/b"})
     own_id = response.json()["id"].removeprefix("cmpl-")
     assert response.headers["x-request-id"] == "t-1:a/b"
-    assert log.about(response).startswith(f"request {own_id} POST /v1/completions client_id=t-1:a/b status=200")
+    assert log.about(response).startswith(f"request {own_id} POST /v1/completions x_request_id=t-1:a/b status=200")
     assert pieces.source.requests[0].id == f"{own_id}-0"
 
 
@@ -71,7 +71,14 @@ def test_a_clients_id_is_returned_and_logged_but_never_names_a_sequence(pieces, 
 def test_an_id_that_is_not_clean_text_is_replaced(pieces, log, offered):
     response = pieces.http.post(COMPLETIONS, json={}, headers={"x-request-id": offered})
     assert re.fullmatch("[0-9a-f]{32}", response.headers["x-request-id"])
-    assert "client_id" not in log.about(response)
+    assert "x_request_id" not in log.about(response)
+
+
+def test_an_id_that_the_proxy_will_send_is_logged_and_not_sent_twice(folders, log):
+    with serve(folders["pieces"], proxy_sends_id=True) as served:
+        response = served.http.post(COMPLETIONS, json={}, headers={"x-request-id": "from-serve"})
+    assert "x-request-id" not in response.headers
+    assert " x_request_id=from-serve " in log.lines[-1]
 
 
 def test_a_path_cannot_forge_a_line(pieces, log):
@@ -85,11 +92,13 @@ def test_a_stream_that_fails_is_logged_with_its_error(pieces, log):
     assert re.search(r' status=500 .* completion_tokens=2 .* error="rank 1:\\nbroke"$', log.about(response))
 
 
-def test_a_client_that_leaves_is_logged_as_499(pieces, log):
+def test_a_client_that_leaves_is_logged_as_499_and_counted_as_an_abort(pieces, log):
+    pieces.source.courier.tally("a1").values.clear()
     pieces.source.scripts = [[300]]
     with pieces.http.stream("POST", COMPLETIONS, content=json.dumps({"prompt": "a", "stream": True})) as response:
         next(response.iter_lines())
     assert re.search(" status=499 .* completion_tokens=1 ", log.about(response))
+    assert pieces.source.courier.tally("a1").values == {"request_success": {"abort": 1}}
 
 
 def test_the_answer_to_a_bug_has_the_id_too(pieces, log, monkeypatch):

@@ -65,6 +65,15 @@ def test_the_counts_are_those_of_the_replies(served):
     assert 0 < gained("time_to_first_token_seconds_sum") < gained("e2e_request_latency_seconds_sum")
 
 
+def test_a_scored_prompt_is_not_counted_as_generated(served):
+    since = gains(served.first)
+    for max_tokens in (0, 2):
+        served.first.complete(prompt=list(range(60, 90)), echo=True, logprobs=0, max_tokens=max_tokens)
+    gained = since()
+    assert (gained("prompt_tokens_total"), gained("generation_tokens_total")) == (60, 2)
+    assert gained("time_to_first_token_seconds_count") == gained("inter_token_latency_seconds_count") == 1
+
+
 def test_a_stop_string_is_a_stop_although_the_engine_never_saw_it(served):
     since = gains(served.first)
     only_a = {"300": 100}
