@@ -36,6 +36,8 @@ class Request:
     """Also report the prompt's tokens from this position on (1 or more), with their logprobs."""
     resumed: bool = False
     """It was accepted before, so it goes first and is not refused for load."""
+    priority: int = 0
+    """Of the sequences that have never run, those with the lowest start first."""
 
     @property
     def first_position(self) -> int:

@@ -1,16 +1,17 @@
 """One epoch's batching: which sequences compute how many tokens in each step, and in which blocks.
 
 There are no prefill and decode phases. Computed tokens catch up with known tokens, oldest sequence first,
-under one budget a step. Nothing starves: sequences are admitted in order, and the oldest is never preempted.
+under one budget a step. Nothing starves: the queue bounds overtaking, and the oldest is never preempted.
 """
 
-from collections import OrderedDict, deque
+from collections import deque
 
 from cluster.engine.block_pool import BlockPool
 from cluster.engine.config import EngineConfig
 from cluster.engine.plan_writer import Chunk, PlanWriter
 from cluster.engine.request import Output, RequestError
 from cluster.engine.sequence import Lease, Sequence
+from cluster.engine.waiting import WaitingQueue
 from workers.block_tables import blocks_for
 from workers.messages import StepPlan, StepResult
 
@@ -31,20 +32,17 @@ class Scheduler:
         """Oldest first."""
         self.in_flight: deque[list[Chunk]] = deque()
         self.preemptions = 0
-        self._returning: OrderedDict[str, Sequence] = OrderedDict()
-        self._fresh: OrderedDict[str, Sequence] = OrderedDict()
+        self._waiting = WaitingQueue()
         self._free_slots = list(reversed(range(config.max_num_seqs)))
         self._writer = PlanWriter(epoch, config.max_num_seqs, blocks_for(config.max_model_len, config.block_size))
 
     def add(self, sequence: Sequence) -> None:
-        """Queue a sequence, whose known tokens must fit the context. One that ran before goes ahead of the rest."""
-        ran_before = sequence.request.resumed or sequence.cached_tokens is not None
-        (self._returning if ran_before else self._fresh)[sequence.id] = sequence
+        """Queue a sequence, whose known tokens must fit the context."""
+        self._waiting.add(sequence)
 
     def remove(self, request_id: str) -> None:
         """Forget a sequence, if it is here. Its blocks are freed when its last step in flight retires."""
-        self._returning.pop(request_id, None)
-        self._fresh.pop(request_id, None)
+        self._waiting.discard(request_id)
         if (lease := self.running.pop(request_id, None)) is not None:
             lease.ended = True
             self._release_if_retired(lease)
@@ -112,17 +110,15 @@ class Scheduler:
 
     def _admit_next(self) -> Lease | None:
         """Start the sequence at the head of the queue, if there is room for all of its known tokens."""
-        queue = self._returning or self._fresh
-        if not queue or not self._free_slots:
+        if not self._free_slots or (sequence := self._waiting.peek()) is None:
             return None
-        sequence = next(iter(queue.values()))
         # The token before the next one to report must be computed again, for its logits.
         reusable = (sequence.next_position - 1) // self._block_size if self._config.enable_prefix_caching else 0
         cached = self.pool.find_prefix(sequence.block_hash(index, self._block_size) for index in range(reusable))
         missing = blocks_for(len(sequence.tokens), self._block_size) - len(cached)
         if missing + self.pool.count_unheld(cached) > self.pool.free:
             return None
-        del queue[sequence.id]
+        self._waiting.take(sequence)
         end = min(sequence.end, self.context)
         lease = Lease(sequence, self._free_slots.pop(), end, known=len(sequence.tokens), published=len(cached))
         lease.planned = len(cached) * self._block_size
@@ -145,8 +141,7 @@ class Scheduler:
     def _preempt(self, lease: Lease) -> None:
         self.preemptions += 1
         self.remove(lease.sequence.id)
-        self.add(lease.sequence)
-        self._returning.move_to_end(lease.sequence.id, last=False)
+        self._waiting.add_preempted(lease.sequence)
 
     def _release_if_retired(self, lease: Lease) -> None:
         if lease.steps_in_flight == 0:

@@ -70,6 +70,7 @@ class Options(SamplingOptions):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     cache_salt: str = Field("", max_length=MAX_CACHE_SALT_CHARS)
+    priority: int = Field(0, ge=-(2**63), lt=2**63)
 
     @field_validator("stop", mode="before")
     @classmethod

@@ -56,6 +56,7 @@ BAD_VALUES = {
     "stop": ["", [1], ["x"] * 65, "x" * 1025],
     "stop_token_ids": [[50257], [-1], [1] * 1025],
     "cache_salt": [1, "x" * 1025],
+    "priority": [0.5, "high", True, 2**63, -(2**63) - 1],
     "stream_options": [True, {"include_usage": "yes"}],
     "best_of": [2],
     "min_tokens": [1],
@@ -160,6 +161,12 @@ def test_a_completion_takes_16_tokens_or_what_fits_and_a_chat_fills_the_context(
 def test_values_reach_the_engine_in_its_range(gpt2, given, sent):
     request = gpt2.request_for(COMPLETIONS, prompt="Hi", **{"seed": 0} | given)
     assert request.sampling == SamplingParams(**sent)
+
+
+def test_the_priority_reaches_the_engine_from_both_routes(smol):
+    assert smol.request_for(COMPLETIONS, prompt="Hi").priority == 0
+    assert smol.request_for(COMPLETIONS, prompt="Hi", priority=-(2**63)).priority == -(2**63)
+    assert smol.request_for(CHAT, messages=HELLO, priority=100).priority == 100
 
 
 def test_half_an_emoji_becomes_a_replacement_character(gpt2):

@@ -38,7 +38,6 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "logits_processors": ([],),
     "min_tokens": (0,),
     "mm_processor_kwargs": ({},),
-    "priority": (0,),
     "prompt_embeds": (),
     "prompt_logprobs": (),
     "spaces_between_special_tokens": (True,),
