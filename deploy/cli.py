@@ -1,8 +1,12 @@
-"""The `lockstep` command."""
+"""The `lockstep` command. Each subcommand imports its code after the flags pass, so that a mistake shows at once."""
 
 import argparse
+import math
+import os
+import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +18,14 @@ from workers.errors import ModelError
 
 _SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "data_parallel_size": ["-dp"], "quantization": ["-q"]}
 
+Flags = dict[str, Any]
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     configure_logging()
     try:
-        settings = parse_settings(sys.argv[1:] if arguments is None else arguments)
-        from deploy.serve import serve  # After the checks, so that a mistake is reported at once.
-
-        serve(settings)
+        command, flags = _parse(sys.argv[1:] if arguments is None else arguments)
+        return command(flags)
     except (SettingsError, ModelError) as error:
         print(f"lockstep: {error}", file=sys.stderr)
         return 2
@@ -29,15 +33,58 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"lockstep: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        return 130
-    return 0
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # As after `| head`. Python would complain when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
 
 
 def parse_settings(arguments: Sequence[str]) -> Settings:
+    """Return the settings of a `serve` command line."""
+    return _settings(_parse(arguments)[1])
+
+
+def _serve(flags: Flags) -> int:
+    settings = _settings(flags)
+    from deploy.serve import serve
+
+    serve(settings)
+    return 0
+
+
+def _batch(flags: Flags) -> int:
+    from deploy.batch.run import BatchOptions, Remote, run_batch
+    from deploy.clients.server import find_server
+
+    options = BatchOptions(**{field.name: flags.pop(field.name) for field in fields(BatchOptions)})
+    if (url := flags.pop("url")) is None:
+        return run_batch(options, _settings(flags))
+    model, keys = flags.pop("model", None), flags.pop("api_key", [None])
+    if flags:
+        names = ", ".join(map(flag_of, flags))
+        raise SettingsError(f"{names} cannot change the running server at --url: leave out one or the other")
+    if len(keys) > 1:
+        raise SettingsError(f"--api-key has {len(keys)} values, but --url takes one: put MODEL before it")
+    return run_batch(options, Remote(find_server(url, keys[0]), model))
+
+
+def _status(flags: Flags) -> int:
+    from deploy.clients.server import find_server
+    from deploy.clients.status import status
+
+    return status(find_server(flags["url"], flags["api_key"]), watch=flags["watch"], interval_s=flags["interval"])
+
+
+def _chat(flags: Flags) -> int:
+    from deploy.clients.chat import ChatOptions, chat
+    from deploy.clients.server import find_server
+
+    server = find_server(flags.pop("url"), flags.pop("api_key"))
+    return chat(server, ChatOptions(**flags))
+
+
+def _settings(flags: Flags) -> Settings:
     """Flags outrank the `--config` file, which outranks the environment."""
-    flags: dict[str, Any] = vars(_parser().parse_args([_with_dashes(argument) for argument in arguments]))
-    if (model := flags.pop("MODEL")) is not None:
-        flags["model"] = model
     files = flags.pop("config", [])
     if len(files) > 1:
         raise SettingsError(f"--config is given {len(files)} times: put the settings in one file")
@@ -45,15 +92,31 @@ def parse_settings(arguments: Sequence[str]) -> Settings:
     return make_settings(without_vllm_flags(from_file | flags))
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parse(arguments: Sequence[str]) -> tuple[Callable[[Flags], int], Flags]:
     parser = argparse.ArgumentParser(prog="lockstep", description="A tensor-parallel LLM server on Ray.")
-    serve = parser.add_subparsers(required=True, metavar="COMMAND").add_parser(
-        "serve", help="serve a model", argument_default=argparse.SUPPRESS, allow_abbrev=False
-    )
-    serve.add_argument("MODEL", nargs="?", default=None, help="a Hugging Face name or a folder")
-    serve.add_argument("--config", action="append", metavar="FILE", help="A YAML file of these settings.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, text, command, adders in (
+        ("serve", "serve a model", _serve, [_add_settings]),
+        ("batch", "answer a file of requests in OpenAI's Batch format", _batch, [_add_batch_flags, _add_settings]),
+        ("status", "show a server's groups, ranks, speed and incidents", _status, [_add_server, _add_status_flags]),
+        ("chat", "talk to a server's model", _chat, [_add_server, _add_chat_flags]),
+    ):
+        subparser = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        subparser.set_defaults(command=command)
+        for add in adders:
+            add(subparser)
+    flags = vars(parser.parse_args([_with_dashes(argument) for argument in arguments]))
+    if (model := flags.pop("MODEL", None)) is not None:
+        flags["model"] = model
+    return flags.pop("command"), flags
+
+
+def _add_settings(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("MODEL", nargs="?", help="a Hugging Face name or a folder")
+    add = parser.add_argument_group("settings", argument_default=argparse.SUPPRESS).add_argument
+    add("--config", action="append", metavar="FILE", help="A YAML file of these settings.")
     for name, field in Settings.model_fields.items():
-        text = (field.description or "").replace("`", "")
+        text = (field.description or "").replace("`", "").replace("%", "%%")
         if not field.is_required() and field.default not in (None, []):
             text += f" [{field.default}]"
         how: dict[str, Any] = {"metavar": "X"}
@@ -61,11 +124,62 @@ def _parser() -> argparse.ArgumentParser:
             how |= {"nargs": "+", "action": "extend"}
         elif field.annotation is bool:
             how = {"action": argparse.BooleanOptionalAction}
-        serve.add_argument(flag_of(name), *_SHORT_FLAGS.get(name, []), help=text, **how)
+        add(flag_of(name), *_SHORT_FLAGS.get(name, []), help=text, **how)
     for name in HARMLESS | UNSUPPORTED:
         how = {"action": "store_true"} if name.startswith(("enable", "disable", "trust", "async")) else {}
-        serve.add_argument(flag_of(name), *_SHORT_FLAGS.get(name, []), help=argparse.SUPPRESS, **how)
-    return parser
+        add(flag_of(name), *_SHORT_FLAGS.get(name, []), help=argparse.SUPPRESS, **how)
+
+
+def _add_batch_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-i", "--input-file", required=True, type=_path, metavar="IN", help="The requests, one on each line.")
+    add("-o", "--output-file", required=True, type=_path, metavar="OUT", help="The replies. If it exists, resume.")
+    add("--url", help="Use this running server instead of loading MODEL.")
+    text = "Requests in flight. [128 with --url, else twice --max-num-seqs for each group]"
+    add("--concurrency", type=_count, metavar="N", help=text)
+    add("--priority", type=int, default=100, metavar="N", help="For lines that set none. Lower runs first. [100]")
+    text = "Seconds to keep trying while the server is away or full. [600]"
+    add("--retry-timeout", type=_seconds, default=600.0, metavar="S", help=text)
+    text = "Seconds to wait for one reply from --url before asking again. [3600]"
+    add("--request-timeout", type=_seconds, default=3600.0, metavar="S", help=text)
+
+
+def _add_server(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--url", default="http://127.0.0.1:8000", help="The server. [%(default)s]")
+    parser.add_argument("--api-key", metavar="KEY", help="Also read from LOCKSTEP_API_KEY or VLLM_API_KEY.")
+
+
+def _add_status_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--watch", action="store_true", help="Keep showing it until Ctrl-C.")
+    parser.add_argument("--interval", type=_seconds, default=1.0, metavar="S", help="Seconds between readings. [1]")
+
+
+def _add_chat_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", "--model-name", metavar="NAME", help="The default is the server's first.")
+    add("--system-prompt", metavar="TEXT", help="Opens the conversation.")
+    add("--max-tokens", type=_count, metavar="N", help="The longest reply. The default is all that fits.")
+    add("--temperature", type=float, metavar="X", help="The default is the server's.")
+    add("-q", "--quick", metavar="MESSAGE", help="Send this one message, print the reply and exit.")
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"it must be a whole number from 1 up, not {text!r}")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"it must be a number of seconds above 0, not {text!r}")
 
 
 def _with_dashes(argument: str) -> str:

@@ -1,0 +1,86 @@
+"""A server for one batch: in this process, with its ranks in child processes or on a Ray cluster."""
+
+import ctypes
+import logging
+import os
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import replace
+
+import httpx
+
+from cluster.controller.controller import StartupError
+from cluster.group.launcher import Launcher
+from cluster.group.process_launcher import ProcessLauncher
+from deploy.batch.sender import Target
+from deploy.blueprint import Blueprint, draw_blueprint, inspect_model
+from deploy.clients.server import Server
+from deploy.embedded import embed
+from deploy.errors import ServeError, SettingsError
+from deploy.settings import Settings
+
+
+@contextmanager
+def find_room(settings: Settings) -> Iterator[tuple[Blueprint, list[Launcher]]]:
+    """Check the model, and give each group a launcher."""
+    settings = settings.model_copy(update={"max_data_parallel_size": None})  # Keep no room for autoscaling.
+    address = settings.address or os.environ.get("RAY_ADDRESS")  # A Ray job sets it.
+    if not address or address == "local":
+        model, gpus = inspect_model(settings, download_weights=True), _count_gpus()
+        blueprint = draw_blueprint(settings, model, gpus, one_host=True)
+        yield blueprint, local_launchers(blueprint, settings.data_parallel_size, gpus)
+        return
+    if address.startswith("ray://"):
+        raise SettingsError(f"ranks cannot reach a Ray Client at {address}: use `ray job submit -- lockstep batch`")
+    model = inspect_model(settings, download_weights=False)
+
+    import ray
+
+    from cluster.group.ray_launcher import RayLauncher, collective_environment
+
+    try:
+        ray.init(address, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+        raise ServeError(f"cannot join the Ray cluster at {address}: {error}") from error
+    try:
+        # This driver owns the placement groups and the actors, so Ray frees them however it ends.
+        blueprint = draw_blueprint(settings, model, int(ray.cluster_resources().get("GPU", 0)))
+        groups = range(settings.data_parallel_size)
+        yield blueprint, [RayLauncher(blueprint.group, collective_environment()) for _ in groups]
+    finally:
+        ray.shutdown()
+
+
+def local_launchers(blueprint: Blueprint, groups: int, gpus: int) -> list[Launcher]:
+    size = blueprint.group.size
+    if blueprint.group.worker.device != "cuda":
+        return [ProcessLauncher() for _ in range(groups)]
+    if size * groups > gpus:
+        raise SettingsError(
+            f"{size * groups} ranks need {size * groups} GPUs, but this machine has {gpus}: "
+            "lower --tensor-parallel-size or --data-parallel-size, or pass --device cpu"
+        )
+    return [ProcessLauncher(list(range(group * size, (group + 1) * size))) for group in range(groups)]
+
+
+@asynccontextmanager
+async def own_server(blueprint: Blueprint, launchers: list[Launcher]) -> AsyncIterator[Target]:
+    # It has no HTTP port to guard, and the output is its log of requests.
+    blueprint = replace(blueprint, ingress=replace(blueprint.ingress, api_keys=[], log_requests=False))
+    # Twice what can run, so that a seat is never empty while the next line is tokenized.
+    concurrency = min(2 * blueprint.engine.max_num_seqs * len(launchers), blueprint.router.max_waiting_seqs)
+    try:
+        async with embed(blueprint, launchers) as embedded:
+            yield Target(Server("http://localhost", name="the model"), concurrency, httpx.ASGITransport(embedded.app))
+    except StartupError as error:
+        raise ServeError(f"could not start: {error}") from error
+
+
+def _count_gpus() -> int:
+    """Ask the driver, which heeds CUDA_VISIBLE_DEVICES. Importing torch for this would take seconds."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_int()
+    return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value

@@ -1,0 +1,170 @@
+"""One run: check the files, answer the lines that have no row yet, and say how it went."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Coroutine, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from deploy.batch.input_file import Line, open_input
+from deploy.batch.ledger import Ledger, open_ledger
+from deploy.batch.output_file import OutputFile, open_output, warn_if_temporary
+from deploy.batch.progress import Tally, show_progress
+from deploy.batch.request import BadLineError, CustomId
+from deploy.batch.rows import Row
+from deploy.batch.sender import Sender, Target
+from deploy.clients.server import Server, api_error, error_message, json_object
+from deploy.settings import Settings
+
+logger = logging.getLogger("lockstep")
+
+EXIT_ERROR_ROWS = 3
+_REMOTE_CONCURRENCY = 128
+"""Half of a server's default seats: priority orders those who wait, and takes no seat back."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchOptions:
+    input_file: Path
+    output_file: Path
+    concurrency: int | None
+    priority: int
+    retry_timeout: float
+    request_timeout: float
+
+
+@dataclass(frozen=True)
+class Remote:
+    server: Server
+    model: str | None
+
+
+def run_batch(options: BatchOptions, engine: Settings | Remote) -> int:
+    """Return the exit status."""
+    with (
+        open_input(options.input_file) as source,
+        open_output(options.output_file, options.input_file) as output,
+        open_ledger(source, output) as ledger,
+    ):
+        warn_if_temporary(output.path)
+        output.mend()
+        run = _Run(options, ledger, output)
+        if not ledger.total:
+            logger.warning("%s holds no requests", source.path)
+        elif ledger.done:
+            logger.info("resuming: %s already has %s", output.path, run.tally)
+        try:
+            if ledger.needs_model:
+                with _prepare(engine) as serving:
+                    model = engine.model if isinstance(engine, Remote) else None
+                    if (stopped_by := asyncio.run(_until_signal(run.answer_all(serving, model)))) is not None:
+                        return 128 + stopped_by
+            else:
+                run.refuse_all()
+        finally:
+            if 0 < run.tally.done < ledger.total:
+                logger.warning("stopped at %s: run the same command again to resume", run.tally)
+        output.sync()
+    logger.info("finished: %s has %s", output.path, run.tally)
+    return EXIT_ERROR_ROWS if run.tally.errors else 0
+
+
+class _Run:
+    def __init__(self, options: BatchOptions, ledger: Ledger, output: OutputFile) -> None:
+        self._options, self._ledger, self._output = options, ledger, output
+        self._pending = ledger.pending()
+        self.tally = Tally(ledger.total, ledger.done, ledger.errors)
+
+    def refuse_all(self) -> None:
+        """Finish a run that has only bad lines left, if any."""
+        for line in self._pending:
+            try:
+                self._ledger.request_of(line)
+            except BadLineError as error:
+                self._record(_refused(line, error))
+
+    async def answer_all(self, serving: AbstractAsyncContextManager[Target], model: str | None) -> None:
+        options = self._options
+        async with serving as target:
+            sender = Sender(
+                target,
+                priority=options.priority,
+                retry_timeout_s=options.retry_timeout,
+                request_timeout_s=options.request_timeout,
+            )
+            await sender.greet(model)
+            self.tally.start_clock()
+            count = min(options.concurrency or target.concurrency, self.tally.total - self.tally.done)
+            progress = asyncio.create_task(show_progress(self.tally))
+            workers = [asyncio.create_task(self._work(sender)) for _ in range(count)]
+            try:
+                await asyncio.gather(*workers)
+            finally:
+                for task in (progress, *workers):
+                    task.cancel()
+                await asyncio.wait((progress, *workers))
+
+    async def _work(self, sender: Sender) -> None:
+        async with sender.connect() as client:
+            for line in self._pending:
+                try:
+                    request = self._ledger.request_of(line)
+                except BadLineError as error:
+                    self._record(_refused(line, error))
+                    await asyncio.sleep(0)  # A long stretch of bad lines must not hold up the engine's heartbeats.
+                else:
+                    self._record(_answered(line, request.custom_id, await sender.send(client, request)))
+
+    def _record(self, row: Row) -> None:
+        self._output.append(row)
+        self.tally.count(row)
+
+
+def _refused(line: Line, error: BadLineError) -> Row:
+    return Row(line, error.custom_id, None, {"code": error.code, "message": f"Line {line.number}: {error}"})
+
+
+def _answered(line: Line, custom_id: CustomId, response: httpx.Response) -> Row:
+    body, status, error = json_object(response), response.status_code, None
+    if status != 200:
+        details = api_error(response) or {}
+        code = str(details.get("code") or details.get("type") or f"http_{status}")
+        error = {"code": code, "message": f"Line {line.number}: {error_message(response)}"}
+        body = body or {"error": {"message": error_message(response)}}
+    request_id = response.headers.get("x-request-id") or (body or {}).get("id") or ""
+    return Row(line, custom_id, {"status_code": status, "request_id": request_id, "body": body}, error)
+
+
+@contextmanager
+def _prepare(engine: Settings | Remote) -> Iterator[AbstractAsyncContextManager[Target]]:
+    """Do what blocks, such as a download, before there is an event loop."""
+    if isinstance(engine, Remote):
+        yield nullcontext(Target(engine.server, _REMOTE_CONCURRENCY))
+        return
+    from deploy.batch.own_server import find_room, own_server  # A client has no use for the server's imports.
+
+    with find_room(engine) as (blueprint, launchers):
+        yield own_server(blueprint, launchers)
+
+
+async def _until_signal(work: Coroutine[Any, Any, None]) -> int | None:
+    """Return the signal that cancelled `work`, if one did. A second does not cut its cleaning up short."""
+    task, received = asyncio.create_task(work), list[int]()
+
+    def stop(number: int) -> None:
+        if not received:
+            received.append(number)
+            task.cancel()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop, number)
+    await asyncio.wait([task])
+    if task.cancelled() and received:
+        return received[0]
+    task.result()
+    return None

@@ -1,0 +1,1 @@
+"""Clients of a running server: `lockstep status`, `lockstep chat`, and what `lockstep batch` shares with them."""
