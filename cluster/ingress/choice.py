@@ -50,6 +50,7 @@ class Choice:
             stop_token_ids=job.sorted_stop_token_ids,
             cache_salt=job.options.cache_salt,
             score_from=1 if self._scores_prompt else None,
+            priority=job.options.priority,
         )
 
     def take(self, output: Output) -> None:

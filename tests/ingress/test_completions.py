@@ -185,3 +185,7 @@ def test_with_nothing_to_score_or_generate_the_engine_is_not_asked(gpt2, options
     assert gpt2.reply(COMPLETIONS, max_tokens=0, **options)["choices"][0]["text"] == text
     assert texts(gpt2.chunks(COMPLETIONS, max_tokens=0, **options)) == [text]
     assert gpt2.source.streams == []
+
+
+def test_the_priority_reaches_the_engine(pieces):
+    assert pieces.request_for(COMPLETIONS, prompt="a", max_tokens=1, priority=-3).priority == -3
