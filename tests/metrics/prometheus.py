@@ -40,7 +40,6 @@ def prometheus(folder, targets, key):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     command = [require("prometheus"), "--config.file=config.yaml", "--storage.tsdb.path=data"]
-    command.append("--scrape.discovery-reload-interval=100ms")  # Else the first scrape waits 5 s.
     with (
         subprocess.Popen([*command, f"--web.listen-address={address}", "--log.level=warn"], cwd=folder) as process,
         httpx.Client(base_url=f"http://{address}", timeout=30, trust_env=False) as http,
