@@ -40,7 +40,30 @@ def is_running(process: psutil.Process) -> bool:
     return False
 
 
-class Server:
+class Client:
+    """What is asked of a server, whoever started it."""
+
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        self.url = url
+        headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
+        limits = httpx.Limits(max_connections=None)
+        self.http = httpx.Client(base_url=url, headers=headers, timeout=180, limits=limits, trust_env=False)
+
+    def status(self, path: str) -> int | None:
+        try:
+            return self.http.get(path, timeout=5).status_code
+        except httpx.TransportError:
+            return None
+
+    def groups(self) -> list[dict[str, Any]]:
+        groups: list[dict[str, Any]] = self.http.get("/cluster").raise_for_status().json()["groups"]
+        return groups
+
+    def ready_group(self, timeout_s: float = 90) -> dict[str, Any]:
+        return wait_for(lambda: next((g for g in self.groups() if g["state"] == "ready"), None), "a group", timeout_s)
+
+
+class Server(Client):
     """Starts at once, in a process group of its own as under a shell. Entering waits until it is ready."""
 
     def __init__(
@@ -52,10 +75,7 @@ class Server:
         api_key: str | None = None,
     ) -> None:
         port = free_port()
-        self.url = f"http://127.0.0.1:{port}"
-        headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
-        limits = httpx.Limits(max_connections=None)
-        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=180, limits=limits, trust_env=False)
+        super().__init__(f"http://127.0.0.1:{port}", api_key)
         self._log = tempfile.NamedTemporaryFile("a+", prefix="server-log-")  # noqa: SIM115 (closed on leaving)
         self._began = time.monotonic()
         self.process = subprocess.Popen(
@@ -92,19 +112,6 @@ class Server:
     @property
     def log(self) -> str:
         return Path(self._log.name).read_text()
-
-    def status(self, path: str) -> int | None:
-        try:
-            return self.http.get(path, timeout=5).status_code
-        except httpx.TransportError:
-            return None
-
-    def groups(self) -> list[dict[str, Any]]:
-        groups: list[dict[str, Any]] = self.http.get("/cluster").raise_for_status().json()["groups"]
-        return groups
-
-    def ready_group(self, timeout_s: float = 90) -> dict[str, Any]:
-        return wait_for(lambda: next((g for g in self.groups() if g["state"] == "ready"), None), "a group", timeout_s)
 
     def processes(self) -> list[psutil.Process]:
         with contextlib.suppress(psutil.NoSuchProcess):

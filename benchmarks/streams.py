@@ -33,6 +33,10 @@ class Stream(threading.Thread):
         """Of the gaps between chunks that overlap those times."""
         return max((b - a for a, b in pairwise(self.arrivals) if b > after and a < before), default=0.0)
 
+    def leave(self) -> None:
+        """Hang up at the next chunk."""
+        self._leave_after = 0
+
     def wait(self) -> Self:
         self.join()  # The client's timeout bounds it.
         return self
@@ -48,7 +52,7 @@ class Stream(threading.Thread):
                     self.done |= line == "data: [DONE]"
                     if line.startswith("data: {"):
                         self._take(json.loads(line.removeprefix("data: ")))
-                        if len(self.arrivals) == self._leave_after:
+                        if self._leave_after is not None and len(self.arrivals) >= self._leave_after:
                             return
         except httpx.TransportError as error:
             self.error = repr(error)

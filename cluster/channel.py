@@ -2,12 +2,15 @@
 
 import asyncio
 import hmac
+import logging
 import secrets
 from collections.abc import Callable
 from typing import Any, cast
 
 from workers.connection import CHALLENGE_BYTES, HANDSHAKE_TIMEOUT_S, PROOF_BYTES, Endpoint, prove
 from workers.wire import HEADER, decode, encode
+
+logger = logging.getLogger("lockstep")
 
 
 class Channel(asyncio.Protocol):
@@ -40,6 +43,8 @@ class Channel(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._deadline.cancel()
+        if exc is not None and not isinstance(exc, OSError):
+            logger.critical("a message met a bug, which closed its connection", exc_info=exc)
         self.on_close()
 
     def data_received(self, data: bytes) -> None:

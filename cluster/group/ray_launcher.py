@@ -81,8 +81,9 @@ class RayLauncher:
 
     def describe_room(self) -> str:
         total, free = (r.get(self._resource, 0) for r in (ray.cluster_resources(), ray.available_resources()))
+        needed = self._size * self._amount
         return (
-            f"{self._size} ranks need {self._size * self._amount} {self._resource}s, and the Ray cluster has "
+            f"the group needs {needed} {self._resource}{'s' * (needed > 1)}, and the Ray cluster has "
             f"{total:g}, of which {free:g} are free: add a node or lower --tensor-parallel-size"
         )
 

@@ -33,7 +33,8 @@ class IngressActor:
         def build() -> Callable[..., Any]:
             # The folders in `config` are the builder's. This node may keep the hub's files elsewhere.
             folders: tuple[Path, Path] = fetch_description(model), fetch_description(tokenizer)
-            return create_app(replace(config, model_folder=folders[0], tokenizer_folder=folders[1]), self._router)
+            here = replace(config, model_folder=folders[0], tokenizer_folder=folders[1])
+            return create_app(here, self._router, proxy_sends_id=True)
 
         self._app = await asyncio.to_thread(build)
         while not self._router.may_take_over:  # noqa: ASYNC110 (once, at start)

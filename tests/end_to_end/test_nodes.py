@@ -75,7 +75,7 @@ def test_too_few_slots_is_a_bounded_wait_and_then_the_numbers(nodes):
         Server(*GROUP.split(), *flags.split(), environment=nodes.environment).__enter__()
     last_line = failure.value.__notes__[0].strip().splitlines()[-1]
     assert last_line.startswith("lockstep: could not start")
-    assert "3 ranks need 3 CPUs, and the Ray cluster has 2" in last_line
+    assert "the group needs 3 CPUs, and the Ray cluster has 2" in last_line
 
 
 def test_a_node_that_joins_late_completes_the_group(nodes, server, expected):

@@ -10,7 +10,7 @@ def is_local(host):
         address = ipaddress.ip_address(host)
     except ValueError:
         return host in ("", "localhost")
-    return address.is_loopback or address.is_unspecified
+    return address.is_loopback or address.is_unspecified or host in os.environ.get("OWN_HOSTS", "").split()
 
 
 def audit(event, arguments):
@@ -28,3 +28,6 @@ def audit(event, arguments):
 
 
 sys.addaudithook(audit)
+
+if "UNINSTALLED" in os.environ:  # Undo the editable install, as on a node that has only the dependencies.
+    sys.meta_path[:] = [finder for finder in sys.meta_path if "lockstep" not in getattr(finder, "__module__", "")]

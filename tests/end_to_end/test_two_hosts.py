@@ -1,0 +1,52 @@
+"""One group over two hosts that have only the dependencies, as a job with --working-dir, and without HAProxy."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.server import wait_for
+from benchmarks.streams import Stream
+from tests import oracle
+from tests.end_to_end.checks import largest_logprob_error
+from tests.end_to_end.ray_cluster import RayCluster
+from tests.end_to_end.two_hosts import FAR, NEAR, two_hosts
+
+CHECKOUT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def cluster(environment):
+    bare = {"PYTHONPATH": str(Path(__file__).with_name("offline")), "UNINSTALLED": "1", "OWN_HOSTS": f"{NEAR} {FAR}"}
+    with two_hosts() as far, RayCluster(environment | bare, haproxy=False) as cluster:
+        cluster.start_head(1, NEAR)
+        cluster.start_node(far, FAR)
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def server(cluster):
+    flags, command = f"{oracle.DISTILGPT2} -tp 2 --dtype float32", ["python", "-m", "deploy"]
+    with cluster.serve_as_job("serving", flags, command, [f"--working-dir={CHECKOUT}"]) as server:
+        yield server
+        print(server.log)
+
+
+def test_the_nodes_do_not_have_lockstep(cluster):
+    attempt = subprocess.run([sys.executable, "-c", "import deploy"], env=cluster.environment, cwd=cluster.folder)
+    assert attempt.returncode == 1
+
+
+def test_a_group_spans_the_hosts_and_has_the_logprobs_of_transformers(server):
+    assert {rank["node"] for rank in server.ready_group()["ranks"]} == {NEAR, FAR}
+    assert largest_logprob_error(server, oracle.DISTILGPT2) < 0.002
+
+
+def test_a_driver_that_is_killed_drains_and_frees_everything(cluster, server):
+    stream = Stream(server.http, {"prompt": "A", "max_tokens": 100, "ignore_eos": True})
+    wait_for(lambda: stream.arrivals, "a token")
+    for driver in cluster.named("python -m deploy serve"):
+        driver.kill()
+    assert (stream.wait().done, stream.error, len(stream.tokens[0])) == (True, None, 100)
+    cluster.wait_until_freed()
