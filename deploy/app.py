@@ -1,5 +1,6 @@
 """The Ray Serve application: ingresses in front, and one controller for each group."""
 
+import logging
 from typing import Any
 
 import ray
@@ -10,9 +11,13 @@ from cluster.controller.actor import ControllerActor
 from cluster.controller.autoscaling import groups_needed
 from cluster.group.ray_launcher import collective_environment
 from cluster.ingress.actor import IngressActor
+from cluster.ingress.intake import Intake
 from deploy.blueprint import Blueprint, Model, draw_blueprint, inspect_model
+from deploy.errors import SettingsError
 from deploy.settings import Settings, field_of, make_settings
 from deploy.vllm_flags import without_vllm_flags
+
+logger = logging.getLogger("lockstep")
 
 APPLICATION = "lockstep"
 ON_THE_HEAD = {"node:__internal_head__": 0.001}
@@ -25,9 +30,19 @@ _REQUESTS_AT_ONCE = 100_000
 
 def build(args: dict[str, Any]) -> Application:
     """The builder for `serve run` and `serve deploy`. `args` are settings, by flag or field name."""
-    settings = make_settings(without_vllm_flags({field_of(name): value for name, value in args.items()}))
+    values = without_vllm_flags({field_of(name): value for name, value in args.items()})
+    if misplaced := sorted(values.keys() & {"host", "port", "address"}):
+        raise SettingsError(f"`{misplaced[0]}` cannot be in `args`: Serve listens where the file's `http_options` say")
+    settings = make_settings(values)
+    if not settings.api_key:
+        logger.warning("there is no API key in `args`, or in LOCKSTEP_API_KEY on this node: the server is open")
+    # In an update a new group may have to wait for the room of an old one that is still draining.
+    wait_s = settings.placement_timeout + settings.shutdown_timeout + _STOPPING_S
+    settings = settings.model_copy(update={"placement_timeout": wait_s})
     model = inspect_model(settings, download_weights=False)
-    return bind(settings, model, draw_blueprint(settings, model, count_gpus()))
+    blueprint = draw_blueprint(settings, model, count_gpus())
+    Intake(blueprint.ingress)  # Serve would go on to replace every group behind an ingress that cannot start.
+    return bind(settings, model, blueprint)
 
 
 def count_gpus() -> int:

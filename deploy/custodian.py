@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import logging
+import os
+import threading
 from typing import Any
 
 import ray
@@ -13,6 +15,7 @@ from cluster.logs import configure_logging
 logger = logging.getLogger("lockstep")
 
 _ANSWER_TIMEOUT_S = 5
+_WATCH_TIMEOUT_S = 30
 
 
 class Custodian:
@@ -21,14 +24,21 @@ class Custodian:
         self._application, self._drain_s, self._owns_serve = application, drain_s, owns_serve
         self._turn = asyncio.Lock()
         self._retired = False
+        # A driver that dies while this actor starts never gets to call `watch`, and has deployed nothing.
+        self._unclaimed = threading.Timer(_WATCH_TIMEOUT_S, os._exit, [0])
+        self._unclaimed.start()
 
     async def never(self) -> None:
         await asyncio.Event().wait()
 
     async def watch(self, pending: list[Any]) -> None:
         """Take a result of `never`, which belongs to the driver: Ray fails it when its owner dies."""
+        self._unclaimed.cancel()
+        self._watcher = asyncio.create_task(self._retire_after(pending[0]))
+
+    async def _retire_after(self, pending: Any) -> None:
         with contextlib.suppress(ray.exceptions.RayError):
-            await pending[0]
+            await pending
         try:
             await self.retire(self._drain_s)
         finally:

@@ -22,20 +22,25 @@ def joined_ray(address: str, settings: Settings) -> Iterator[None]:
         ray.init(address, logging_level=logging.ERROR)
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
         raise ServeError(f"cannot join the Ray cluster at {address}: {error}") from error
+    taken = ServeError(f"the cluster at {address} already has a {APPLICATION} server: stop it, or let it drain")
     if (running := _get_global_client(raise_if_no_controller_running=False)) is not None:
         _check_same_address(running.http_config.host, running.http_config.port, settings)
         if APPLICATION in serve.status().applications:
-            raise ServeError(
-                f"the cluster at {address} already runs an application named {APPLICATION}: stop it, or let it drain"
-            )
-    actor = cast(Any, ray.remote(Custodian)).options(num_cpus=0, lifetime="detached", resources=ON_THE_HEAD)
-    custodian = actor.remote(APPLICATION, settings.shutdown_timeout, running is None)
-    alive = custodian.never.remote()
-    custodian.watch.remote([alive])
+            raise taken
+    name = {"name": "custodian", "namespace": APPLICATION, "lifetime": "detached"}
+    actor = cast(Any, ray.remote(Custodian)).options(**name, num_cpus=0, resources=ON_THE_HEAD)
     try:
-        yield
+        custodian = actor.remote(APPLICATION, settings.shutdown_timeout, running is None)
+    except ValueError:  # The name is taken.
+        raise taken from None
+    try:
+        alive = custodian.never.remote()
+        ray.get(custodian.watch.remote([alive]))
+        try:
+            yield
+        finally:
+            ray.get(custodian.retire.remote(0))
     finally:
-        ray.get(custodian.retire.remote(0))
         ray.kill(custodian)
         ray.shutdown()
 

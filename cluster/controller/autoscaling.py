@@ -19,6 +19,7 @@ def demand(*, running: int, waiting: int, max_running: int, kv_use: float) -> fl
 def groups_needed(context: Any) -> tuple[float, dict[str, Any]]:
     """A Serve autoscaling policy. Serve averages each group's demand, and applies the delays and the bounds."""
     demands = (context.aggregated_metrics or {}).get(DEMAND, {})
-    if len(demands) < context.target_num_replicas:
-        return context.target_num_replicas, {}  # A group is still loading, and will take its share.
-    return sum(demands.values()) / _TARGET, {}
+    needed = round(sum(demands.values()) / _TARGET, 6)
+    if len(demands) < context.target_num_replicas:  # A group is still loading, and will take its share.
+        needed = min(needed, context.target_num_replicas)
+    return needed, {}

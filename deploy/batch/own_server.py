@@ -71,7 +71,8 @@ async def own_server(blueprint: Blueprint, launchers: list[Launcher]) -> AsyncIt
     concurrency = min(2 * blueprint.engine.max_num_seqs * len(launchers), blueprint.router.max_waiting_seqs)
     try:
         async with embed(blueprint, launchers) as embedded:
-            yield Target(Server("http://localhost", name="the model"), concurrency, httpx.ASGITransport(embedded.app))
+            transport = httpx.ASGITransport(embedded.app, raise_app_exceptions=False)  # A bug fails its line alone.
+            yield Target(Server("http://localhost", name="the model"), concurrency, transport)
     except StartupError as error:
         raise ServeError(f"could not start: {error}") from error
 

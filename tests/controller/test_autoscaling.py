@@ -17,10 +17,11 @@ HALF = IDLE | {"running": 50}
         ([HALF, IDLE], 2, 1),
         ([IDLE | {"running": 3, "kv_use": 0.95}], 1, 2),
         ([IDLE | {"running": 3, "waiting": 1}], 1, 2),
-        ([IDLE | {"running": 3, "waiting": 5000}] * 2, 2, 4),
-        ([IDLE | {"running": 3, "waiting": 5000}], 2, 2),
+        ([IDLE | {"running": 3, "waiting": 5000}] * 3, 3, 6),
+        ([IDLE | {"running": 3, "waiting": 5000}] * 2, 3, 3),
+        ([IDLE], 2, 0),
     ],
-    ids=["idle", "steady", "light", "cache full", "a queue", "a burst at most doubles", "one is still loading"],
+    ids=["idle", "steady", "light", "cache full", "a queue", "a burst at most doubles", "one loads", "one has no room"],
 )
 def test_groups_follow_the_queue_and_the_kv_cache(groups, target, needed):
     demands = {index: demand(**load, max_running=100) for index, load in enumerate(groups)}

@@ -80,6 +80,15 @@ class TestAJobBehindNginx:
         assert sum(group["running"] for group in balancer.groups()) == 1
         assert stream.wait().done
 
+    def test_haproxy_gives_the_streams_of_before_a_reload_an_hour(self, cluster, job):
+        (configuration,) = cluster.folder.glob("*/haproxy.cfg")
+        assert "hard-stop-after 3600s" in configuration.read_text()
+
+    def test_a_second_server_is_refused(self, cluster, job):
+        command = ["lockstep", "serve", DISTILGPT2, "--port", str(httpx.URL(job.url).port)]
+        done = subprocess.run([*cluster.submission("second"), *command], env=cluster.environment, capture_output=True)
+        assert (done.returncode, b"already has a lockstep server" in done.stdout) == (1, True)
+
     def test_killing_a_group_loses_no_stream_and_shows_in_the_jobs_log(self, job, balancer):
         steps = {group["id"]: group["steps"] for group in balancer.groups()}
         expected = stream_through(balancer, REQUESTS)
