@@ -12,7 +12,7 @@ serve: .venv/runtime
 	exec $(BIN)/lockstep serve $(MODEL) -tp auto $(ARGS)
 
 test: .venv/dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

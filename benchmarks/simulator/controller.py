@@ -52,6 +52,7 @@ class Controller:
     def cancel(self, request_id: str) -> None:
         if self._group is not None and int(request_id) in self._group.in_flight:
             self._tally["aborts with a step in flight"] += 1
+            self._referee.see_withdrawal(self._requests[request_id])
         self.engine.abort(request_id)
         self._pump()
 

@@ -20,7 +20,8 @@ class Referee:
         self._scenario, self._tally = scenario, tally
         self.context = scenario.config.max_model_len
         """What the pool of the latest epoch holds."""
-        self._unexplained_failures = 0
+        self._unexplained_failures = self._forgotten_poisons = 0
+        self._have_struck: set[int] = set()
         self._lone_hits: defaultdict[int, list[FaultKind]] = defaultdict(list)
         self._batches_broken: defaultdict[int, list[int]] = defaultdict(list)
         """For each poison request, how many sequences were in flight at each failure that it caused."""
@@ -36,6 +37,7 @@ class Referee:
             return
         kind, in_flight = root_cause(group.faults).kind, group.in_flight
         if group.culprit is not None:
+            self._have_struck.add(group.culprit)
             self._check_bound(group.culprit, kind, len(in_flight))
         elif len(in_flight) == 1 and kind != "digest":
             self._lone_hits[in_flight.pop()].append(kind)
@@ -44,9 +46,14 @@ class Referee:
         """A failed canary, a new controller or an outage rightly costs the evidence against every request."""
         self._batches_broken.clear()
 
+    def see_withdrawal(self, request: Request) -> None:
+        """An engine forgets a suspect that is cancelled or handed back, so its next failure is a first one again."""
+        self._forgotten_poisons += request.sampling.seed in self._have_struck
+        self._have_struck.discard(request.sampling.seed)
+
     def see_unhealthy(self, down_s: float) -> None:
         """Poison requests count once each until they are found, so they alone can hardly bring a group down."""
-        failures = self._unexplained_failures + len(self._scenario.poisons)
+        failures = self._unexplained_failures + len(self._scenario.poisons) + self._forgotten_poisons
         overdue = down_s > self._scenario.config.recovery_timeout_s
         assert overdue or failures >= MAX_FAILURES_IN_A_ROW, f"unhealthy after {failures} failures and {down_s:g} s"
         self.start_afresh()
@@ -60,6 +67,7 @@ class Referee:
                 assert waiting > self._scenario.config.max_waiting_seqs, f"only {waiting} sequences are waiting"
             case "unavailable":
                 assert unhealthy, f"request {request.id} was turned away by a healthy group"
+                self.see_withdrawal(request)
             case "failed" if (poison := self._scenario.poisons.get(request.sampling.seed)) is not None:
                 self._tally[f"poison failed alone: {poison.kind}"] += 1
             case "failed":
