@@ -105,7 +105,7 @@ class TestAJobBehindNginx:
     def test_either_ingress_reports_every_group_and_a_request_is_logged_by_its_id_alone(self, job):
         response = job.http.post("/v1/completions", json={"prompt": "Confidential"}, headers={"x-request-id": "mine"})
         assert response.headers.get_list("x-request-id") == ["mine"]
-        wait_for(lambda: "request mine" in job.log and len(ready_ids(job)) == 2, "the line, and both groups")
+        wait_for(lambda: "x_request_id=mine " in job.log and len(ready_ids(job)) == 2, "the line, and both groups")
         assert "Confidential" not in job.log
         for _ in range(4):
             totals = [line for line in job.http.get("/metrics").text.splitlines() if "generation_tokens_total{" in line]
