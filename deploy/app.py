@@ -3,7 +3,6 @@
 import logging
 from typing import Any
 
-import ray
 from ray import serve
 from ray.serve import Application
 
@@ -14,6 +13,7 @@ from cluster.ingress.actor import IngressActor
 from cluster.ingress.intake import Intake
 from deploy.blueprint import Blueprint, Model, draw_blueprint, inspect_model
 from deploy.errors import SettingsError
+from deploy.ray_driver import count_gpus
 from deploy.settings import Settings, field_of, make_settings
 from deploy.vllm_flags import without_vllm_flags
 
@@ -43,10 +43,6 @@ def build(args: dict[str, Any]) -> Application:
     blueprint = draw_blueprint(settings, model, count_gpus())
     Intake(blueprint.ingress)  # Serve would go on to replace every group behind an ingress that cannot start.
     return bind(settings, model, blueprint)
-
-
-def count_gpus() -> int:
-    return int(ray.cluster_resources().get("GPU", 0)) if ray.is_initialized() else 0
 
 
 def bind(settings: Settings, model: Model, blueprint: Blueprint) -> Application:

@@ -18,7 +18,7 @@ from workers.models.families import read_spec
 from workers.models.spec import ModelSpec
 from workers.sharding import plan_shards
 
-_CPU_RANKS = 2
+CPU_RANKS = 2
 _BATCHED_TOKENS = {"cpu": 512, "cuda": 8192}
 
 
@@ -85,7 +85,7 @@ def draw_blueprint(settings: Settings, model: Model, gpus: int, *, one_host: boo
     )
     size = settings.tensor_parallel_size
     if size == "auto":
-        size = max(1, gpus // settings.most_groups) if device == "cuda" else _CPU_RANKS
+        size = max(1, gpus // settings.most_groups) if device == "cuda" else CPU_RANKS
         size = min(size, model.spec.num_heads)
     group = GroupConfig(
         worker=worker,

@@ -1,6 +1,5 @@
 """Serving on a Ray cluster that was there before, and will be there after."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, cast
@@ -12,16 +11,14 @@ from ray.serve.context import _get_global_client
 from deploy.app import APPLICATION, ON_THE_HEAD
 from deploy.custodian import Custodian
 from deploy.errors import ServeError, SettingsError
+from deploy.ray_driver import join_cluster
 from deploy.settings import LOOPBACK, Settings
 
 
 @contextmanager
 def joined_ray(address: str, settings: Settings) -> Iterator[None]:
     """Whatever is deployed inside is taken down at the end, or when this process dies."""
-    try:
-        ray.init(address, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
-        raise ServeError(f"cannot join the Ray cluster at {address}: {error}") from error
+    join_cluster(address)
     taken = ServeError(f"the cluster at {address} already has a {APPLICATION} server: stop it, or let it drain")
     if (running := _get_global_client(raise_if_no_controller_running=False)) is not None:
         _check_same_address(running.http_config.host, running.http_config.port, settings)

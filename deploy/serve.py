@@ -12,7 +12,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-from deploy.blueprint import Model, draw_blueprint, inspect_model
+from deploy.blueprint import CPU_RANKS, Model, draw_blueprint, inspect_model
 from deploy.errors import ServeError, SettingsError
 from deploy.local_ray import local_ray, proxy_environment
 from deploy.settings import LOOPBACK, Settings
@@ -23,8 +23,8 @@ logger = logging.getLogger("lockstep")
 def serve(settings: Settings) -> None:
     """Return after SIGTERM, once running requests have finished. Ctrl-C does not wait for them."""
     began = time.monotonic()
-    address = settings.address or os.environ.get("RAY_ADDRESS")
-    private = address in (None, "", "local")
+    address = settings.cluster_address
+    private = address is None
     if private:
         _check_port(settings.host, settings.port)
     model = inspect_model(settings, download_weights=private)
@@ -75,7 +75,8 @@ def _on_signals(handler: Callable[[int, FrameType | None], object] | signal.Hand
 def _deploy(settings: Settings, model: Model, private: bool) -> Any:
     import ray.serve
 
-    from deploy.app import APPLICATION, bind, count_gpus
+    from deploy.app import APPLICATION, bind
+    from deploy.ray_driver import count_gpus
 
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     gpus = count_gpus()
@@ -116,7 +117,7 @@ async def _announce(ingress: Any, settings: Settings, began: float) -> None:
 
 
 def _cpus_needed(settings: Settings) -> int:
-    ranks = 2 if settings.tensor_parallel_size == "auto" else settings.tensor_parallel_size
+    ranks = CPU_RANKS if settings.tensor_parallel_size == "auto" else settings.tensor_parallel_size
     return ranks * settings.most_groups * (settings.threads_per_rank or 1)
 
 

@@ -211,6 +211,12 @@ class Settings(BaseSettings):
         return self
 
     @property
+    def cluster_address(self) -> str | None:
+        """The Ray cluster to join, if any. A Ray job sets the variable."""
+        address = self.address or os.environ.get("RAY_ADDRESS")
+        return None if address in ("", "local") else address
+
+    @property
     def most_groups(self) -> int:
         return self.max_data_parallel_size or self.data_parallel_size
 

@@ -1,8 +1,6 @@
 """A server for one batch: in this process, with its ranks in child processes or on a Ray cluster."""
 
 import ctypes
-import logging
-import os
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
@@ -24,9 +22,8 @@ from deploy.settings import Settings
 def find_room(settings: Settings) -> Iterator[tuple[Blueprint, list[Launcher]]]:
     """Check the model, and give each group a launcher."""
     settings = settings.model_copy(update={"max_data_parallel_size": None})  # Keep no room for autoscaling.
-    address = settings.address or os.environ.get("RAY_ADDRESS")  # A Ray job sets it.
-    if not address or address == "local":
-        model, gpus = inspect_model(settings, download_weights=True), _count_gpus()
+    if (address := settings.cluster_address) is None:
+        model, gpus = inspect_model(settings, download_weights=True), _count_local_gpus()
         blueprint = draw_blueprint(settings, model, gpus, one_host=True)
         yield blueprint, local_launchers(blueprint, settings.data_parallel_size, gpus)
         return
@@ -37,14 +34,12 @@ def find_room(settings: Settings) -> Iterator[tuple[Blueprint, list[Launcher]]]:
     import ray
 
     from cluster.group.ray_launcher import RayLauncher, collective_environment
+    from deploy.ray_driver import count_gpus, join_cluster
 
-    try:
-        ray.init(address, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
-        raise ServeError(f"cannot join the Ray cluster at {address}: {error}") from error
+    join_cluster(address)
     try:
         # This driver owns the placement groups and the actors, so Ray frees them however it ends.
-        blueprint = draw_blueprint(settings, model, int(ray.cluster_resources().get("GPU", 0)))
+        blueprint = draw_blueprint(settings, model, count_gpus())
         groups = range(settings.data_parallel_size)
         yield blueprint, [RayLauncher(blueprint.group, collective_environment()) for _ in groups]
     finally:
@@ -77,7 +72,7 @@ async def own_server(blueprint: Blueprint, launchers: list[Launcher]) -> AsyncIt
         raise ServeError(f"could not start: {error}") from error
 
 
-def _count_gpus() -> int:
+def _count_local_gpus() -> int:
     """Ask the driver, which heeds CUDA_VISIBLE_DEVICES. Importing torch for this would take seconds."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
