@@ -1,6 +1,7 @@
 """Every setting, once: for flags, YAML files, `LOCKSTEP_*` variables and the Serve application builder."""
 
 import io
+import json
 import logging
 import os
 import re
@@ -26,6 +27,14 @@ def _as_list(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _as_json_list(value: object) -> object:
+    """vLLM takes these lists as one argument in JSON."""
+    values = _as_list(value)
+    if isinstance(values, list) and len(values) == 1 and str(values[0]).lstrip().startswith("["):
+        return json.loads(values[0])
+    return values
+
+
 def _as_count(value: object) -> object:
     """Read 8k as 8,000 and 8K as 8,192, as vLLM does; also 8KB and 8KiB."""
     if isinstance(value, str) and (match := _SIZE.fullmatch(value.strip())):
@@ -38,6 +47,7 @@ def _as_count(value: object) -> object:
 Count = Annotated[int, BeforeValidator(_as_count), Field(ge=1)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Names = Annotated[list[str], NoDecode, BeforeValidator(_as_list)]
+JsonNames = Annotated[list[str], NoDecode, BeforeValidator(_as_json_list)]
 
 
 class Settings(BaseSettings):
@@ -59,12 +69,20 @@ class Settings(BaseSettings):
     """A name or folder to take the tokenizer from instead."""
     download_dir: str | None = None
     """Where hub files are kept, instead of the Hugging Face cache."""
-    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
-    """`dummy` makes up random weights, for measuring."""
+    load_format: Literal["auto", "safetensors", "pt", "dummy"] = "auto"
+    """`auto` takes safetensors, or else PyTorch's `.bin` files. `dummy` makes up random weights, for measuring."""
+    quantization: str | None = None
+    """`int8` or `int4` packs a 16-bit checkpoint as it loads. A quantized checkpoint needs no flag."""
     served_model_name: Names = []
     """The names that requests may use. The default is the model's."""
     chat_template: str | None = None
     """A Jinja file, or the template itself, to use instead of the model's."""
+    enable_auto_tool_choice: bool = True
+    """Let the model choose whether to call a tool."""
+    tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral"] = "auto"
+    """How the model writes tool calls. `auto` tells from the chat template."""
+    reasoning_parser: Literal["auto", "none", "deepseek_r1", "qwen3"] = "auto"
+    """How the model marks its reasoning. `auto` tells from the chat template."""
     generation_config: str = "auto"
     """Where sampling defaults come from: `auto` (the checkpoint), `vllm` (neutral values) or a folder."""
     seed: int | None = None
@@ -74,6 +92,22 @@ class Settings(BaseSettings):
     """The address to listen on."""
     port: Annotated[int, Field(ge=1, le=65535)] = 8000
     """The HTTP port."""
+    grpc_port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    """The gRPC port, which Ray opens on every interface. Without it there is no gRPC."""
+    root_path: str = ""
+    """The path prefix that a proxy in front serves the routes under."""
+    ssl_certfile: str | None = None
+    """A PEM certificate chain. With it the HTTP port speaks only TLS."""
+    ssl_keyfile: str | None = None
+    """The certificate's PEM key, if it is not in the same file."""
+    allowed_origins: JsonNames = []
+    """The origins whose pages may call the API from a browser, or `*`."""
+    allowed_methods: JsonNames = []
+    """The methods that those pages may use. The default is all."""
+    allowed_headers: JsonNames = []
+    """The headers that those pages may send. The default is all."""
+    allow_credentials: bool = False
+    """Let those pages send cookies and client certificates."""
     api_key: Names = Field(default=[], repr=False)
     """Keys, one of which every request needs. Also read from `VLLM_API_KEY`."""
     api_server_count: Count = 1
@@ -120,6 +154,8 @@ class Settings(BaseSettings):
 
     max_model_len: Annotated[Count, Field(ge=2)] | None = None
     """The context, in tokens. The default is the model's."""
+    disable_sliding_window: bool = False
+    """Cap the context at the model's attention window, if it has one."""
     max_num_seqs: Count = 256
     """The most sequences that run at once in a group."""
     max_num_batched_tokens: Count | None = None

@@ -18,21 +18,13 @@ HARMLESS = {
     "distributed_executor_backend": "ranks are always Ray actors",
     "enable_chunked_prefill": "prefill is always chunked",
     "async_scheduling": "planning is always one step ahead",
-    "disable_sliding_window": "no supported family has a window",
 }
 
 UNSUPPORTED = {
     "trust_remote_code": "a checkpoint's own code is never run",
-    "quantization": "quantized weights are not supported",
     "pipeline_parallel_size": "only tensor and data parallelism are supported",
     "enable_lora": "LoRA adapters are not supported",
     "speculative_config": "speculative decoding is not supported",
-    "enable_auto_tool_choice": "tool calling is not supported",
-    "tool_call_parser": "tool calling is not supported",
-    "reasoning_parser": "reasoning is not split from the reply",
-    "root_path": "strip the prefix in the proxy in front",
-    "ssl_certfile": "end TLS in the proxy in front",
-    "ssl_keyfile": "end TLS in the proxy in front",
 }
 
 _OFF = {"false", "no", "off", "0", "none"}

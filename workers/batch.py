@@ -18,6 +18,7 @@ LOGIT_ROW = np.dtype(
         ("scored", np.int32),  # If set, that token is known. If not, it is sampled and written to the slot.
         ("logprobs", np.int32),  # How many alternatives to report, or -1 for no logprobs at all.
         ("key", np.uint32, 2),  # See `workers.sampling.position_keys`.
+        ("masked", np.int32),  # If not 0, one more than the row of the step's masks that limits the sample.
     ]
 )
 
@@ -32,6 +33,8 @@ PICK = np.dtype(
 
 LogitRows = NDArray[np.void]
 Picks = NDArray[np.void]
+Masks = NDArray[np.uint32]
+"""[masks, vocabulary / 32 rounded up]. Token t may be sampled if bit t % 32 of word t // 32 is set; one always is."""
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,8 @@ class WorkerConfig:
     backend: BackendName = "cpu"
     dtype: str = "auto"
     load_format: str = "auto"
+    quantization: str | None = None
+    """`int8` or `int4`, to pack a 16-bit checkpoint as it loads."""
     block_size: int = 16
     max_num_seqs: int = 256
     max_num_batched_tokens: int = 512

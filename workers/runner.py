@@ -109,7 +109,7 @@ class Runner:
         last = np.where(plan.samples, ends, np.minimum(ends, known - 1))
         counts = np.maximum(last - first + 1, 0)
         positions, slots = expand_runs(first, counts), plan.slots.repeat(counts)
-        rows = np.empty(len(positions), LOGIT_ROW)
+        rows = np.zeros(len(positions), LOGIT_ROW)
         rows["row"] = positions + (plan.counts.cumsum() - ends - 1).repeat(counts)
         rows["slot"] = slots
         rows["position"] = positions

@@ -3,10 +3,11 @@
 A token is a pure function of the logits, the tokens so far, and noise keyed by seed, choice, position
 and token id. There is no generator state, so computing a token again gives the same token.
 
-The order is: logit bias, repetition penalty, frequency and presence penalties, temperature, min-p,
+The order is: logit bias, repetition penalty, frequency and presence penalties, the mask, temperature, min-p,
 top-k, top-p. Tokens that tie at a cut-off all stay. Each token that is left draws an exponential waiting
 time from its noise, and the highest ratio of probability to waiting time wins; the lowest id wins a tie.
-Logprobs are those of the model's own logits, before any of this.
+A token that the mask leaves out is never picked, whatever its bias. Logprobs are those of the model's own logits,
+before any of this.
 """
 
 import numpy as np
@@ -45,6 +46,9 @@ class SamplingParams:
     """Which of a request's `n` choices this is."""
     logprobs: int | None = None
     """How many alternatives to report beside each token's logprob; None reports nothing."""
+    min_tokens: int = 0
+    end_tokens: list[int] | None = None
+    """These cannot be sampled until `min_tokens` tokens have been, unless a grammar allows nothing else."""
 
 
 @message

@@ -18,6 +18,16 @@ unavailable: the group cannot serve it; another might.
 
 
 @message
+class Grammar:
+    """What the text after the prompt must be."""
+
+    source: str
+    """For `llguidance.LLMatcher`. The ingress has checked it."""
+    end_tokens: list[int]
+    """One of these follows a complete text, and none comes earlier. All are among the request's stop tokens."""
+
+
+@message
 class Request:
     """One sequence to generate. It holds all that is needed to resume it anywhere."""
 
@@ -38,6 +48,7 @@ class Request:
     """It was accepted before, so it goes first and is not refused for load."""
     priority: int = 0
     """Of the sequences that have never run, those with the lowest start first."""
+    grammar: Grammar | None = None
 
     @property
     def first_position(self) -> int:

@@ -15,11 +15,20 @@ class IngressConfig:
     """The model's, which can differ from the tokenizer's either way."""
     chat_template: str | None = None
     """The text of a template to use instead of the tokenizer's."""
+    enable_auto_tool_choice: bool = True
+    tool_call_parser: str = "auto"
+    reasoning_parser: str = "auto"
     generation_config: str = "auto"
     """Where sampling defaults come from: "auto" (the checkpoint), "vllm" (neutral values) or a folder."""
     seed: int | None = None
     """Seeds the drawing of seeds for requests that bring none."""
     api_keys: list[str] = field(default_factory=list, repr=False)
+    root_path: str = ""
+    allowed_origins: list[str] = field(default_factory=list)
+    """Without any, there is no CORS."""
+    allowed_methods: list[str] = field(default_factory=lambda: ["*"])
+    allowed_headers: list[str] = field(default_factory=lambda: ["*"])
+    allow_credentials: bool = False
     public_metrics: bool = False
     """Whether `/metrics` is open without a key."""
     metrics_prefix: str = "lockstep:"

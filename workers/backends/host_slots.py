@@ -44,12 +44,15 @@ class HostSlots:
         config = context.config
         self.tokens = np.zeros((config.max_num_seqs, config.max_model_len), np.int32)
         self.params = np.zeros(config.max_num_seqs, SLOT_PARAMS)
-        self.tables = BlockTables(context.spec.num_cache_groups, config.max_num_seqs, context.table_width)
+        self.tables = BlockTables(len(context.spec.cache.windows), config.max_num_seqs, context.table_width)
 
     def admit(self, admission: Admission) -> None:
         self.tokens[admission.slot, : len(admission.tokens)] = admission.tokens
         write_params(self.params[admission.slot], admission)
         self.tables.clear(admission.slot)
+
+    def write_tokens(self, slot: int, position: int, tokens: NDArray[np.int32]) -> None:
+        self.tokens[slot, position : position + len(tokens)] = tokens
 
     def edit_tables(self, edits: NDArray[np.int32]) -> None:
         self.tables.edit(edits)

@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.batch import Batch, LogitRows, Picks
+from workers.batch import Batch, LogitRows, Masks, Picks
 from workers.block_tables import blocks_for
 from workers.collectives.interface import Collective
 from workers.loading.tensors import Weight, WeightSource
@@ -132,6 +132,9 @@ class Backend(Protocol):
 
     def admit(self, admission: Admission) -> None: ...
 
+    def write_tokens(self, slot: int, position: int, tokens: NDArray[np.int32]) -> None:
+        """Put guesses after a slot's known tokens. Each row that samples then overwrites the guess that it checks."""
+
     def edit_tables(self, edits: NDArray[np.int32]) -> None: ...
 
     def digest_tables(self, slots: NDArray[np.int32], width: int) -> int:
@@ -139,5 +142,5 @@ class Backend(Protocol):
 
     def forward(self, batch: Batch) -> None: ...
 
-    def pick(self, rows: LogitRows) -> PendingPicks:
+    def pick(self, rows: LogitRows, masks: Masks | None = None) -> PendingPicks:
         """Sample or score `rows` of the last forward pass. There may be none."""

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from workers.cache_layout import CacheLayout, lay_out_cache
+
 Activation = Literal["silu", "gelu_tanh"]
 
 
@@ -28,12 +30,13 @@ class ModelSpec:
     """Radians a position for each pair of a head's values; None if positions are learned."""
     dtype: str = "float32"
     """What `config.json` says that the weights are stored as."""
+    windows: tuple[int | None, ...] = field(default=(), repr=False)
+    """How many tokens each layer sees, its own included; None for all. Empty if no layer has a window."""
 
     @property
     def heads_per_kv_head(self) -> int:
         return self.num_heads // self.num_kv_heads
 
     @property
-    def num_cache_groups(self) -> int:
-        """Layers with one attention window share a block table. Today every layer sees the whole context."""
-        return 1
+    def cache(self) -> CacheLayout:
+        return lay_out_cache(self.windows or (None,) * self.num_layers)

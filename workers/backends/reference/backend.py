@@ -7,7 +7,7 @@ from workers.backends.host_slots import HostSlots
 from workers.backends.interface import RankContext, ReadyPicks
 from workers.backends.reference.ops import ReferenceOps
 from workers.backends.reference.sampler import pick_rows
-from workers.batch import PICK, Batch, LogitRows
+from workers.batch import PICK, Batch, LogitRows, Masks
 from workers.collectives.distributed import DistributedCollective
 from workers.collectives.interface import Collective
 from workers.errors import ModelError
@@ -80,10 +80,10 @@ class ReferenceBackend(HostSlots):
         self._ops.batch = batch
         self._hidden = self._model.forward()
 
-    def pick(self, rows: LogitRows) -> ReadyPicks:
+    def pick(self, rows: LogitRows, masks: Masks | None = None) -> ReadyPicks:
         picks = np.empty(len(rows), PICK)
         for first in range(0, len(rows), _LOGIT_ROWS_AT_ONCE):
             some = slice(first, first + _LOGIT_ROWS_AT_ONCE)
             logits = self._model.logits(self._hidden[rows[some]["row"].tolist()])
-            picks[some] = pick_rows(logits, rows[some], self.params, self.tokens)
+            picks[some] = pick_rows(logits, rows[some], self.params, self.tokens, masks)
         return ReadyPicks(picks)

@@ -5,11 +5,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from workers.batch import NON_FINITE, PICK, LogitRows, Picks
+from workers.batch import NON_FINITE, PICK, LogitRows, Masks, Picks
 from workers.sampling import token_noise
 
 
-def pick_rows(logits: Tensor, rows: LogitRows, params: NDArray[np.void], tokens: NDArray[np.int32]) -> Picks:
+def pick_rows(
+    logits: Tensor, rows: LogitRows, params: NDArray[np.void], tokens: NDArray[np.int32], masks: Masks | None = None
+) -> Picks:
     """Pick from [rows, vocabulary], given each slot's `params` and `tokens`. Samples are written to `tokens`."""
     picks = np.zeros(len(rows), PICK)
     for row, row_logits, pick in zip(rows, logits.float().cpu(), picks, strict=True):
@@ -17,7 +19,11 @@ def pick_rows(logits: Tensor, rows: LogitRows, params: NDArray[np.void], tokens:
         finite = bool(row_logits.isfinite().all())
         if not row["scored"]:
             history = torch.tensor(tokens[slot, :position], dtype=torch.int64)
-            tokens[slot, position] = _sample(row_logits, params[slot], history, row["key"]) if finite else 0
+            adjusted = _adjust(row_logits.clone(), params[slot], history)
+            if masks is not None and row["masked"]:
+                allowed = np.unpackbits(masks[row["masked"] - 1].view(np.uint8), count=len(adjusted), bitorder="little")
+                adjusted[torch.from_numpy(allowed == 0)] = -torch.inf
+            tokens[slot, position] = _sample(adjusted, params[slot], row["key"]) if finite else 0
         pick["token"] = tokens[slot, position] if finite else NON_FINITE
         if finite and (count := row["logprobs"]) >= 0:
             logprobs = row_logits.log_softmax(0).nan_to_num()
@@ -27,8 +33,7 @@ def pick_rows(logits: Tensor, rows: LogitRows, params: NDArray[np.void], tokens:
     return picks
 
 
-def _sample(logits: Tensor, params: np.void, history: Tensor, key: NDArray[np.uint32]) -> int:
-    logits = _adjust(logits.clone(), params, history)
+def _sample(logits: Tensor, params: np.void, key: NDArray[np.uint32]) -> int:
     if params["temperature"] == 0:
         return int(logits.argmax())
     weights = ((logits.double() - logits.max()) / params["temperature"]).exp()
