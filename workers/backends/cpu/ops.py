@@ -1,20 +1,20 @@
 """The fused operations for CPUs. They compute nothing: each adds its kernels to the program being recorded."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.backends.cpu.arena import Arena
 from workers.backends.cpu.buffers import ActivationPool, Activations, BatchBuffers
 from workers.backends.cpu.collectives import Exchange
-from workers.backends.cpu.kernels import attention, matmul, rowwise
+from workers.backends.cpu.kernels import attention, rowwise
+from workers.backends.cpu.matrices import Matrices
 from workers.backends.cpu.native.host import CONVERTS_FLOAT16, TILE_ROWS
 from workers.backends.cpu.native.program import Program
 from workers.backends.cpu.native.vectors import padded
-from workers.backends.cpu.packing import PackedMatrix, aligned_zeros, pack_matrix, pack_vector
+from workers.backends.cpu.packing import PackedMatrix, aligned_zeros, pack_vector
 from workers.backends.interface import RankContext
-from workers.loading.tensors import DTYPES, Array, Weight
+from workers.loading.tensors import Weight
 from workers.models.rope import rotation_table
 
 
@@ -35,17 +35,19 @@ class CpuOps:
         self._tables = tables
         self.batch = BatchBuffers(config.max_num_batched_tokens, config.max_num_seqs)
         self.pool = ActivationPool()
-        self._arena, self.weight_bytes = Arena(), 0
+        self.matrices, self._norm_bytes = Matrices(context, self.pool), 0
         self.cache_dtype = np.dtype(np.uint16 if config.dtype != "float32" and CONVERTS_FLOAT16 else np.float32)
         self.cache = aligned_zeros((0,), self.cache_dtype)
         self._rotations = rotation_table(spec.rope_frequencies or (), config.max_model_len)
         self._first_heads = np.searchsorted(self._shard.kv_head_of, np.arange(len(self._shard.kv_heads) + 1))
-        self._last_matmul = 0, np.zeros(3, np.int64)
-        """Its matrix's address, and where it is told what to prefetch once the next one is recorded."""
         self._scores_at = padded(spec.head_size)
         self._scratch = aligned_zeros(
             (context.threads * TILE_ROWS, padded(self._scores_at + config.max_model_len)), np.float32
         )
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.matrices.weight_bytes + self._norm_bytes
 
     def allocate_cache(self, num_blocks: int) -> None:
         block_values = len(self._shard.kv_heads) * self._spec.head_size * self._context.config.block_size
@@ -54,27 +56,19 @@ class CpuOps:
             self.cache = aligned_zeros(shape, self.cache_dtype)
 
     def load_matrix(self, weight: Weight) -> PackedMatrix:
-        self._context.watch.advance()
-        matrix = pack_matrix(weight, self._storage(weight.values), self._arena)
-        self.weight_bytes += matrix.panels.nbytes + matrix.bias.nbytes
-        return matrix
+        return self.matrices.load(weight)
 
     def load_norm(self, weight: Weight) -> PackedNorm:
         norm = PackedNorm(*(pack_vector(values, self._spec.hidden_size) for values in weight))
-        self.weight_bytes += norm.weight.nbytes + norm.bias.nbytes
+        self._norm_bytes += norm.weight.nbytes + norm.bias.nbytes
         return norm
 
     def embed(self, tokens: PackedMatrix, positions: PackedMatrix | None) -> Activations:
         batch = self.batch
         out = self.pool.take(len(batch.ids), self._spec.hidden_size, batch.token_count)
-        look_ups = [
-            (tokens, batch.ids, self._shard.vocab),
-            (positions, batch.positions, self._shard.positions),
-        ]
-        for accumulate, (matrix, ids, held) in enumerate(look_ups):
-            if matrix is not None:
-                table = (held.start, len(held), matrix.panels, matrix.interleaved, out.width)
-                self.program.add(matmul.embed, out.count, ids, *table, accumulate, out.data, out.stride)
+        self.matrices.look_up(self.program, tokens, batch.ids, self._shard.vocab, out, add=False)
+        if positions is not None:
+            self.matrices.look_up(self.program, positions, batch.positions, self._shard.positions, out, add=True)
         return out
 
     def add_norm(
@@ -86,13 +80,7 @@ class CpuOps:
         return x, total
 
     def linear(self, x: Activations, matrix: PackedMatrix) -> Activations:
-        out, panels = self.pool.like(x, matrix.outputs), matrix.panels
-        address, following = self._last_matmul
-        following[:] = panels.ctypes.data - address, len(panels), panels.strides[0]
-        self._last_matmul = panels.ctypes.data, np.zeros(3, np.int64)
-        weights = (panels, len(panels), x.width, panels.itemsize, matrix.bias, self._last_matmul[1])
-        self.program.add(matmul.matmul, x.count, x.data, x.stride, *weights, out.data, out.stride)
-        return out
+        return self.matrices.linear(self.program, x, matrix)
 
     def attend(self, qkv: Activations, layer: int) -> Activations:
         batch, heads, head_size = self.batch, len(self._shard.heads), self._spec.head_size
@@ -136,9 +124,3 @@ class CpuOps:
         out = self.pool.like(x, self._spec.vocab_size)
         self.exchange.gather_columns(self.program, x, [len(shard.vocab) for shard in self._context.shards], out)
         return out
-
-    def _storage(self, values: Array) -> np.dtype[Any]:
-        """16-bit weights stay as they are, since widening is exact. float32 ones lose least as float16."""
-        wanted = self._context.config.dtype
-        stored = values.dtype if values.itemsize == 2 else DTYPES["float16" if wanted == "auto" else wanted]
-        return DTYPES["float32"] if stored == np.float16 and not CONVERTS_FLOAT16 else stored
