@@ -19,7 +19,7 @@ from workers.backends.cpu.ops import CpuOps
 from workers.backends.cpu.packing import aligned_zeros
 from workers.backends.host_slots import HostSlots
 from workers.backends.interface import RankContext, ReadyPicks
-from workers.batch import LOGIT_ROW, PICK, Batch, LogitRows
+from workers.batch import LOGIT_ROW, PICK, Batch, LogitRows, Masks
 from workers.collectives.interface import Collective
 from workers.collectives.shared_memory import SharedMemoryCollective, new_segment_path
 from workers.loading.shard_reader import DummyWeights
@@ -44,6 +44,7 @@ class CpuBackend(HostSlots):
         self._rows = np.zeros(LOGIT_ROWS_AT_ONCE, LOGIT_ROW)
         self._wanted = np.zeros(LOGIT_ROWS_AT_ONCE, np.int64)
         self._picks = np.zeros(LOGIT_ROWS_AT_ONCE, PICK)
+        self._masks = np.zeros((LOGIT_ROWS_AT_ONCE, -(-context.spec.vocab_size // 32)), np.uint32)
         self.leave()
 
     @classmethod
@@ -87,12 +88,15 @@ class CpuBackend(HostSlots):
         self.ops.batch.fill(batch, self.tokens)
         self._forward.run()
 
-    def pick(self, rows: LogitRows) -> ReadyPicks:
+    def pick(self, rows: LogitRows, masks: Masks | None = None) -> ReadyPicks:
         picks = np.empty(len(rows), PICK)
         for first in range(0, len(rows), LOGIT_ROWS_AT_ONCE):
             some = rows[first : first + LOGIT_ROWS_AT_ONCE]
             self._row_count[0] = count = len(some)
             self._rows[:count], self._wanted[:count] = some, some["row"]
+            if masks is not None:
+                masked = np.flatnonzero(some["masked"])
+                self._masks[masked] = masks[some["masked"][masked] - 1]
             self._pick.run()
             picks[first : first + count] = self._picks[:count]
         return ReadyPicks(picks)
@@ -113,4 +117,5 @@ class CpuBackend(HostSlots):
             *(self.params, self.tokens, self.tokens.shape[1]),
             aligned_zeros((2 * threads, logits.stride), np.float32),
             aligned_zeros((threads, logits.stride), np.int32),
+            *(self._masks, self._masks.shape[1]),
         )

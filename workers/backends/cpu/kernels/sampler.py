@@ -13,6 +13,7 @@ from workers.backends.cpu.native.vectors import (
     exp,
     float_from_bits,
     fma,
+    keep_bits,
     keep_first,
     load,
     max_lanes,
@@ -45,11 +46,16 @@ def pick(
     tokens_stride: int,
     scratch: Pointer,
     tallies: Pointer,
+    masks: Pointer,
+    masks_stride: int,
 ) -> int:
-    """Fill `picks` for `rows`, writing samples to `tokens`. Each thread has two rows of `scratch`."""
+    """Fill `picks` for `rows`, writing samples to `tokens`.
+
+    Each thread has two rows of `scratch`. A masked row's mask is the row of `masks` with its own index.
+    """
     work, spare = at(scratch, 2 * thread * stride), at(scratch, (2 * thread + 1) * stride)
     first, end = share(thread, threads, count[0])
-    for index in range(first, end):
+    for index in range(_next_start(rows, first, count[0]), _next_start(rows, end, count[0])):
         row, result, raw = record_at(rows, index), record_at(picks, index), at(logits, index * stride)
         history, slot_params = at(tokens, row.slot * tokens_stride), record_at(params, row.slot)
         if not _copy_if_finite(raw, work, vocab):
@@ -59,11 +65,30 @@ def pick(
             continue
         if not row.scored:
             _adjust(work, slot_params, history, row.position, at(tallies, thread * stride))
+            if row.masked:
+                _mask(work, vocab, at(masks, index * masks_stride))
             history[row.position] = _sample(work, spare, vocab, slot_params, row.key[0], row.key[1])
         result.token = history[row.position]
         if row.logprobs >= 0:
             _report(raw, work, vocab, row.logprobs, result)
     return 0
+
+
+@subroutine
+def _next_start(rows: Pointer, index: int, count: int) -> int:
+    """A row's penalties read what the slot's earlier rows sample, so those stay on one thread."""
+    while 0 < index < count:
+        before = record_at(rows, index - 1)
+        if before.scored or before.slot != record_at(rows, index).slot:
+            break
+        index += 1
+    return index
+
+
+@subroutine
+def _mask(logits: Pointer, vocab: int, mask: Pointer) -> None:
+    for index in range(0, vocab, LANES):
+        store(logits, index, keep_bits(load(logits, index), mask[index // 32] >> index % 32, -math.inf))
 
 
 @subroutine

@@ -190,6 +190,14 @@ def keep_first(builder: Any, vector: Any, count: Any, fill: Any) -> Any:
     return builder.select(kept, vector, broadcast(builder, fill, LANES))
 
 
+@primitive(VECTOR, VECTOR, types.int64, types.float32)
+def keep_bits(builder: Any, vector: Any, bits: Any, fill: Any) -> Any:
+    """Replace each lane whose bit is not set with `fill`."""
+    lanes = ir.Constant(_INTS, [1 << lane for lane in range(LANES)])
+    chosen = builder.and_(lanes, broadcast(builder, builder.trunc(bits, I32), LANES))
+    return builder.select(builder.icmp_unsigned("==", chosen, lanes), vector, broadcast(builder, fill, LANES))
+
+
 @primitive(VECTOR, VECTOR, VECTOR, VECTOR)
 def where_at_least(builder: Any, vector: Any, floor: Any, value: Any) -> Any:
     """Return `value` in the lanes where `vector >= floor`, and 0 in the rest."""

@@ -39,7 +39,7 @@ COUNT_PENALTIES = [
 ]
 
 
-def run_kernel(logits, rows, params, tokens, threads=2):
+def run_kernel(logits, rows, params, tokens, masks=None, threads=2):
     """The padding of the logits and the scratch holds what would win or poison a row if it were read."""
     count, vocab = logits.shape
     stride, picks = padded(vocab), np.zeros(count, PICK)
@@ -52,14 +52,15 @@ def run_kernel(logits, rows, params, tokens, threads=2):
         *(np.array([count]), rows, picks, laid_out, stride, vocab, params, tokens, tokens.shape[1]),
         np.full((2 * threads, stride), 1e38, np.float32),
         np.zeros((threads, stride), np.int32),
+        *((np.zeros(1, np.uint32), 0) if masks is None else (masks, masks.shape[1])),
     )
     program.run()
     team.close()
     return picks
 
 
-def run_reference(logits, rows, params, tokens):
-    return pick_rows(torch.tensor(logits, dtype=torch.float32), rows, params, tokens)
+def run_reference(logits, rows, params, tokens, masks=None):
+    return pick_rows(torch.tensor(logits, dtype=torch.float32), rows, params, tokens, masks)
 
 
 def keys_of(count):
@@ -67,7 +68,7 @@ def keys_of(count):
     return position_keys(seeds, np.full(count, POSITION, np.int32))
 
 
-def pick(run, logits, *, keys=None, logprobs=-1, scored=False, **settings):
+def pick(run, logits, *, keys=None, logprobs=-1, scored=False, allowed=None, **settings):
     """Pick for each row of `logits`, in a slot of its own that holds the prompt and the output."""
     count = len(logits)
     params, rows = np.zeros(count, SLOT_PARAMS), np.zeros(count, LOGIT_ROW)
@@ -76,7 +77,11 @@ def pick(run, logits, *, keys=None, logprobs=-1, scored=False, **settings):
     params[1:] = params[0]
     rows["slot"], rows["position"], rows["scored"], rows["logprobs"] = range(count), POSITION, scored, logprobs
     rows["key"] = keys_of(count) if keys is None else keys
-    picks = run(logits, rows, params, tokens)
+    masks = None
+    if allowed is not None:
+        rows["masked"] = np.where(allowed.all(1), 0, np.arange(count) + 1)
+        masks = np.packbits(np.pad(allowed, ((0, 0), (0, -allowed.shape[1] % 32))), 1, "little").view(np.uint32)
+    picks = run(logits, rows, params, tokens, masks)
     if not scored:
         np.testing.assert_array_equal(tokens[:, POSITION], np.maximum(picks["token"], 0))
     return picks
@@ -123,6 +128,28 @@ def test_the_kernel_the_reference_and_transformers_processors_pick_the_same(coun
         np.testing.assert_array_equal(got[field], reference[field])
     for field in ("logprob", "top_logprobs"):
         np.testing.assert_allclose(got[field], reference[field], atol=2e-5)
+
+
+@pytest.mark.parametrize("settings", [*SETTINGS, {"logit_bias": {0: 100.0}}], ids=str)
+@pytest.mark.parametrize("vocab", [45, 1003])
+def test_only_what_a_mask_allows_is_picked_and_logprobs_ignore_it(vocab, settings):
+    rng, logits = np.random.default_rng(0), random_logits(40, vocab)
+    allowed = rng.random(logits.shape) < rng.choice([0, 0.02, 0.5, 1], (40, 1))
+    allowed[range(40), rng.integers(vocab, size=40)] = True
+    got, reference = (pick(run, logits, allowed=allowed, logprobs=1, **settings) for run in (run_kernel, run_reference))
+    assert allowed[range(40), got["token"]].all()
+    np.testing.assert_array_equal(got["token"], reference["token"])
+    np.testing.assert_array_equal(got["top_ids"][:, 0], logits.argmax(1))
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_the_rows_of_one_slot_sample_in_turn_whatever_was_guessed(threads):
+    logits, params, rows = random_logits(12, 1003), np.zeros(1, SLOT_PARAMS), np.zeros(12, LOGIT_ROW)
+    tokens = np.array([PROMPT + [900] * 12], np.int32)
+    write_params(params[0], Admission(0, tokens[0], len(PROMPT), SamplingParams(frequency_penalty=2), None))
+    rows["position"], rows["logprobs"], rows["key"] = len(PROMPT) + np.arange(12), -1, keys_of(12)
+    together = run_kernel(logits, rows, params, tokens.copy(), threads=threads)["token"]
+    assert together.tolist() == [run_reference(logits[[i]], rows[[i]], params, tokens)["token"][0] for i in range(12)]
 
 
 def assert_drawn_from(tokens, probabilities):
