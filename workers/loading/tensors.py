@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from workers.quantization.grid import Grid, join_grids
+
 Array = NDArray[Any]
 
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
@@ -23,6 +25,8 @@ class Weight(NamedTuple):
 
     values: Array
     bias: Array | None
+    grid: Grid | None = None
+    """If there is one, `values` are its codes: uint8, one to a byte, for the back end to pack."""
 
 
 class WeightSource(Protocol):
@@ -43,12 +47,23 @@ def convert(array: Array, dtype: np.dtype[Any]) -> Array:
     return rounded.view(BFLOAT16)
 
 
+def dequantize(weight: Weight) -> Weight:
+    """Return a quantized weight in float32, and any other as it is."""
+    return weight if weight.grid is None else Weight(weight.grid.decode(weight.values), weight.bias)
+
+
 def stack(*weights: Weight) -> Weight:
-    """Join matrices that take the same input, so that one matmul gives all their outputs."""
+    """Join matrices that take the same input, so that one matmul gives all their outputs.
+
+    One kernel reads one kind of code in one grouping, so matrices that differ in either are dequantized.
+    """
     if len(weights) == 1:
         return weights[0]
+    grids = [weight.grid for weight in weights if weight.grid is not None]
+    grid = join_grids(grids) if len(grids) == len(weights) else None
+    values = [(weight if grid else dequantize(weight)).values for weight in weights]
     biases = [weight.bias for weight in weights if weight.bias is not None]
-    return Weight(_join([weight.values for weight in weights]), _join(biases) if biases else None)
+    return Weight(_join(values), _join(biases) if biases else None, grid)
 
 
 def _join(arrays: list[Array]) -> Array:

@@ -59,7 +59,7 @@ class CpuOps:
         return self.matrices.load(weight)
 
     def load_norm(self, weight: Weight) -> PackedNorm:
-        norm = PackedNorm(*(pack_vector(values, self._spec.hidden_size) for values in weight))
+        norm = PackedNorm(*(pack_vector(values, self._spec.hidden_size) for values in weight[:2]))
         self._norm_bytes += norm.weight.nbytes + norm.bias.nbytes
         return norm
 

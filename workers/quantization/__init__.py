@@ -1,0 +1,1 @@
+"""Weights in 4 and 8 bits: what checkpoints declare, how they are packed, and quantizing at load."""

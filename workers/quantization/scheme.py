@@ -1,0 +1,44 @@
+"""How a matrix is quantized, as far as can be told without reading it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workers.quantization.grid import BITS, SCALE_DTYPES, Kind
+
+
+@dataclass(frozen=True)
+class Scheme:
+    kind: Kind
+    group_size: int | None = None
+    """How many inputs share a scale; None for all."""
+    zero_points: bool = False
+    scattered: bool = False
+    """Whether groups follow activation order, so that a slice of the inputs meets nearly all of them."""
+
+    def groups_of(self, columns: range) -> NDArray[np.int32]:
+        """Number the groups of the whole matrix that these inputs are in, if they are not scattered."""
+        return np.arange(columns.start, columns.stop, dtype=np.int32) // (self.group_size or columns.stop)
+
+    def packed_bytes(self, rows: int, columns: range, inputs: int) -> int:
+        """Count the codes, scales and zero points of `rows` outputs by `columns` of a matrix's `inputs`."""
+        size = self.group_size or inputs
+        met = range(inputs) if self.scattered else columns
+        groups = min(len(columns), -(-met.stop // size) - met.start // size)
+        group_bytes = SCALE_DTYPES[self.kind].itemsize + self.zero_points
+        return rows * (-(-len(columns) * BITS[self.kind] // 8) + groups * group_bytes)
+
+
+OWN_SCHEMES = {"int8": Scheme("int8"), "int4": Scheme("int4", group_size=32, zero_points=True)}
+"""What each value of `--quantization` makes of a layer's matrices."""
+
+_VOCABULARY_ROLES = frozenset({"embedding", "head"})
+_UNQUANTIZED_ROLES = frozenset({"positions", "router"})
+
+
+def own_scheme(mode: str, role: str) -> Scheme | None:
+    """Return what `--quantization` makes of the matrix in `role`; None if it stays as it is."""
+    if role in _UNQUANTIZED_ROLES:
+        return None
+    return OWN_SCHEMES["int8" if role in _VOCABULARY_ROLES else mode]
