@@ -8,9 +8,12 @@ import reprlib
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+from cluster.ingress import prompter
 from cluster.ingress.config import IngressConfig
+from cluster.ingress.conversation import Constraint, Conversation
 from cluster.ingress.defaults import load_defaults
 from cluster.ingress.errors import ApiError
 from cluster.ingress.job import Echo, Job, Prompt
@@ -39,6 +42,7 @@ class Draft:
     """Used, as far as it fits, without `max_tokens`. None fills the context."""
     logprobs: int | None = None
     echo: bool = False
+    constraint: Constraint | None = None
 
 
 class Intake:
@@ -64,6 +68,33 @@ class Intake:
         if name and name not in served:
             message = f"The model {name[:200]!r} is not served here. Use one of: {', '.join(served)}."
             raise ApiError(message, param="model", status=404, code="model_not_found")
+
+    def admit_chat(
+        self,
+        conversation: Conversation,
+        options: Options,
+        max_model_len: int,
+        *,
+        max_tokens: int | None,
+        logprobs: int | None = None,
+        constraint: Constraint | None = None,
+    ) -> Job:
+        template = self.chat_template
+        draft = Draft(
+            prompts=[prompter.render(conversation, template, self.config)],
+            prompt_field=conversation.field,
+            encode=partial(template.encode, add_special_tokens=conversation.add_special_tokens),
+            options=options,
+            max_tokens=max_tokens,
+            logprobs=logprobs,
+            constraint=constraint,
+        )
+        return self.admit(draft, max_model_len)
+
+    def chat_tokens(self, conversation: Conversation) -> list[int]:
+        """Return the prompt that `admit_chat` would make, whether or not it fits the context."""
+        rendered = prompter.render(conversation, self.chat_template, self.config)
+        return self.chat_template.encode(rendered, add_special_tokens=conversation.add_special_tokens)
 
     def admit(self, draft: Draft, max_model_len: int) -> Job:
         options, limit = draft.options, self.config.max_sequences_per_request

@@ -1,8 +1,9 @@
 """The one request that every protocol translates to, and the one event that each translates from."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from cluster.engine.request import FinishReason
 from cluster.ingress.options import Options
@@ -52,9 +53,28 @@ class Score(NamedTuple):
     """None for a prompt's first token, which nothing predicts."""
 
 
+Finish = FinishReason | Literal["tool_calls"]
+
+
+@dataclass(slots=True)
+class CallDelta:
+    """What one tool call has gained. A call ends before the next begins, and before any more text."""
+
+    index: int
+    """Counts the choice's calls from 0."""
+    id: str | None
+    """With `name`, in a call's first delta and no other."""
+    name: str | None
+    arguments: str
+    """The pieces join to the text of a JSON object, unless the call was cut short."""
+
+
 @dataclass(slots=True)
 class Delta:
-    """What one choice has gained. Its deltas join to the same reply however they are cut."""
+    """What one choice has gained. Its deltas join to the same reply however they are cut.
+
+    Read it in the order `reasoning`, `text`, `calls`. All of a choice's reasoning precedes the rest.
+    """
 
     index: int
     is_first: bool
@@ -64,12 +84,17 @@ class Delta:
     """Those generated, never those echoed."""
     scores: list[Score] | None
     """For echoed and generated tokens alike, if logprobs were asked for."""
-    finish_reason: FinishReason | None
+    finish_reason: Finish | None
     stop_reason: str | int | None
     """The client's stop string or stop token that ended the choice."""
+    reasoning: str = ""
+    calls: Sequence[CallDelta] = ()
+    """At most one for each call."""
 
 
 class Usage(NamedTuple):
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    reasoning_tokens: int = 0
+    """These are among `completion_tokens`."""

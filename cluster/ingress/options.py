@@ -60,6 +60,7 @@ class SamplingOptions(Checked):
 class Options(SamplingOptions):
     n: int = Field(1, ge=1)
     max_tokens: int | None = Field(None, ge=0)
+    min_tokens: int = Field(0, ge=0)
     seed: int | None = None
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     presence_penalty: float = Field(0.0, ge=-2, le=2)

@@ -1,7 +1,10 @@
 """A checkpoint's tokenizer. Its pipeline never changes once built, so threads may share it."""
 
 import re
+from typing import Any
 
+import llguidance
+import orjson
 import tokenizers
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -35,6 +38,7 @@ class Tokenizer:
         """Stands for earlier text: a SentencePiece decoder drops the leading space of whatever is first."""
         self._anchor_chars = len(self.pipeline.decode(self.anchor, skip_special_tokens=False))
         self._spellings: dict[int, tuple[str, bytes]] = {}
+        self._for_grammars: dict[int, llguidance.LLTokenizer] = {}
 
     def named_token_id(self, name: str) -> int | None:
         text = self.named_tokens.get(name)
@@ -62,6 +66,20 @@ class Tokenizer:
             spelling = self._spellings[token] = name, raw
         return spelling
 
+    def for_grammars(self, vocab_size: int) -> llguidance.LLTokenizer:
+        """Return this tokenizer as llguidance needs it, with exactly the model's `vocab_size` tokens.
+
+        The first call for a size holds the GIL for some tenths of a second, so make it before serving.
+        """
+        if vocab_size not in self._for_grammars:
+            definition = self.pipeline.to_str()
+            if self.pipeline.get_vocab_size() > vocab_size:
+                definition = orjson.dumps(_cut_to(vocab_size, orjson.loads(definition))).decode()
+            end = self.named_token_id("eos_token")
+            end = end if end is not None and end < vocab_size else None
+            self._for_grammars[vocab_size] = llguidance.LLTokenizer(definition, n_vocab=vocab_size, eos_token=end)
+        return self._for_grammars[vocab_size]
+
     def _bytes_of(self, token: int) -> bytes:
         text = self.decode_after_text([token])
         if "\ufffd" in text and (piece := self.pipeline.id_to_token(token)):
@@ -70,3 +88,15 @@ class Tokenizer:
             if all(char in _BYTE_OF_CHAR for char in piece):
                 return bytes(_BYTE_OF_CHAR[char] for char in piece)
         return text.encode()
+
+
+def _cut_to(vocab_size: int, definition: dict[str, Any]) -> dict[str, Any]:
+    """Drop the tokens that the model lacks, so that a grammar never insists on one."""
+    model = definition["model"]
+    if isinstance(model["vocab"], list):
+        model["vocab"] = model["vocab"][:vocab_size]
+    else:
+        kept = model["vocab"] = {piece: token for piece, token in model["vocab"].items() if token < vocab_size}
+        if "merges" in model:
+            model["merges"] = [pair for pair in model["merges"] if all(one in kept for one in (*pair, "".join(pair)))]
+    return definition | {"added_tokens": [one for one in definition["added_tokens"] if one["id"] < vocab_size]}
