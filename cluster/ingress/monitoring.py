@@ -6,7 +6,7 @@ from importlib.resources import files
 from fastapi import FastAPI, Response
 
 from cluster.ingress.config import IngressConfig
-from cluster.ingress.openai.responses import json_response
+from cluster.ingress.sending import json_response
 from cluster.metrics import exposition
 from cluster.router.interface import TokenSource
 

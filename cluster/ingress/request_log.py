@@ -11,6 +11,7 @@ from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from cluster.ingress.error_shapes import is_anthropic_route
 from cluster.ingress.generation import Generation
 from cluster.metrics import catalog
 from cluster.metrics.courier import Courier
@@ -37,10 +38,12 @@ class Record:
     status: int = CLIENT_LEFT
     generation: Generation | None = None
 
-    @property
-    def headers(self) -> list[tuple[bytes, bytes]]:
-        """For the response."""
-        return [] if self.proxy_sends_id else [(_ID_HEADER, (self.offered_id or self.id).encode())]
+    def headers(self, path: str) -> list[tuple[bytes, bytes]]:
+        """For the response. Anthropic's clients look for the id under another name."""
+        names = [] if self.proxy_sends_id else [_ID_HEADER]
+        if is_anthropic_route(path):
+            names.append(b"request-id")
+        return [(name, (self.offered_id or self.id).encode()) for name in names]
 
     @staticmethod
     def of(scope: Scope) -> "Record":
@@ -69,7 +72,7 @@ class RequestLog:
             nonlocal sent_status
             if message["type"] == "http.response.start":
                 sent_status = message["status"]
-                message["headers"] = [*message["headers"], *record.headers]
+                message["headers"] = [*message["headers"], *record.headers(scope["path"])]
             elif not message.get("more_body"):
                 record.status = sent_status
             await send(message)

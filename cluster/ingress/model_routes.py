@@ -1,0 +1,74 @@
+"""The routes that use the model or its tokenizer."""
+
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from fastapi import FastAPI, Request, Response
+
+from cluster.ingress.body import JsonReader, read_body
+from cluster.ingress.generation import Generation
+from cluster.ingress.intake import Intake
+from cluster.ingress.openai import chat, completions
+from cluster.ingress.openai.chunks import ChunkWording
+from cluster.ingress.openai.reply import Reply
+from cluster.ingress.preparer import Preparer
+from cluster.ingress.request_log import Record
+from cluster.ingress.sending import GeneratedResponse, json_response
+from cluster.ingress.wording import Json, Wording
+from cluster.router.interface import TokenSource
+
+T = TypeVar("T")
+Translate = Callable[[Json, Intake, int], T]
+"""From a request's JSON and the context's length. It runs on a thread."""
+
+
+def _in_chunks(prepare: Translate[Reply]) -> Translate[Wording]:
+    return lambda data, intake, max_model_len: ChunkWording(prepare(data, intake, max_model_len))
+
+
+_GENERATING: dict[str, Translate[Wording]] = {
+    "/v1/completions": _in_chunks(completions.prepare),
+    "/completions": _in_chunks(completions.prepare),
+    "/v1/chat/completions": _in_chunks(chat.prepare),
+    "/chat/completions": _in_chunks(chat.prepare),
+}
+
+
+def add_model_routes(app: FastAPI, preparer: Preparer, source: TokenSource) -> None:
+    intake, config = preparer.intake, preparer.intake.config
+
+    async def read(request: Request, translate: Translate[T]) -> T:
+        body = await read_body(request, config.max_body_bytes)
+        reader, max_model_len = JsonReader(config.max_json_depth, config.max_json_items), source.max_model_len
+        return await preparer.run(len(body), lambda: translate(reader.parse_object(body), intake, max_model_len))
+
+    def generating(translate: Translate[Wording]) -> Callable[[Request], Awaitable[Response]]:
+        async def generate(request: Request) -> Response:
+            wording, record = await read(request, translate), Record.of(request.scope)
+            record.id = wording.job.id
+            record.generation = Generation(wording.job, intake.tokenizer, source, record.arrived)
+            return GeneratedResponse(record.generation, wording, config.keep_alive_s)
+
+        return generate
+
+    for path, prepare in _GENERATING.items():
+        app.post(path)(generating(prepare))
+    _add_model_cards(app, intake, source)
+
+
+def _add_model_cards(app: FastAPI, intake: Intake, source: TokenSource) -> None:
+    names, created = intake.config.served_model_names, int(time.time())
+
+    def model_card(name: str) -> Json:
+        card = {"id": name, "object": "model", "created": created, "owned_by": "lockstep"}
+        return card | {"max_model_len": source.max_model_len}
+
+    @app.get("/v1/models")
+    async def list_models() -> Response:
+        return json_response({"object": "list", "data": [*map(model_card, names)]})
+
+    @app.get("/v1/models/{name:path}")
+    async def get_model(name: str) -> Response:
+        intake.check_model(name)
+        return json_response(model_card(name or names[0]))
