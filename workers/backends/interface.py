@@ -1,5 +1,6 @@
 """What a back end provides: `Ops` to the model above it, and `Backend` to the runner that drives it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol, TypeVar
@@ -14,13 +15,15 @@ from workers.loading.tensors import Weight, WeightSource
 from workers.messages import Admission, Placement, WorkerConfig
 from workers.models.spec import ModelSpec
 from workers.resources import available_memory_bytes, usable_cores
-from workers.sharding import Shard, kv_values_per_token, plan_shards
+from workers.sharding import Shard, kv_values_per_block, plan_shards
 from workers.watch import Watch
 
 Rows = TypeVar("Rows")
 """A back end's activations: one row for each token."""
 Matrix = TypeVar("Matrix")
 Norm = TypeVar("Norm")
+Experts = TypeVar("Experts")
+"""One matrix for each expert of a layer, all of one shape."""
 
 _MAX_DEFAULT_HOST_CACHE_BYTES = 4 * 2**30
 
@@ -52,7 +55,7 @@ class RankContext:
 
     def blocks_in(self, free_bytes: int, value_bytes: int) -> int:
         """Count the KV blocks that fit in `free_bytes`, or in the size that the operator set."""
-        block_bytes = kv_values_per_token(self.spec, self.shard) * self.config.block_size * value_bytes
+        block_bytes = kv_values_per_block(self.spec, self.shard, self.config.block_size) * value_bytes
         return max(0, self.config.kv_cache_memory_bytes or free_bytes) // block_bytes
 
     def host_cache_bytes(self) -> int:
@@ -60,26 +63,46 @@ class RankContext:
         return min(_MAX_DEFAULT_HOST_CACHE_BYTES, available_memory_bytes() // 2 // self.placement.ranks_on_host)
 
 
-class Ops(Protocol[Rows, Matrix, Norm]):
+class Ops(Protocol[Rows, Matrix, Norm, Experts]):
     """The fused operations. An operation may overwrite the rows that it is given."""
 
     def load_matrix(self, weight: Weight) -> Matrix: ...
 
-    def load_norm(self, weight: Weight) -> Norm: ...
+    def load_norm(self, weight: Weight) -> Norm:
+        """Hold a norm of any width, in float32: 16 bits would lose much of a weight that had an offset added."""
+
+    def load_experts(self, weights: Iterable[Weight]) -> Experts:
+        """Take each expert's matrix in turn. They have no biases, and are read only as they are asked for."""
 
     def embed(self, tokens: Matrix, positions: Matrix | None) -> Rows:
-        """Look up the batch's tokens and positions. What is in another rank's shard counts as zero."""
+        """Look up the batch's tokens, times `embedding_scale`, and positions. Another rank's count as zero."""
+
+    def add(self, x: Rows, y: Rows) -> Rows: ...
 
     def add_norm(self, x: Rows, residual: Rows | None, norm: Norm) -> tuple[Rows, Rows]:
         """Return the norm of `x + residual`, and that sum."""
 
     def linear(self, x: Rows, matrix: Matrix) -> Rows: ...
 
-    def attend(self, qkv: Rows, layer: int) -> Rows:
-        """Rotate queries and keys, write keys and values to the cache, and attend over the cache."""
+    def attend(self, qkv: Rows, layer: int, head_norms: tuple[Norm, Norm] | None = None) -> Rows:
+        """Norm and rotate queries and keys, write keys and values to the cache, and attend over the layer's window.
+
+        Scores are multiplied by the spec's `score_scale`, then capped by its `score_cap`. `spec.cache.places` gives
+        the layer's table and cache. Table entries before `first_block_seen` must not be followed.
+        """
 
     def activate(self, x: Rows) -> Rows:
         """Apply the activation. If the MLP is gated, apply it to the first half and multiply by the second."""
+
+    def mix_experts(self, x: Rows, scores: Rows, mlp_in: Experts, mlp_out: Experts) -> Rows:
+        """Run each row through its `experts_per_token` highest-scoring experts, and add up their outputs.
+
+        An expert's share is the softmax of the row's scores: of the chosen ones alone if the mixture is
+        `renormalized`. The lower expert wins a tie. A row's sum must not depend on the other rows.
+        """
+
+    def soft_cap(self, x: Rows, cap: float) -> Rows:
+        """Return `cap * tanh(x / cap)`."""
 
     def all_reduce(self, x: Rows) -> Rows: ...
 

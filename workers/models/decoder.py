@@ -1,60 +1,118 @@
 """The decoder that every family runs as, written once against the operations of a back end."""
 
-from dataclasses import dataclass
 from typing import Generic
 
-from workers.backends.interface import Matrix, Norm, Ops, Rows
-from workers.loading.tensors import WeightSource, stack
+from workers.backends.interface import Experts, Matrix, Norm, Ops, Rows
+from workers.loading.tensors import DTYPES, Weight, WeightSource, convert, stack
 from workers.models.spec import ModelSpec
+from workers.sharding import experts_with
 
 
-@dataclass(frozen=True)
-class Layer(Generic[Matrix, Norm]):
-    attention_norm: Norm
-    qkv: Matrix
-    attention_out: Matrix
-    mlp_norm: Norm
-    mlp_in: Matrix
-    mlp_out: Matrix
+class _Parts(Generic[Rows, Matrix, Norm, Experts]):
+    """Hands one layer's weights to the back end."""
+
+    def __init__(
+        self, spec: ModelSpec, weights: WeightSource, ops: Ops[Rows, Matrix, Norm, Experts], layer: int = 0
+    ) -> None:
+        self.spec, self.ops, self.layer, self._weights = spec, ops, layer, weights
+
+    def matrix(self, *roles: str) -> Matrix:
+        return self.ops.load_matrix(stack(*(self._weights.read(role, self.layer) for role in roles)))
+
+    def experts(self, *roles: str) -> Experts:
+        return self.ops.load_experts(
+            stack(*(self._weights.read(role, self.layer, expert) for role in roles))
+            for expert in experts_with(self.spec, roles[0])
+        )
+
+    def norm(self, role: str) -> Norm:
+        weight = self._weights.read(role, self.layer)
+        if self.spec.norm_offset:
+            weight = Weight(convert(weight.values, DTYPES["float32"]) + self.spec.norm_offset, weight.bias)
+        return self.ops.load_norm(weight)
 
 
-class Decoder(Generic[Rows, Matrix, Norm]):
-    """One rank's shard. Every rank holds the whole residual stream, and two all-reduces a layer keep it so."""
+class Attention(Generic[Rows, Matrix, Norm, Experts]):
+    """Like each MLP, it returns this rank's term of a sum over the ranks."""
 
-    def __init__(self, spec: ModelSpec, weights: WeightSource, ops: Ops[Rows, Matrix, Norm]) -> None:
-        def matrix(*roles: str, layer: int = 0) -> Matrix:
-            return ops.load_matrix(stack(*(weights.read(role, layer) for role in roles)))
+    def __init__(self, parts: _Parts[Rows, Matrix, Norm, Experts]) -> None:
+        self._ops, self._layer = parts.ops, parts.layer
+        self._qkv, self._out = parts.matrix("query", "key", "value"), parts.matrix("attention_out")
+        self._head_norms = (parts.norm("query_norm"), parts.norm("key_norm")) if parts.spec.head_norms else None
 
-        self._ops = ops
-        self._embedding = matrix("embedding")
-        self._positions = matrix("positions") if spec.rope_frequencies is None else None
-        self._layers = [
-            Layer(
-                attention_norm=ops.load_norm(weights.read("attention_norm", layer)),
-                qkv=matrix("query", "key", "value", layer=layer),
-                attention_out=matrix("attention_out", layer=layer),
-                mlp_norm=ops.load_norm(weights.read("mlp_norm", layer)),
-                mlp_in=matrix("gate", "up", layer=layer) if spec.gated_mlp else matrix("up", layer=layer),
-                mlp_out=matrix("down", layer=layer),
-            )
-            for layer in range(spec.num_layers)
-        ]
-        self._final_norm = ops.load_norm(weights.read("final_norm"))
-        self._head = self._embedding if spec.tied_embeddings else matrix("head")
+    def __call__(self, x: Rows) -> Rows:
+        ops = self._ops
+        x = ops.linear(x, self._qkv)
+        x = ops.attend(x, self._layer, self._head_norms) if self._head_norms else ops.attend(x, self._layer)
+        return ops.linear(x, self._out)
+
+
+class Mlp(Generic[Rows, Matrix, Norm, Experts]):
+    def __init__(self, parts: _Parts[Rows, Matrix, Norm, Experts]) -> None:
+        self._ops = parts.ops
+        self._in = parts.matrix("gate", "up") if parts.spec.gated_mlp else parts.matrix("up")
+        self._out = parts.matrix("down")
+
+    def __call__(self, x: Rows) -> Rows:
+        return self._ops.linear(self._ops.activate(self._ops.linear(x, self._in)), self._out)
+
+
+class ExpertMlps(Generic[Rows, Matrix, Norm, Experts]):
+    def __init__(self, parts: _Parts[Rows, Matrix, Norm, Experts]) -> None:
+        self._ops, self._router = parts.ops, parts.matrix("router")
+        self._in, self._out = parts.experts("expert_gate", "expert_up"), parts.experts("expert_down")
+
+    def __call__(self, x: Rows) -> Rows:
+        return self._ops.mix_experts(x, self._ops.linear(x, self._router), self._in, self._out)
+
+
+class Layer(Generic[Rows, Matrix, Norm, Experts]):
+    def __init__(self, parts: _Parts[Rows, Matrix, Norm, Experts]) -> None:
+        spec = parts.spec
+        self._ops, self._parallel = parts.ops, spec.parallel_residual
+        self._attention_norm, self._attention = parts.norm("attention_norm"), Attention(parts)
+        self._mlp_norm = parts.norm("mlp_norm")
+        self._mlp = ExpertMlps(parts) if parts.layer in spec.expert_layers else Mlp(parts)
+        self._attention_out_norm = parts.norm("attention_out_norm") if spec.output_norms else None
+        self._mlp_out_norm = parts.norm("mlp_out_norm") if spec.output_norms else None
+
+    def __call__(self, x: Rows, residual: Rows | None) -> tuple[Rows, Rows]:
+        """The stream is `x + residual`, coming and going: the next norm adds them as it reads them."""
+        ops = self._ops
+        x, residual = ops.add_norm(x, residual, self._attention_norm)
+        x = self._attention(x)
+        if self._parallel:
+            beside, residual = ops.add_norm(residual, None, self._mlp_norm)
+            return ops.all_reduce(ops.add(x, self._mlp(beside))), residual
+        x, residual = ops.add_norm(self._sum(x, self._attention_out_norm), residual, self._mlp_norm)
+        return self._sum(self._mlp(x), self._mlp_out_norm), residual
+
+    def _sum(self, term: Rows, norm: Norm | None) -> Rows:
+        x = self._ops.all_reduce(term)
+        return x if norm is None else self._ops.add_norm(x, None, norm)[0]
+
+
+class Decoder(Generic[Rows, Matrix, Norm, Experts]):
+    """One rank's shard. Every rank holds the whole residual stream, and all-reduces keep it so."""
+
+    def __init__(self, spec: ModelSpec, weights: WeightSource, ops: Ops[Rows, Matrix, Norm, Experts]) -> None:
+        parts = _Parts(spec, weights, ops)
+        self._ops, self._logit_cap = ops, spec.logit_cap
+        self._embedding = parts.matrix("embedding")
+        self._positions = parts.matrix("positions") if spec.rope_frequencies is None else None
+        self._layers = [Layer(_Parts(spec, weights, ops, layer)) for layer in range(spec.num_layers)]
+        self._final_norm = parts.norm("final_norm")
+        self._head = self._embedding if spec.tied_embeddings else parts.matrix("head")
 
     def forward(self) -> Rows:
         """Run the back end's current batch, filling the KV cache. Returns [tokens, hidden size]."""
         ops = self._ops
         x, residual = ops.all_reduce(ops.embed(self._embedding, self._positions)), None
-        for index, layer in enumerate(self._layers):
-            x, residual = ops.add_norm(x, residual, layer.attention_norm)
-            x = ops.attend(ops.linear(x, layer.qkv), index)
-            x = ops.all_reduce(ops.linear(x, layer.attention_out))
-            x, residual = ops.add_norm(x, residual, layer.mlp_norm)
-            x = ops.activate(ops.linear(x, layer.mlp_in))
-            x = ops.all_reduce(ops.linear(x, layer.mlp_out))
+        for layer in self._layers:
+            x, residual = layer(x, residual)
         return ops.add_norm(x, residual, self._final_norm)[0]
 
     def logits(self, hidden: Rows) -> Rows:
         """Return [rows, vocabulary], whole on every rank."""
-        return self._ops.gather_vocab(self._ops.linear(hidden, self._head))
+        x = self._ops.linear(hidden, self._head)
+        return self._ops.gather_vocab(x if self._logit_cap is None else self._ops.soft_cap(x, self._logit_cap))

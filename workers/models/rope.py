@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from workers.errors import ModelError
 from workers.models.config import Config
+from workers.models.spec import ModelSpec
 
 Frequencies = NDArray[np.float32]
 
@@ -43,10 +44,24 @@ def read_frequencies(config: Config, head_size: int) -> tuple[float, ...]:
     return tuple(scale(np.reciprocal(periods), rope).tolist())
 
 
-def rotation_table(frequencies: Sequence[float], length: int) -> NDArray[np.float32]:
-    """Return [length, head size]: each position's cosines, then its sines.
+def rotation_tables(spec: ModelSpec, max_model_len: int) -> tuple[list[NDArray[np.float32]], list[int]]:
+    """Return the model's one or two tables, and the index of each layer's. With learned positions it is 0 wide.
+
+    A table `width` wide rotates a head's value `i` with its value `i + width / 2`, and none from `width` on.
+    """
+    frequencies = spec.rope_frequencies or ()
+    if spec.long_rope and max_model_len > spec.long_rope.short_context:
+        frequencies = spec.long_rope.frequencies
+    tables = [rotation_table(frequencies, max_model_len, spec.rope_scale)]
+    if spec.window_rope_frequencies is not None:
+        tables.append(rotation_table(spec.window_rope_frequencies, max_model_len))
+    return tables, [0 if spec.window(layer) is None else len(tables) - 1 for layer in range(spec.num_layers)]
+
+
+def rotation_table(frequencies: Sequence[float], length: int, scale: float = 1.0) -> NDArray[np.float32]:
+    """Return [length, 2 x frequencies]: each position's cosines, then its sines.
 
     The angle is rounded to float32 first, as it was when the model was trained.
     """
     angles = np.outer(np.arange(length, dtype=np.float32), np.array(frequencies, np.float32)).astype(np.float64)
-    return np.concatenate([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32)
+    return (scale * np.concatenate([np.cos(angles), np.sin(angles)], axis=1)).astype(np.float32)

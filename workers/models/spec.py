@@ -1,11 +1,34 @@
 """A model's shape and maths, free of any checkpoint's names."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
 from workers.cache_layout import CacheLayout, lay_out_cache
 
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "gelu", "relu"]
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Gated MLPs, of which a router picks a few for each token."""
+
+    num_experts: int
+    experts_per_token: int
+    mlp_size: int
+    """Of one expert."""
+    renormalized: bool
+    """Whether the shares of the chosen experts are scaled to add up to one."""
+    layers: tuple[int, ...] = field(repr=False)
+    """Those that have experts in place of the one MLP."""
+
+
+@dataclass(frozen=True)
+class LongRope:
+    """The frequencies that replace the usual ones when the served context is longer than `short_context`."""
+
+    short_context: int
+    frequencies: tuple[float, ...] = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -27,11 +50,42 @@ class ModelSpec:
     biased: frozenset[str]
     """The roles (see `workers.sharding`) that have a bias."""
     rope_frequencies: tuple[float, ...] | None = field(repr=False)
-    """Radians a position for each pair of a head's values; None if positions are learned."""
+    """Radians a position for each pair that rotates; None if positions are learned. See `rope.rotation_tables`."""
     dtype: str = "float32"
     """What `config.json` says that the weights are stored as."""
     windows: tuple[int | None, ...] = field(default=(), repr=False)
     """How many tokens each layer sees, its own included; None for all. Empty if no layer has a window."""
+    rope_scale: float = 1.0
+    """Multiplies the cosines and sines of `rope_frequencies`."""
+    long_rope: LongRope | None = None
+    window_rope_frequencies: tuple[float, ...] | None = field(default=None, repr=False)
+    """For the layers that have a window, if theirs differ."""
+    embedding_scale: float = 1.0
+    norm_offset: float = 0.0
+    """Added to every norm's stored weight."""
+    head_norms: bool = False
+    """Whether each query head and key head is RMS-normed before it is rotated."""
+    output_norms: bool = False
+    """Whether the outputs of attention and of the MLP are normed before they join the residual stream."""
+    parallel_residual: bool = False
+    """Whether the MLP reads the layer's input, beside attention, rather than after it."""
+    score_divisor: float | None = None
+    """Attention scores are divided by its square root; None for the head size."""
+    score_cap: float | None = None
+    """Scaled attention scores become `cap * tanh(score / cap)`."""
+    logit_cap: float | None = None
+    mixture: Mixture | None = None
+
+    @property
+    def score_scale(self) -> float:
+        return 1 / math.sqrt(self.score_divisor or self.head_size)
+
+    @property
+    def expert_layers(self) -> tuple[int, ...]:
+        return self.mixture.layers if self.mixture else ()
+
+    def window(self, layer: int) -> int | None:
+        return self.windows[layer] if self.windows else None
 
     @property
     def heads_per_kv_head(self) -> int:

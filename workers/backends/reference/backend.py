@@ -64,7 +64,7 @@ class ReferenceBackend(HostSlots):
         self._ops.collective = collective
         if num_blocks != self._num_blocks:
             spec, places = self._context.spec, num_blocks * self._context.config.block_size
-            shape = (spec.num_layers, 2, places, len(self._context.shard.kv_heads), spec.head_size)
+            shape = (spec.cache.depth, 2, places, len(self._context.shard.kv_heads), spec.head_size)
             self._ops.cache = torch.empty(0)  # The old cache must go before the new one is made.
             self._ops.cache = torch.empty(shape, dtype=self._cache_dtype, device=self._device)
             self._num_blocks = num_blocks

@@ -1,5 +1,7 @@
 """The fused operations, each as the plainest PyTorch that means the same."""
 
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +14,15 @@ from workers.backends.interface import RankContext
 from workers.batch import Batch
 from workers.collectives.distributed import DistributedCollective
 from workers.loading.tensors import BFLOAT16, Array, Weight
-from workers.models.rope import rotation_table
+from workers.models.rope import rotation_tables
+from workers.models.spec import Activation
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "gelu": functional.gelu,
+    "relu": functional.relu,
+}
 
 
 class Parameters(NamedTuple):
@@ -30,71 +40,86 @@ def to_torch(array: Array, device: torch.device, dtype: torch.dtype) -> Tensor:
 class ReferenceOps:
     batch: Batch
     cache: Tensor
-    """[layers, keys and values, blocks x block size, KV heads, head size]."""
+    """[cache depth, keys and values, blocks x block size, KV heads, head size]."""
 
     def __init__(self, context: RankContext, slots: HostSlots, device: torch.device, dtype: torch.dtype) -> None:
         self._context, self._spec, self._shard = context, context.spec, context.shard
         self._slots, self._device, self._dtype = slots, device, dtype
         self.collective: DistributedCollective | None = None
         self.weight_bytes = 0
-        self._rotations = None
-        if self._spec.rope_frequencies is not None:
-            table = rotation_table(self._spec.rope_frequencies, context.config.max_model_len)
-            self._rotations = torch.from_numpy(table).to(device)
+        tables, table_of_layer = rotation_tables(self._spec, context.config.max_model_len)
+        on_device = [torch.from_numpy(table).to(device) for table in tables]
+        self._rotations = [on_device[index] for index in table_of_layer]
 
     def load_matrix(self, weight: Weight) -> Parameters:
-        values = to_torch(weight.values, self._device, self._dtype)
-        bias = None if weight.bias is None else to_torch(weight.bias, self._device, self._dtype)
-        self.weight_bytes += values.nbytes + (0 if bias is None else bias.nbytes)
-        return Parameters(values, bias)
+        return self._load(weight, self._dtype)
 
-    load_norm = load_matrix
+    def load_norm(self, weight: Weight) -> Parameters:
+        return self._load(weight, torch.float32)
+
+    def load_experts(self, weights: Iterable[Weight]) -> list[Parameters]:
+        return [self.load_matrix(weight) for weight in weights]
 
     def embed(self, tokens: Parameters, positions: Parameters | None) -> Tensor:
         ids = self._slots.tokens[self.batch.token_slots, self.batch.positions]
-        x = self._look_up(tokens.weight, ids, self._shard.vocab)
+        x = self._look_up(tokens.weight, ids, self._shard.vocab) * self._spec.embedding_scale
         if positions is not None:
             x += self._look_up(positions.weight, self.batch.positions, self._shard.positions)
         return x
 
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
     def add_norm(self, x: Tensor, residual: Tensor | None, norm: Parameters) -> tuple[Tensor, Tensor]:
         residual = x if residual is None else x + residual
-        if self._spec.norm == "rms":
-            return functional.rms_norm(residual, x.shape[1:], norm.weight, self._spec.norm_eps), residual
-        return functional.layer_norm(residual, x.shape[1:], *norm, self._spec.norm_eps), residual
+        return self._norm(residual, norm), residual
 
     def linear(self, x: Tensor, matrix: Parameters) -> Tensor:
         self._context.watch.advance()
         return functional.linear(x, *matrix)
 
-    def attend(self, qkv: Tensor, layer: int) -> Tensor:
+    def attend(self, qkv: Tensor, layer: int, head_norms: tuple[Parameters, Parameters] | None = None) -> Tensor:
         heads, kv_heads = len(self._shard.heads), len(self._shard.kv_heads)
         queries, keys, values = qkv.view(len(qkv), -1, self._spec.head_size).split([heads, kv_heads, kv_heads], 1)
-        queries, keys = self._rotate(queries), self._rotate(keys)
-        key_cache, value_cache = self.cache[layer]
-        kv_head_of = list(self._shard.kv_head_of)
+        if head_norms is not None:
+            queries, keys = self._norm(queries, head_norms[0]), self._norm(keys, head_norms[1])
+        queries, keys = self._rotate(queries, layer), self._rotate(keys, layer)
+        group, index = self._spec.cache.places[layer]
+        key_cache, value_cache = self.cache[index]
+        window = self._spec.window(layer) or self._context.config.max_model_len
         outputs, first = [], 0
-        for slot, start, count in zip(self.batch.slots, self.batch.starts, self.batch.counts.tolist(), strict=True):
-            rows = slice(first, first + count)
-            places = self._cache_places(slot, start + count)
-            key_cache[places[start:]] = self._to_cache(keys[rows])
-            value_cache[places[start:]] = self._to_cache(values[rows])
-            visible = torch.ones(count, len(places), dtype=torch.bool, device=self._device).tril(int(start))
-            attended = functional.scaled_dot_product_attention(
-                queries[rows].transpose(0, 1)[None],
-                key_cache[places].to(qkv.dtype)[:, kv_head_of].transpose(0, 1)[None],
-                value_cache[places].to(qkv.dtype)[:, kv_head_of].transpose(0, 1)[None],
-                visible,
-            )
-            outputs.append(attended[0].transpose(0, 1).reshape(count, -1))
+        runs = zip(self.batch.slots.tolist(), self.batch.starts.tolist(), self.batch.counts.tolist(), strict=True)
+        for slot, start, count in runs:
+            rows, seen = slice(first, first + count), np.arange(max(0, start - window + 1), start + count)
+            places = self._cache_places(group, slot, seen)
+            key_cache[places[-count:]] = self._to_cache(keys[rows])
+            value_cache[places[-count:]] = self._to_cache(values[rows])
+            distances = torch.from_numpy(seen[-count:, None] - seen).to(self._device)
+            visible = (distances >= 0) & (distances < window)
+            outputs.append(self._attention(queries[rows], key_cache[places], value_cache[places], visible))
             first += count
         return torch.cat(outputs)
 
     def activate(self, x: Tensor) -> Tensor:
         gate, up = x.chunk(2, dim=1) if self._spec.gated_mlp else (x, 1)
-        if self._spec.activation == "silu":
-            return functional.silu(gate) * up
-        return functional.gelu(gate, approximate="tanh") * up
+        return _ACTIVATIONS[self._spec.activation](gate) * up
+
+    def mix_experts(self, x: Tensor, scores: Tensor, mlp_in: list[Parameters], mlp_out: list[Parameters]) -> Tensor:
+        mixture = self._spec.mixture
+        assert mixture is not None
+        chosen = scores.argsort(dim=1, descending=True, stable=True)[:, : mixture.experts_per_token]
+        shares = scores.float().softmax(1).gather(1, chosen)
+        if mixture.renormalized:
+            shares /= shares.sum(1, keepdim=True)
+        mixed = torch.zeros_like(x, dtype=torch.float32)
+        for expert in sorted(set(chosen.flatten().tolist())):
+            rows, places = torch.where(chosen == expert)
+            output = self.linear(self.activate(self.linear(x[rows], mlp_in[expert])), mlp_out[expert])
+            mixed[rows] += shares[rows, places, None] * output
+        return mixed.to(x.dtype)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return (cap * torch.tanh(x.float() / cap)).to(x.dtype)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return x if self.collective is None else self.collective.all_reduce(x)
@@ -104,6 +129,19 @@ class ReferenceOps:
             return x
         return self.collective.gather_columns(x, [len(shard.vocab) for shard in self._context.shards])
 
+    def _load(self, weight: Weight, dtype: torch.dtype) -> Parameters:
+        values = to_torch(weight.values, self._device, dtype)
+        bias = None if weight.bias is None else to_torch(weight.bias, self._device, dtype)
+        self.weight_bytes += values.nbytes + (0 if bias is None else bias.nbytes)
+        return Parameters(values, bias)
+
+    def _norm(self, x: Tensor, norm: Parameters) -> Tensor:
+        shape, weight, eps = x.shape[-1:], norm.weight.float(), self._spec.norm_eps
+        if self._spec.norm == "rms":
+            return functional.rms_norm(x.float(), shape, weight, eps).to(x.dtype)
+        bias = None if norm.bias is None else norm.bias.float()
+        return functional.layer_norm(x.float(), shape, weight, bias, eps).to(x.dtype)
+
     def _look_up(self, table: Tensor, ids: Array, held: range) -> Tensor:
         rows = torch.tensor(ids - held.start, device=self._device)
         mine = (rows >= 0) & (rows < len(held))
@@ -111,12 +149,24 @@ class ReferenceOps:
         x[mine] = table[rows[mine]]
         return x
 
-    def _rotate(self, x: Tensor) -> Tensor:
-        if self._rotations is None:
-            return x
-        cos, sin = self._rotations[torch.tensor(self.batch.positions, device=self._device), None].chunk(2, dim=2)
-        low, high = x.float().chunk(2, dim=2)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2).to(x.dtype)
+    def _rotate(self, x: Tensor, layer: int) -> Tensor:
+        table = self._rotations[layer]
+        pairs = table.shape[1] // 2
+        cos, sin = table[torch.tensor(self.batch.positions, device=self._device), None].tensor_split(2, dim=2)
+        low, high, rest = x.float().tensor_split([pairs, 2 * pairs], dim=2)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=2).to(x.dtype)
+
+    def _attention(self, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+        """Attend for one sequence. The first three are [tokens, heads, head size]; `visible` is [queries, keys]."""
+        kv_head_of, spec = list(self._shard.kv_head_of), self._spec
+        queries = queries.transpose(0, 1)[None]
+        keys, values = (x.to(queries.dtype)[:, kv_head_of].transpose(0, 1)[None] for x in (keys, values))
+        if spec.score_cap is None:
+            attended = functional.scaled_dot_product_attention(queries, keys, values, visible, scale=spec.score_scale)
+        else:
+            scores = self.soft_cap(queries.float() @ keys.float().mT * spec.score_scale, spec.score_cap)
+            attended = scores.masked_fill(~visible, -torch.inf).softmax(-1).to(values.dtype) @ values
+        return attended[0].transpose(0, 1).flatten(1)
 
     def _to_cache(self, x: Tensor) -> Tensor:
         if self.cache.dtype == x.dtype:
@@ -124,8 +174,8 @@ class ReferenceOps:
         largest = torch.finfo(self.cache.dtype).max
         return x.clamp(-largest, largest).to(self.cache.dtype)
 
-    def _cache_places(self, slot: int, length: int) -> Tensor:
+    def _cache_places(self, group: int, slot: int, positions: Array) -> Tensor:
         block_size = self._context.config.block_size
-        indexes, offsets = np.divmod(np.arange(length), block_size)
-        blocks = self._slots.tables.array[0, slot, indexes].astype(np.int64)
+        indexes, offsets = np.divmod(positions, block_size)
+        blocks = self._slots.tables.array[group, slot, indexes].astype(np.int64)
         return torch.from_numpy(blocks * block_size + offsets).to(self._device)
