@@ -16,6 +16,8 @@ class Scheme:
     zero_points: bool = False
     scattered: bool = False
     """Whether groups follow activation order, so that a slice of the inputs meets nearly all of them."""
+    block_rows: int = 1
+    """How many outputs share a scale on disk. In memory each has its own."""
 
     def groups_of(self, columns: range) -> NDArray[np.int32]:
         """Number the groups of the whole matrix that these inputs are in, if they are not scattered."""
