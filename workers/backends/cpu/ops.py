@@ -7,11 +7,10 @@ from numpy.typing import NDArray
 
 from workers.backends.cpu.buffers import ActivationPool, Activations, BatchBuffers
 from workers.backends.cpu.collectives import Exchange
-from workers.backends.cpu.kernels import attention, rowwise
+from workers.backends.cpu.kernels import attention, cache_write, rowwise
 from workers.backends.cpu.matrices import Matrices
-from workers.backends.cpu.native.host import CONVERTS_FLOAT16, TILE_ROWS
+from workers.backends.cpu.native.host import CONVERTS_FLOAT16
 from workers.backends.cpu.native.program import Program
-from workers.backends.cpu.native.vectors import padded
 from workers.backends.cpu.packing import PackedMatrix, aligned_zeros, pack_vector
 from workers.backends.interface import RankContext
 from workers.loading.tensors import Weight
@@ -40,10 +39,9 @@ class CpuOps:
         self.cache = aligned_zeros((0,), self.cache_dtype)
         self._rotations = rotation_table(spec.rope_frequencies or (), config.max_model_len)
         self._first_heads = np.searchsorted(self._shard.kv_head_of, np.arange(len(self._shard.kv_heads) + 1))
-        self._scores_at = padded(spec.head_size)
-        self._scratch = aligned_zeros(
-            (context.threads * TILE_ROWS, padded(self._scores_at + config.max_model_len)), np.float32
-        )
+        self._scratch = aligned_zeros((context.threads, *attention.scratch_shape(spec.head_size)), np.float32)
+        self._lists = aligned_zeros((context.threads, attention.LIST_WORDS), np.int64)
+        self._claims = aligned_zeros((1,), np.int64)
 
     @property
     def weight_bytes(self) -> int:
@@ -51,7 +49,7 @@ class CpuOps:
 
     def allocate_cache(self, num_blocks: int) -> None:
         block_values = len(self._shard.kv_heads) * self._spec.head_size * self._context.config.block_size
-        shape = (self._spec.num_layers, 2, num_blocks, block_values)
+        shape = (self._spec.cache.depth, 2, num_blocks, block_values)
         if self.cache.shape != shape:
             self.cache = aligned_zeros(shape, self.cache_dtype)
 
@@ -83,27 +81,26 @@ class CpuOps:
         return self.matrices.linear(self.program, x, matrix)
 
     def attend(self, qkv: Activations, layer: int) -> Activations:
-        batch, heads, head_size = self.batch, len(self._shard.heads), self._spec.head_size
-        out = self.pool.like(qkv, heads * head_size)
-        tables = (self._tables[0], self._tables.shape[2], self._context.config.block_size)
-        cache = (len(self._shard.kv_heads), head_size, *self.cache[layer])
+        batch, spec, heads = self.batch, self._spec, len(self._shard.heads)
+        kv_heads, (group, index) = len(self._shard.kv_heads), spec.cache.places[layer]
+        if spec.rope_frequencies is not None:
+            rotations = (batch.positions, self._rotations, self._rotations.shape[1] // 2)
+            self.program.add(
+                cache_write.rotate, qkv.count, *rotations, heads + kv_heads, spec.head_size, qkv.data, qkv.stride
+            )
+        config = self._context.config
+        sizes = (heads, kv_heads, spec.head_size, config.block_size, self._tables.shape[2])
+        window = min(spec.cache.windows[group] or config.max_model_len, config.max_model_len)
+        record = np.array([(*sizes, window, spec.head_size**-0.5, 0)], attention.LAYER)
+        paged, source = (self._tables[group], record), (*self.cache[index], qkv.data, qkv.stride)
         self.program.add(
-            attention.rotate_and_cache,
-            *(qkv.count, batch.token_slots, batch.positions, *tables, heads, *cache, qkv.data, qkv.stride),
-            *(self._spec.rope_frequencies is not None, self._rotations),
+            cache_write.write_cache, qkv.count, batch.token_slots, batch.positions, *paged, *source, self._claims
         )
+        out = self.pool.like(qkv, heads * spec.head_size)
         self.program.add(
             attention.attend,
-            *(batch.sequence_count, batch.runs, *tables, self._first_heads, *cache, self.cache.itemsize),
-            *(
-                qkv.data,
-                qkv.stride,
-                out.data,
-                out.stride,
-                self._scratch,
-                self._scratch.shape[1],
-                self._scores_at,
-            ),
+            *(batch.sequence_count, batch.runs, *paged, self._first_heads, *source, out.data, out.stride),
+            *(self._scratch, *self._scratch.shape[1:], self._lists, self._claims),
         )
         return out
 

@@ -2,88 +2,69 @@
 
 A layer's keys are [blocks, KV heads, head size, block size] and its values [blocks, KV heads, block size,
 head size], so that both products run along vectors with no sums across lanes. A vector of keys may take in
-unwritten slots, but their lanes are dropped, never multiplied by zero; unwritten values are not loaded.
+unwritten slots, but their lanes are dropped, never multiplied by zero; unwritten values are not used.
+
+A query is one head of one token. The queries of a sequence that share a KV head form bands, and a band meets each
+chunk of positions once, tile by tile, so the chunk comes from memory once. Chunks start at fixed positions, which
+makes a query's result independent of its band.
 """
 
 import math
+from typing import Any
 
-from workers.backends.cpu.kernels.sharing import share
+import numpy as np
+
+from workers.backends.cpu.kernels import softmax
+from workers.backends.cpu.native.attention_tiles import (
+    CHUNK,
+    MOST_VECTORS,
+    QUERIES,
+    SCORES_STRIDE,
+    score_tile,
+    value_tile,
+)
 from workers.backends.cpu.native.compiler import subroutine
-from workers.backends.cpu.native.host import TILE_ROWS
-from workers.backends.cpu.native.tiles import cache_tile
-from workers.backends.cpu.native.vectors import (
-    LANES,
-    Pointer,
-    at,
-    exp,
-    keep_first,
-    load,
-    max_lanes,
-    maximum,
-    splat,
-    store,
-    store_one,
-    sum_lanes,
+from workers.backends.cpu.native.vectors import LANES, Pointer, at, load, padded, record_at, splat, store
+from workers.backends.cpu.native.waiting import increment
+
+LAYER = np.dtype(
+    [
+        *((name, np.int64) for name in ("heads", "kv_heads", "head_size", "block_size", "table_width", "window")),
+        ("scale", np.float32),
+        ("cap", np.float32),  # 0 for none.
+    ]
 )
 
+_BAND = 16 * QUERIES
+_LOG2_E = 1 / math.log(2)
+_PLACES, _PLACES_AHEAD, _SPANS = 0, CHUNK, 2 * CHUNK
+LIST_WORDS = _SPANS + 2 * (CHUNK + MOST_VECTORS)
+"""What each thread needs of `lists`."""
 
-def rotate_and_cache(
-    thread: int,
-    threads: int,
-    rows: Pointer,
-    token_slots: Pointer,
-    positions: Pointer,
-    tables: Pointer,
-    table_width: int,
-    block_size: int,
-    heads: int,
-    kv_heads: int,
-    head_size: int,
-    keys: Pointer,
-    values: Pointer,
-    qkv: Pointer,
-    qkv_stride: int,
-    rotary: int,
-    rotations: Pointer,
-) -> int:
-    """Apply RoPE to the queries and keys in `qkv`, if `rotary`, and write keys and values to the cache."""
-    half = head_size // 2
-    first_row, end_row = share(thread, threads, rows[0])
-    for row in range(first_row, end_row):
-        source, position = at(qkv, row * qkv_stride), positions[row]
-        cos, sin = at(rotations, position * head_size), at(rotations, position * head_size + half)
-        for head in range(heads + kv_heads if rotary else 0):
-            lows, highs = at(source, head * head_size), at(source, head * head_size + half)
-            for index in range(half):
-                low, high = lows[index], highs[index]
-                lows[index] = low * cos[index] - high * sin[index]
-                highs[index] = high * cos[index] + low * sin[index]
-        block, offset = tables[token_slots[row] * table_width + position // block_size], position % block_size
-        for head in range(kv_heads):
-            page = (block * kv_heads + head) * head_size * block_size
-            key, value = (
-                at(source, (heads + head) * head_size),
-                at(source, (heads + kv_heads + head) * head_size),
-            )
-            for index in range(head_size):
-                store_one(keys, page + index * block_size + offset, key[index])
-            for index in range(head_size):
-                store_one(values, page + offset * head_size + index, value[index])
-    return 0
+
+def scratch_shape(head_size: int) -> tuple[int, int]:
+    """Return what each thread needs of `scratch`: a band's queries, then their states, then a tile's scores."""
+    stride = padded(softmax.OUTPUT + head_size)
+    return 2 * _BAND + -(-QUERIES * SCORES_STRIDE // stride), stride
 
 
 @subroutine
-def _exponentiate(scores: Pointer, visible: int, length: int) -> float:
-    """Turn the first `visible` scores into softmax weights and the rest of `length` into 0. Return their sum."""
-    peak = splat(-math.inf)
-    for index in range(0, visible, LANES):
-        peak = maximum(peak, keep_first(load(scores, index), visible - index, -math.inf))
-    peak, total = splat(max_lanes(peak)), splat(0)
-    for index in range(0, length, LANES):
-        weights = keep_first(exp(load(scores, index) - peak), visible - index, 0)
-        store(scores, index, weights)
-        total = total + weights
-    return sum_lanes(total)  # type: ignore[no-any-return]
+def _locate(layer: Any, table: Pointer, kv_head: int, first: int, end: int, places: Pointer, spans: Pointer) -> int:
+    """List where the value of each position is, and the spans of `score_tile`. Return the number of spans."""
+    size, head_size, count = layer.block_size, layer.head_size, 0
+    block, column, end = first // size, first % CHUNK, first % CHUNK + end - first
+    offset = first - block * size
+    while column < end:
+        page, held = (table[block] * layer.kv_heads + kv_head) * head_size * size, min(size - offset, end - column)
+        for index in range(held):
+            places[column + index] = page + (offset + index) * head_size
+        for index in range(0, held, LANES):
+            spans[2 * count], spans[2 * count + 1] = page + offset + index, column + index
+            count += 1
+        block, offset, column = block + 1, 0, column + held
+    for index in range(2 * count, 2 * (count + MOST_VECTORS - 1)):
+        spans[index] = spans[index - 2]
+    return count
 
 
 def attend(
@@ -92,83 +73,95 @@ def attend(
     sequences: Pointer,
     runs: Pointer,
     tables: Pointer,
-    table_width: int,
-    block_size: int,
+    layers: Pointer,
     first_heads: Pointer,
-    kv_heads: int,
-    head_size: int,
     keys: Pointer,
     values: Pointer,
-    value_bytes: int,
     qkv: Pointer,
     qkv_stride: int,
     out: Pointer,
     out_stride: int,
     scratch: Pointer,
+    scratch_rows: int,
     stride: int,
-    scores_at: int,
+    lists: Pointer,
+    claims: Pointer,
 ) -> int:
     """Attend for each (slot, start, count) of `runs`. KV head h serves heads `first_heads[h]` up to the next.
 
-    The queries of one sequence that share a KV head go through in tiles, so they share its reads. Each row of
-    a thread's `scratch` holds one query, later its result, and from `scores_at` on its scores.
+    Threads take bands in turn by counting up `claims`, which must start at 0.
     """
-    tile = at(scratch, thread * TILE_ROWS * stride)
-    scores = at(tile, scores_at)
-    totals = at(scores, -1)
-    page_size, scale = head_size * block_size, splat(1 / math.sqrt(head_size))
-    turn, first_row = 0, 0
+    layer = record_at(layers, 0)
+    head_size, window, scale, cap = layer.head_size, layer.window, splat(layer.scale * _LOG2_E), layer.cap * _LOG2_E
+    queries = at(scratch, thread * scratch_rows * stride)
+    states, scores = at(queries, _BAND * stride), at(queries, 2 * _BAND * stride)
+    lists = at(lists, thread * LIST_WORDS)
+    places, places_ahead, spans = at(lists, _PLACES), at(lists, _PLACES_AHEAD), at(lists, _SPANS)
+    turn, claimed, first_row = 0, increment(claims, 0), 0
     for sequence in range(sequences[0]):
-        table = at(tables, runs[3 * sequence] * table_width)
+        table = at(tables, runs[3 * sequence] * layer.table_width)
         start, count = runs[3 * sequence + 1], runs[3 * sequence + 2]
-        for kv_head in range(kv_heads):
+        band = min(_BAND, -(-count * layer.heads // (threads * QUERIES)) * QUERIES)
+        for kv_head in range(layer.kv_heads):
             first_head, group = first_heads[kv_head], first_heads[kv_head + 1] - first_heads[kv_head]
-            head_keys, head_values = at(keys, kv_head * page_size), at(values, kv_head * page_size)
-            for first in range(0, count * group, TILE_ROWS):
+            for first in range(0, count * group, band):
                 turn += 1
-                if turn % threads != thread:
+                if turn <= claimed:
                     continue
-                rows = min(TILE_ROWS, count * group - first)
-                length = start + (first + rows - 1) // group + 1
-                last_block = (length - 1) // block_size
-
-                for row in range(rows):
-                    token, head = first_row + (first + row) // group, first_head + (first + row) % group
-                    query = at(qkv, token * qkv_stride + head * head_size)
+                size = min(band, count * group - first)
+                token, head = divmod(first, group)
+                lowest = max(0, start + token + 1 - window)
+                for query in range(size):
+                    source = at(qkv, (first_row + token) * qkv_stride + (first_head + head) * head_size)
                     for index in range(0, head_size, LANES):
-                        store(tile, row * stride + index, load(query, index) * scale)
+                        store(queries, query * stride + index, load(source, index) * scale)
+                    softmax.begin(at(states, query * stride), head_size)
+                    token, head = (token + 1, 0) if head + 1 == group else (token, head + 1)
+                length = start + token + (head > 0)
 
-                for block in range(last_block + 1):
-                    page = at(head_keys, table[block] * kv_heads * page_size)
-                    ahead = at(head_keys, table[min(block + 2, last_block)] * kv_heads * page_size)
-                    for offset in range(0, min(block_size, length - block * block_size), LANES):
-                        target = at(scores, block * block_size + offset)
-                        cache_tile(
-                            rows, head_size, tile, stride, at(page, offset), block_size, target, stride,
-                            False, at(ahead, offset), block_size * value_bytes,
+                for chunk in range(lowest & -CHUNK, length, CHUNK):
+                    # Keys are prefetched a chunk ahead, and after a band's last, those of what is likely next.
+                    later, later_head, later_first, later_end = table, kv_head, chunk + CHUNK, length
+                    if later_first >= length:
+                        later_head, later_first = (kv_head + 1) % layer.kv_heads, lowest
+                        if later_head == 0 and sequence + 1 < sequences[0]:
+                            later = at(tables, runs[3 * sequence + 3] * layer.table_width)
+                            later_end = runs[3 * sequence + 4] + 1
+                            later_first = max(0, later_end - window)
+                    later_end = min(later_end, (later_first & -CHUNK) + CHUNK)
+                    _locate(layer, later, later_head, later_first, later_end, places_ahead, spans)
+                    low = max(0, lowest - chunk)
+                    span_count = _locate(layer, table, kv_head, chunk + low, min(length, chunk + CHUNK), places, spans)
+
+                    for tile in range(0, size, QUERIES):
+                        height = min(QUERIES, size - tile)
+                        high = min(CHUNK, start + (first + tile + height - 1) // group + 1 - chunk)
+                        if high <= low:
+                            continue
+                        needed = span_count
+                        while spans[2 * needed - 1] >= high:
+                            needed -= 1
+                        tile_queries, tile_states = at(queries, tile * stride), at(states, tile * stride)
+                        score_tile(
+                            height, head_size, tile_queries, stride, keys, layer.block_size, spans, needed, scores,
+                            values,
+                        )  # fmt: skip
+                        token, head = divmod(first + tile, group)
+                        for query in range(height):
+                            seen = start + token + 1 - chunk
+                            state, row = at(tile_states, query * stride), at(scores, query * SCORES_STRIDE)
+                            softmax.weigh(state, head_size, row, low, high, seen - window, min(seen, CHUNK), cap)
+                            token, head = (token + 1, 0) if head + 1 == group else (token, head + 1)
+                        value_tile(
+                            height, head_size, at(scores, low), values, at(places, low), high - low,
+                            at(tile_states, softmax.OUTPUT), stride, keys, at(places_ahead, later_first % CHUNK),
                         )  # fmt: skip
 
-                for row in range(rows):
-                    visible = start + (first + row) // group + 1
-                    totals[row * stride] = _exponentiate(at(scores, row * stride), visible, length)
-
-                for block in range(last_block + 1):
-                    page = at(head_values, table[block] * kv_heads * page_size)
-                    ahead = at(head_values, table[min(block + 2, last_block)] * kv_heads * page_size)
-                    depth, weights = (
-                        min(block_size, length - block * block_size),
-                        at(scores, block * block_size),
-                    )
-                    for index in range(0, head_size, LANES):
-                        cache_tile(
-                            rows, depth, weights, stride, at(page, index), head_size, at(tile, index), stride,
-                            block > 0, at(ahead, index * block_size), LANES * value_bytes,
-                        )  # fmt: skip
-
-                for row in range(rows):
-                    token, head = first_row + (first + row) // group, first_head + (first + row) % group
-                    target, total = at(out, token * out_stride + head * head_size), totals[row * stride]
-                    for index in range(head_size):
-                        target[index] = tile[row * stride + index] / total
+                token, head = divmod(first, group)
+                for query in range(size):
+                    target = at(out, (first_row + token) * out_stride + (first_head + head) * head_size)
+                    softmax.finish(at(states, query * stride), head_size, target)
+                    token, head = (token + 1, 0) if head + 1 == group else (token, head + 1)
+                claimed = increment(claims, 0)
         first_row += count
     return 0

@@ -151,20 +151,36 @@ def load_one(builder: Any, source: Any, offset: Any) -> Any:
     return read_floats(builder, source, offset, None)
 
 
+def _narrow(builder: Any, value: Any, stored: Any) -> Any:
+    """Leave float32 as it is, or make float16, which saturates rather than overflows."""
+    if stored == types.float32:
+        return value
+    assert stored == types.uint16
+    if value.type == F32:
+        low, high, half = F32(-_FLOAT16_MAX), F32(_FLOAT16_MAX), ir.HalfType()
+    else:
+        low, high = constant(_FLOATS, -_FLOAT16_MAX), constant(_FLOATS, _FLOAT16_MAX)
+        half = ir.VectorType(ir.HalfType(), LANES)
+    return builder.fptrunc(_larger(builder, low, _smaller(builder, high, value)), half)
+
+
 @primitive(types.void, None, types.int64, VECTOR)
 def store(builder: Any, target: Any, offset: Any, vector: Any) -> None:
-    assert target[1] == types.float32
-    write(builder, target[0], offset, vector)
+    write(builder, target[0], offset, _narrow(builder, vector, target[1]))
 
 
 @primitive(types.void, None, types.int64, types.float32)
 def store_one(builder: Any, target: Any, offset: Any, value: Any) -> None:
-    """Store as float32, or as float16, which saturates rather than overflows."""
-    pointer, stored = target
-    if stored == types.uint16:
-        value = _larger(builder, F32(-_FLOAT16_MAX), _smaller(builder, F32(_FLOAT16_MAX), value))
-        value = builder.fptrunc(value, ir.HalfType())
-    write(builder, pointer, offset, value)
+    write(builder, target[0], offset, _narrow(builder, value, target[1]))
+
+
+@primitive(types.void, None, types.int64, types.int64, VECTOR)
+def scatter(builder: Any, target: Any, offset: Any, stride: Any, vector: Any) -> None:
+    """Store the lanes `stride` elements apart."""
+    vector = _narrow(builder, vector, target[1])
+    for lane in range(LANES):
+        write(builder, target[0], offset, builder.extract_element(vector, I32(lane)))
+        offset = builder.add(offset, stride)
 
 
 @primitive(VECTOR, types.float32)
@@ -239,6 +255,20 @@ def exp(builder: Any, x: Any) -> Any:
     exponent = builder.shl(builder.add(builder.bitcast(shifted, _INTS), constant(_INTS, 127)), constant(_INTS, 23))
     result = builder.fmul(series, builder.bitcast(exponent, _FLOATS))
     return builder.select(builder.fcmp_ordered("<", x, floats(-80)), floats(0), result)
+
+
+@primitive(VECTOR, VECTOR)
+def exp2_negative(builder: Any, x: Any) -> Any:
+    """2**x for x <= 0, in two thirds of the steps of `exp`. It is exactly 1 at 0, and 0 below -64."""
+    rounder = constant(_FLOATS, 1.5 * 2**23 + 127)
+    shifted = builder.fadd(x, rounder)
+    r = builder.fsub(x, builder.fsub(shifted, rounder))
+    series, *terms = (constant(_FLOATS, math.log(2) ** power / math.factorial(power)) for power in reversed(range(7)))
+    for term in terms:
+        series = multiply_add(builder, series, r, term)
+    power = builder.bitcast(builder.shl(builder.bitcast(shifted, _INTS), constant(_INTS, 23)), _FLOATS)
+    vanishes = builder.fcmp_ordered("<", x, constant(_FLOATS, -64))
+    return builder.select(vanishes, constant(_FLOATS, 0), builder.fmul(series, power))
 
 
 @primitive(types.float32, types.int32)

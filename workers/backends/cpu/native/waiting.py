@@ -39,10 +39,10 @@ def load_acquire(builder: Any, words: Any, index: Any) -> Any:
     return builder.load_atomic(builder.gep(words[0], [index]), "acquire", 8)
 
 
-@primitive(types.void, None, types.int64)
-def increment(builder: Any, words: Any, index: Any) -> None:
-    """Add one, and publish all earlier writes to whoever sees it."""
-    builder.atomic_rmw("add", builder.gep(words[0], [index]), I64(1), "acq_rel")
+@primitive(types.int64, None, types.int64)
+def increment(builder: Any, words: Any, index: Any) -> Any:
+    """Add one, and publish all earlier writes to whoever sees it. Return what was there before."""
+    return builder.atomic_rmw("add", builder.gep(words[0], [index]), I64(1), "acq_rel")
 
 
 @primitive(types.int64, types.int64)

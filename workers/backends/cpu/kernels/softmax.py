@@ -1,0 +1,74 @@
+"""Attention's softmax, taken one chunk of positions at a time.
+
+A query's `state` is a vector of partial sums of its weights, then its highest score so far, and from `OUTPUT` on its
+weighted values. Scores are logarithms to base 2. A chunk in which a query sees nothing changes no bit of that.
+"""
+
+import math
+
+from workers.backends.cpu.native.compiler import subroutine
+from workers.backends.cpu.native.vectors import (
+    LANES,
+    Pointer,
+    exp,
+    exp2_negative,
+    keep_bits,
+    keep_first,
+    load,
+    max_lanes,
+    maximum,
+    splat,
+    store,
+    sum_lanes,
+)
+
+_TOTALS, _PEAK, OUTPUT = 0, LANES, 2 * LANES
+_LOWEST = -3e38
+
+
+@subroutine
+def begin(state: Pointer, head_size: int) -> None:
+    store(state, _TOTALS, splat(0))
+    store(state, _PEAK, splat(_LOWEST))
+    for index in range(0, head_size, LANES):
+        store(state, OUTPUT + index, splat(0))
+
+
+@subroutine
+def weigh(
+    state: Pointer, head_size: int, scores: Pointer, first: int, end: int, low: int, high: int, cap: float
+) -> None:
+    """Turn the scores from `first` to `end` into weights, which are 0 outside `low` to `high`, and rescale `state`."""
+    first &= -LANES
+    if cap > 0:
+        for index in range(first, end, LANES):
+            growth = exp(load(scores, index) * splat(2 / cap))
+            store(scores, index, splat(cap) - splat(2 * cap) / (growth + splat(1)))
+    for index in range(first, min(low, end), LANES):
+        store(scores, index, keep_bits(load(scores, index), -1 << min(low - index, LANES), -math.inf))
+    for index in range(max(first, high & -LANES), end, LANES):
+        store(scores, index, keep_first(load(scores, index), high - index, -math.inf))
+    peak = before = load(state, _PEAK)
+    for index in range(first, end, LANES):
+        peak = maximum(peak, load(scores, index))
+    peak = splat(max_lanes(peak))
+    shrink = exp2_negative(before - peak)
+    totals = splat(0)
+    for index in range(first, end, LANES):
+        weights = exp2_negative(load(scores, index) - peak)
+        store(scores, index, weights)
+        totals = totals + weights
+    store(state, _PEAK, peak)
+    store(state, _TOTALS, load(state, _TOTALS) * shrink + totals)
+    for index in range(OUTPUT, OUTPUT + head_size, LANES):
+        store(state, index, load(state, index) * shrink)
+
+
+@subroutine
+def finish(state: Pointer, head_size: int, out: Pointer) -> None:
+    """Write exactly `head_size` values, as the next head's may be another thread's."""
+    total, whole = sum_lanes(load(state, _TOTALS)), head_size & -LANES
+    for index in range(0, whole, LANES):
+        store(out, index, load(state, OUTPUT + index) / splat(total))
+    for index in range(whole, head_size):
+        out[index] = state[OUTPUT + index] / total
