@@ -1,7 +1,52 @@
-"""What precedes attention: queries and keys are rotated, and keys and values go to the cache."""
+"""What precedes attention: queries and keys are normed and rotated, and keys and values go to the cache."""
+
+import math
+
+import numpy as np
 
 from workers.backends.cpu.kernels.sharing import share
-from workers.backends.cpu.native.vectors import LANES, Pointer, at, load, record_at, scatter, store, store_one
+from workers.backends.cpu.native.vectors import (
+    LANES,
+    Pointer,
+    at,
+    fma,
+    keep_first,
+    load,
+    record_at,
+    scatter,
+    splat,
+    store,
+    store_one,
+    sum_lanes,
+)
+
+
+def norm_heads(
+    thread: int,
+    threads: int,
+    rows: Pointer,
+    heads: int,
+    kv_heads: int,
+    head_size: int,
+    query_weight: Pointer,
+    key_weight: Pointer,
+    eps: Pointer,
+    qkv: Pointer,
+    stride: int,
+) -> int:
+    """RMS-norm each head of queries and of keys."""
+    first_row, end_row = share(thread, threads, rows[0])
+    for row in range(first_row, end_row):
+        for head in range(heads + kv_heads):
+            values, weight = at(qkv, row * stride + head * head_size), query_weight if head < heads else key_weight
+            squares = splat(0)
+            for index in range(0, head_size, LANES):
+                vector = keep_first(load(values, index), head_size - index, 0)
+                squares = fma(vector, vector, squares)
+            scale = np.float32(1 / math.sqrt(sum_lanes(squares) / head_size + eps[0]))
+            for index in range(head_size):
+                values[index] *= scale * weight[index]
+    return 0
 
 
 def rotate(

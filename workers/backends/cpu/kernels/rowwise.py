@@ -7,7 +7,6 @@ from workers.backends.cpu.native.vectors import (
     LANES,
     Pointer,
     at,
-    exp,
     fma,
     keep_first,
     load,
@@ -15,8 +14,6 @@ from workers.backends.cpu.native.vectors import (
     store,
     sum_lanes,
 )
-
-_GELU_SCALE = 2 * math.sqrt(2 / math.pi)
 
 
 def add_norm(
@@ -51,31 +48,6 @@ def add_norm(
         scale = splat(1 / math.sqrt(sum_lanes(squares) / width + eps[0]))
         for index in range(0, width, LANES):
             store(values, index, fma((load(sums, index) - mean) * scale, load(weight, index), load(bias, index)))
-    return 0
-
-
-def activate(
-    thread: int,
-    threads: int,
-    rows: Pointer,
-    width: int,
-    gelu: int,
-    gated: int,
-    x: Pointer,
-    x_stride: int,
-    out: Pointer,
-    out_stride: int,
-) -> int:
-    """SiLU and tanh-GELU are both x * sigmoid(a x + b x**3)."""
-    linear = splat(-_GELU_SCALE if gelu else -1.0)
-    cubic = splat(-_GELU_SCALE * 0.044715 if gelu else 0.0)
-    first_row, end_row = share(thread, threads, rows[0])
-    for row in range(first_row, end_row):
-        source, target = at(x, row * x_stride), at(out, row * out_stride)
-        for index in range(0, width, LANES):
-            value = load(source, index)
-            value = value / (splat(1) + exp(value * fma(cubic * value, value, linear)))
-            store(target, index, value * load(source, width + index) if gated else value)
     return 0
 
 

@@ -6,11 +6,11 @@ weighted values. Scores are logarithms to base 2. A chunk in which a query sees 
 
 import math
 
+from workers.backends.cpu.kernels.elementwise import capped
 from workers.backends.cpu.native.compiler import subroutine
 from workers.backends.cpu.native.vectors import (
     LANES,
     Pointer,
-    exp,
     exp2_negative,
     keep_bits,
     keep_first,
@@ -42,8 +42,7 @@ def weigh(
     first &= -LANES
     if cap > 0:
         for index in range(first, end, LANES):
-            growth = exp(load(scores, index) * splat(2 / cap))
-            store(scores, index, splat(cap) - splat(2 * cap) / (growth + splat(1)))
+            store(scores, index, capped(load(scores, index), cap))
     for index in range(first, min(low, end), LANES):
         store(scores, index, keep_bits(load(scores, index), -1 << min(low - index, LANES), -math.inf))
     for index in range(max(first, high & -LANES), end, LANES):

@@ -1,0 +1,79 @@
+"""Kernels that treat each value by itself. Vectors may run on into a row's padding."""
+
+import math
+
+from workers.backends.cpu.kernels.sharing import share
+from workers.backends.cpu.native.compiler import subroutine
+from workers.backends.cpu.native.vectors import LANES, Pointer, Vector, at, exp, fma, load, maximum, splat, store
+
+ACTIVATIONS = ("silu", "gelu_tanh", "gelu", "relu")
+_SILU, _GELU_TANH, _GELU, _RELU = range(len(ACTIVATIONS))
+_GELU_SCALE = 2 * math.sqrt(2 / math.pi)
+
+
+@subroutine
+def capped(x: Vector, cap: float) -> Vector:
+    """Return `cap * tanh(x / cap)`."""
+    return splat(cap) - splat(2 * cap) / (exp(x * splat(2 / cap)) + splat(1))
+
+
+@subroutine
+def _gelu(x: Vector) -> Vector:
+    """The normal distribution's tail is formula 7.1.26 of Abramowitz and Stegun, which is within 1e-7."""
+    size = maximum(splat(0) - x, x)
+    t = splat(1) / fma(size, splat(0.3275911 / math.sqrt(2)), splat(1))
+    series = splat(0)
+    for coefficient in (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592):
+        series = (series + splat(coefficient / 2)) * t
+    return maximum(splat(0), x) - size * series * exp(x * x * splat(-0.5))
+
+
+def activate(
+    thread: int,
+    threads: int,
+    rows: Pointer,
+    width: int,
+    kind: int,
+    gated: int,
+    x: Pointer,
+    x_stride: int,
+    out: Pointer,
+    out_stride: int,
+) -> int:
+    """`kind` is an index of `ACTIVATIONS`. SiLU and tanh-GELU are both x * sigmoid(a x + b x**3)."""
+    linear = splat(-_GELU_SCALE if kind == _GELU_TANH else -1.0)
+    cubic = splat(-_GELU_SCALE * 0.044715 if kind == _GELU_TANH else 0.0)
+    first_row, end_row = share(thread, threads, rows[0])
+    for row in range(first_row, end_row):
+        source, target = at(x, row * x_stride), at(out, row * out_stride)
+        for index in range(0, width, LANES):
+            value = load(source, index)
+            if kind == _RELU:
+                value = maximum(splat(0), value)
+            elif kind == _GELU:
+                value = _gelu(value)
+            else:
+                value = value / (splat(1) + exp(value * fma(cubic * value, value, linear)))
+            store(target, index, value * load(source, width + index) if gated else value)
+    return 0
+
+
+def add(thread: int, threads: int, rows: Pointer, stride: int, x: Pointer, y: Pointer) -> int:
+    first_row, end_row = share(thread, threads, rows[0])
+    for index in range(first_row * stride, end_row * stride, LANES):
+        store(x, index, load(x, index) + load(y, index))
+    return 0
+
+
+def scale(thread: int, threads: int, rows: Pointer, stride: int, x: Pointer, factor: Pointer) -> int:
+    first_row, end_row = share(thread, threads, rows[0])
+    for index in range(first_row * stride, end_row * stride, LANES):
+        store(x, index, load(x, index) * splat(factor[0]))
+    return 0
+
+
+def soft_cap(thread: int, threads: int, rows: Pointer, stride: int, x: Pointer, cap: Pointer) -> int:
+    first_row, end_row = share(thread, threads, rows[0])
+    for index in range(first_row * stride, end_row * stride, LANES):
+        store(x, index, capped(load(x, index), cap[0]))
+    return 0

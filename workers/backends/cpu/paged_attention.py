@@ -1,0 +1,59 @@
+"""A rank's KV cache, and the kernel calls that fill it and attend over it."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workers.backends.cpu.arena import Arena
+from workers.backends.cpu.buffers import Activations, BatchBuffers
+from workers.backends.cpu.kernels import attention, cache_write
+from workers.backends.cpu.native.host import CONVERTS_FLOAT16
+from workers.backends.cpu.native.program import Program
+from workers.backends.cpu.packing import aligned_zeros
+from workers.backends.interface import RankContext
+from workers.models.rope import rotation_tables
+
+
+class PagedAttention:
+    def __init__(self, context: RankContext, tables: NDArray[np.int32], batch: BatchBuffers) -> None:
+        self._config, self._spec, self._tables, self._batch = context.config, context.spec, tables, batch
+        self._heads, self._kv_heads = len(context.shard.heads), len(context.shard.kv_heads)
+        halves = self._config.dtype != "float32" and CONVERTS_FLOAT16
+        self.cache = aligned_zeros((0,), np.uint16 if halves else np.float32)
+        """[cache depth, keys and values, blocks, a block's values]."""
+        self._rotations, self._rotations_of = rotation_tables(self._spec, self._config.max_model_len)
+        self._first_heads = np.searchsorted(context.shard.kv_head_of, np.arange(self._kv_heads + 1))
+        self._scratch = aligned_zeros((context.threads, *attention.scratch_shape(self._spec.head_size)), np.float32)
+        self._lists = aligned_zeros((context.threads, attention.LIST_WORDS), np.int64)
+        self._claims = aligned_zeros((1,), np.int64)
+
+    def allocate(self, num_blocks: int) -> None:
+        block_values = self._kv_heads * self._spec.head_size * self._config.block_size
+        shape = (self._spec.cache.depth, 2, num_blocks, block_values)
+        if self.cache.shape != shape:
+            self.cache = Arena().zeros(shape, self.cache.dtype)
+
+    def norm_heads(
+        self, program: Program, qkv: Activations, for_queries: NDArray[np.float32], for_keys: NDArray[np.float32]
+    ) -> None:
+        sizes = (self._heads, self._kv_heads, self._spec.head_size)
+        weights = (for_queries, for_keys, self._spec.norm_eps)
+        program.add(cache_write.norm_heads, qkv.count, *sizes, *weights, qkv.data, qkv.stride)
+
+    def attend(self, program: Program, qkv: Activations, layer: int, out: Activations) -> None:
+        batch, spec, longest = self._batch, self._spec, self._config.max_model_len
+        rotations = self._rotations[self._rotations_of[layer]]
+        if pairs := rotations.shape[1] // 2:
+            heads = (self._heads + self._kv_heads, spec.head_size)
+            program.add(cache_write.rotate, qkv.count, batch.positions, rotations, pairs, *heads, qkv.data, qkv.stride)
+        group, index = spec.cache.places[layer]
+        sizes = (self._heads, self._kv_heads, spec.head_size, self._config.block_size, self._tables.shape[2])
+        maths = (min(spec.window(layer) or longest, longest), spec.score_scale, spec.score_cap or 0)
+        paged = (self._tables[group], np.array([(*sizes, *maths)], attention.LAYER))
+        source = (*self.cache[index], qkv.data, qkv.stride)
+        tokens = (qkv.count, batch.token_slots, batch.positions)
+        program.add(cache_write.write_cache, *tokens, *paged, *source, self._claims)
+        program.add(
+            attention.attend,
+            *(batch.sequence_count, batch.runs, *paged, self._first_heads, *source, out.data, out.stride),
+            *(self._scratch, *self._scratch.shape[1:], self._lists, self._claims),
+        )
