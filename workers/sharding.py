@@ -11,6 +11,9 @@ from itertools import pairwise
 from workers.errors import ModelError
 from workers.models.spec import ModelSpec
 
+QKV = ("query", "key", "value")
+NORMS = frozenset({"attention_norm", "mlp_norm", "final_norm"})
+"""Those that every family has."""
 _ONCE_A_MODEL = frozenset({"embedding", "positions", "final_norm", "head"})
 _DENSE_MLP = frozenset({"gate", "up", "down"})
 EXPERT_ROLES = frozenset({"expert_gate", "expert_up", "expert_down"})

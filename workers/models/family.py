@@ -1,7 +1,7 @@
 """What a model family must say: how to read its config, and where its checkpoints keep each weight."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from workers.models.config import Config
 from workers.models.spec import ModelSpec
@@ -51,6 +51,10 @@ class Family:
     sources: Mapping[str, Source]
     other_prefixes: tuple[str, ...] = ()
     """Those of checkpoints that hold the model as one part of a larger one."""
+
+    def variant(self, read_spec: Callable[[Config], ModelSpec], **sources: Source) -> "Family":
+        """Return a family whose checkpoints differ from this one's only in `sources`."""
+        return replace(self, read_spec=read_spec, sources={**self.sources, **sources})
 
     def locate(
         self, spec: ModelSpec, slices: Mapping[str, Slice], role: str, layer: int = 0, expert: int = 0

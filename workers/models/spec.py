@@ -1,7 +1,7 @@
 """A model's shape and maths, free of any checkpoint's names."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from workers.cache_layout import CacheLayout, lay_out_cache
@@ -75,6 +75,8 @@ class ModelSpec:
     """Scaled attention scores become `cap * tanh(score / cap)`."""
     logit_cap: float | None = None
     mixture: Mixture | None = None
+    overflows_float16: bool = False
+    """Whether activations are known to pass float16's largest value."""
 
     @property
     def score_scale(self) -> float:
@@ -83,6 +85,12 @@ class ModelSpec:
     @property
     def expert_layers(self) -> tuple[int, ...]:
         return self.mixture.layers if self.mixture else ()
+
+    def miniature(self) -> "ModelSpec":
+        """Return a model of one small layer that takes the same kernels."""
+        mixture = self.mixture and replace(self.mixture, mlp_size=64, layers=(0,))
+        windows = self.windows[:1]
+        return replace(self, num_layers=1, vocab_size=64, hidden_size=64, mlp_size=64, windows=windows, mixture=mixture)
 
     def window(self, layer: int) -> int | None:
         return self.windows[layer] if self.windows else None

@@ -22,7 +22,7 @@ def compute_dtype(context: RankContext) -> torch.dtype:
     if name == "auto" and context.config.device == "cpu":
         name = "float32"
     elif name == "auto":
-        name = "bfloat16" if context.spec.dtype == "bfloat16" else "float16"
+        name = "bfloat16" if context.spec.dtype == "bfloat16" or context.spec.overflows_float16 else "float16"
     dtype: torch.dtype = getattr(torch, name)
     return dtype
 

@@ -3,15 +3,31 @@
 from pathlib import Path
 
 from workers.models.config import Config, read_json
-from workers.models.families import gpt2, llama
+from workers.models.families import gemma, gpt2, gpt_neox, llama, mistral, opt, phi3, qwen
 from workers.models.spec import ModelSpec
 
-FAMILIES = {"gpt2": gpt2.FAMILY, "llama": llama.FAMILY}
+FAMILIES = {
+    "gemma2": gemma.GEMMA2,
+    "gemma3": gemma.GEMMA3_MULTIMODAL,
+    "gemma3_text": gemma.GEMMA3,
+    "gpt2": gpt2.FAMILY,
+    "gpt_neox": gpt_neox.FAMILY,
+    "llama": llama.FAMILY,
+    "mistral": mistral.MISTRAL,
+    "mixtral": mistral.MIXTRAL,
+    "opt": opt.FAMILY,
+    "phi3": phi3.FAMILY,
+    "qwen2": qwen.QWEN2,
+    "qwen3": qwen.QWEN3,
+    "qwen3_moe": qwen.QWEN3_MOE,
+}
 
 
 def read_spec(folder: Path) -> ModelSpec:
     """Describe the model in `folder` from its `config.json` alone, or raise `ModelError`."""
     config = Config(read_json(folder / "config.json"))
     family = config.choice("model_type", FAMILIES)
+    config.require("is_causal", True)
+    config.require("per_layer_config", {})
     config.require("quantization_config", None)
     return family.read_spec(config)

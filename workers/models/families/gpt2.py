@@ -1,21 +1,19 @@
 """GPT-2: biases everywhere, learned positions, and matrices stored transposed."""
 
-from workers.errors import ModelError
 from workers.models.config import Config
 from workers.models.family import Family, Source
 from workers.models.spec import ModelSpec
+from workers.sharding import NORMS, QKV
 
-_QKV = ("query", "key", "value")
-_BIASED = frozenset({*_QKV, "attention_out", "up", "down", "attention_norm", "mlp_norm", "final_norm"})
+_BIASED = frozenset({*QKV, "attention_out", "up", "down", *NORMS})
 
 
 def read_spec(config: Config) -> ModelSpec:
     config.require("scale_attn_weights", True)
     config.require("scale_attn_by_inverse_layer_idx", False)
     config.require("add_cross_attention", False)
-    hidden_size, heads = config.size("n_embd", 768), config.size("n_head", 12)
-    if hidden_size % heads:
-        raise ModelError(f"config.json: n_embd {hidden_size} cannot be divided over {heads} heads")
+    config = config.with_defaults(n_embd=768, n_head=12)
+    hidden_size, heads = config.size("n_embd"), config.size("n_head")
     return ModelSpec(
         family="gpt2",
         vocab_size=config.size("vocab_size", 50257),
@@ -23,7 +21,7 @@ def read_spec(config: Config) -> ModelSpec:
         num_layers=config.size("n_layer", 12),
         num_heads=heads,
         num_kv_heads=heads,
-        head_size=hidden_size // heads,
+        head_size=config.head_size("n_embd", "n_head"),
         mlp_size=config.size("n_inner", 4 * hidden_size),
         max_positions=config.size("n_positions", 1024),
         norm="layer",
@@ -44,7 +42,7 @@ FAMILY = Family(
         "embedding": Source("wte"),
         "positions": Source("wpe"),
         "attention_norm": Source("h.{layer}.ln_1"),
-        **dict.fromkeys(_QKV, Source("h.{layer}.attn.c_attn", transposed=True, fused=_QKV)),
+        **dict.fromkeys(QKV, Source("h.{layer}.attn.c_attn", transposed=True, fused=QKV)),
         "attention_out": Source("h.{layer}.attn.c_proj", transposed=True),
         "mlp_norm": Source("h.{layer}.ln_2"),
         "up": Source("h.{layer}.mlp.c_fc", transposed=True),
