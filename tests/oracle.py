@@ -1,5 +1,6 @@
 """What transformers says a model computes, and small random checkpoints to ask it about."""
 
+import copy
 import functools
 from pathlib import Path
 
@@ -22,6 +23,56 @@ _LLAMA = {
 }
 _GPT2 = {"vocab_size": 211, "n_embd": 48, "n_layer": 2, "n_head": 4, "n_positions": 256}
 
+WINDOW = 8
+_AWKWARD = _LLAMA | {"hidden_size": 60, "intermediate_size": 77, "num_attention_heads": 6}
+_GROUPED = _AWKWARD | {"num_key_value_heads": 2}
+_WINDOWED = _GROUPED | {"sliding_window": WINDOW}
+_GEMMA = _WINDOWED | {"num_hidden_layers": 3, "head_dim": 14, "query_pre_attn_scalar": 9, "attention_bias": True}
+_YARN = {"rope_type": "yarn", "rope_theta": 300.0, "factor": 4.0, "original_max_position_embeddings": 64}
+_GEMMA3 = _GEMMA | {
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+        "full_attention": {"rope_type": "linear", "rope_theta": 2000.0, "factor": 8.0},
+    },
+}
+_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+
+SMALL_MODELS = {
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0},
+    "gemma3": {"text_config": _GEMMA3, "vision_config": _VISION | {"image_size": 32}, "mm_tokens_per_image": 1},
+    "gemma3_text": _GEMMA3,
+    "gpt2": _GPT2 | {"n_embd": 60, "n_head": 6, "n_inner": 77},
+    "gpt_neox": _AWKWARD | {"rotary_pct": 0.4, "rotary_emb_base": 500},
+    "llama": _GROUPED | {"attention_bias": True, "mlp_bias": True},
+    "mistral": _WINDOWED | {"head_dim": 14},
+    "mixtral": _WINDOWED | {"num_local_experts": 5, "num_experts_per_tok": 2},
+    "opt": _AWKWARD | {"ffn_dim": 77},
+    "phi3": _WINDOWED
+    | {
+        "sliding_window": 21,
+        "original_max_position_embeddings": 128,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "partial_rotary_factor": 0.6,
+            "short_factor": [1.1, 1.7, 2.3],
+            "long_factor": [2.0, 5.0, 9.0],
+        },
+    },
+    "qwen2": _WINDOWED | {"use_sliding_window": True, "max_window_layers": 1, "tie_word_embeddings": True},
+    "qwen3": _GROUPED | {"head_dim": 18, "attention_bias": True, "rope_parameters": _YARN},
+    "qwen3_moe": _GROUPED
+    | {
+        "num_hidden_layers": 4,
+        "decoder_sparse_step": 2,
+        "mlp_only_layers": [1],
+        "num_experts": 7,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 23,
+    },
+}
+"""By `model_type`: each family with its options on, 211 tokens, six heads, and sizes that no vector divides."""
+
 
 @functools.cache
 def model_folder(name):
@@ -35,6 +86,12 @@ def logprobs(name_or_folder, tokens):
     model = _load(folder, (folder / "config.json").stat().st_mtime_ns)
     with torch.inference_mode():
         return model(torch.tensor([list(tokens)]), use_cache=False).logits[0].log_softmax(-1).numpy()
+
+
+def save_random(folder, model_type, **config):
+    """Save one of `SMALL_MODELS` and return its folder. `config` overrides it; its `dtype` is what is stored."""
+    values = copy.deepcopy(SMALL_MODELS[model_type] | _NO_SPECIAL_TOKENS | {"pad_token_id": None} | config)
+    return _save(folder, transformers.AutoConfig.for_model(model_type, **values))
 
 
 def save_random_llama(folder, **config):
@@ -60,8 +117,8 @@ def _save(folder, config):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             noise = torch.randn(parameter.shape, generator=generator)
-            if parameter.ndim == 2:
-                parameter.copy_(noise * 1.5 / config.hidden_size**0.5)
+            if parameter.ndim >= 2:
+                parameter.copy_(noise * 1.5 / config.get_text_config().hidden_size ** 0.5)
             else:
                 parameter.copy_(noise * 0.2 + name.endswith(".weight"))
     model.save_pretrained(folder)

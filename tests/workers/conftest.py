@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 
 from tests import oracle
@@ -10,6 +12,12 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+
+
+@pytest.fixture(scope="session")
+def small_model(tmp_path_factory):
+    """From a `model_type` to the folder of its entry in `oracle.SMALL_MODELS`."""
+    return functools.cache(lambda model_type: oracle.save_random(tmp_path_factory.mktemp(model_type), model_type))
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,59 @@
+"""Several ranks as threads of this process, which start in a hundredth of the time that processes take."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from cluster.engine.config import EngineConfig
+from cluster.engine.scheduler import Scheduler
+from tests.workers.driving import LoneRank
+from workers.backends.cpu.backend import CpuBackend
+from workers.collectives.distributed import DistributedCollective
+from workers.collectives.shared_memory import new_segment_path
+from workers.messages import Placement
+from workers.runner import Runner
+from workers.watch import Watch
+
+
+class _ThreadCollective(DistributedCollective):
+    """The real sums and gathers, over a list in place of gloo."""
+
+    def __init__(self, rank, parts, barrier):
+        self._rank, self._parts, self._barrier, self._nccl = rank, parts, barrier, None
+
+    def all_gather(self, x):
+        self._parts[self._rank] = x
+        self._barrier.wait()
+        gathered = torch.stack(self._parts)
+        self._barrier.wait()
+        return gathered
+
+
+class ThreadRanks(LoneRank):
+    """The real scheduler and `size` runners. CPU ranks exchange through their real shared memory."""
+
+    def __init__(self, size, worker, num_blocks=128, **engine_options):
+        self.runners = [Runner(worker, Placement(rank, size, threads=1), Watch()) for rank in range(size)]
+        self._threads = ThreadPoolExecutor(size)
+        path, parts, barrier = new_segment_path(), [None] * size, threading.Barrier(size, timeout=60)
+
+        def connect(runner):
+            if worker.backend == "cpu":
+                return CpuBackend.attach(runner.context, path)
+            return _ThreadCollective(runner.context.placement.rank, parts, barrier)
+
+        collectives = list(self._threads.map(connect, self.runners)) if size > 1 else [None]
+        for runner, collective in zip(self.runners, collectives, strict=True):
+            runner.backend.join(collective, num_blocks + 1)
+        self.scheduler = Scheduler(EngineConfig.matching(worker, **engine_options), 0, num_blocks)
+
+    def __exit__(self, *_):
+        self._threads.shutdown()
+        for runner in self.runners:
+            runner.backend.close()
+
+    def run(self, plan):
+        first, *others = self._threads.map(lambda runner: runner.finish(runner.launch(plan)), self.runners)
+        assert all(other.tokens == first.tokens for other in others)
+        return self.scheduler.commit(first)
