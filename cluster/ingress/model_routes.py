@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 
+from cluster.ingress.anthropic import reply as messages
 from cluster.ingress.body import JsonReader, read_body
 from cluster.ingress.generation import Generation
 from cluster.ingress.intake import Intake
@@ -14,6 +15,7 @@ from cluster.ingress.openai.chunks import ChunkWording
 from cluster.ingress.openai.reply import Reply
 from cluster.ingress.preparer import Preparer
 from cluster.ingress.request_log import Record
+from cluster.ingress.responses import reply as responses
 from cluster.ingress.sending import GeneratedResponse, json_response
 from cluster.ingress.wording import Json, Wording
 from cluster.router.interface import TokenSource
@@ -32,14 +34,21 @@ _GENERATING: dict[str, Translate[Wording]] = {
     "/completions": _in_chunks(completions.prepare),
     "/v1/chat/completions": _in_chunks(chat.prepare),
     "/chat/completions": _in_chunks(chat.prepare),
+    "/v1/responses": responses.prepare,
+    "/v1/messages": messages.prepare,
 }
+_COUNTING: dict[str, Translate[Json]] = {
+    "/v1/messages/count_tokens": messages.count_tokens,
+}
+MAX_TOKENIZED_BYTES = 8 * 2**20
+"""No context bounds the text of a request that only counts, and a token takes a hundred bytes while it is made."""
 
 
 def add_model_routes(app: FastAPI, preparer: Preparer, source: TokenSource) -> None:
     intake, config = preparer.intake, preparer.intake.config
 
-    async def read(request: Request, translate: Translate[T]) -> T:
-        body = await read_body(request, config.max_body_bytes)
+    async def read(request: Request, translate: Translate[T], max_bytes: int = config.max_body_bytes) -> T:
+        body = await read_body(request, max_bytes)
         reader, max_model_len = JsonReader(config.max_json_depth, config.max_json_items), source.max_model_len
         return await preparer.run(len(body), lambda: translate(reader.parse_object(body), intake, max_model_len))
 
@@ -52,6 +61,15 @@ def add_model_routes(app: FastAPI, preparer: Preparer, source: TokenSource) -> N
 
         return generate
 
+    def counting(translate: Translate[Json]) -> Callable[[Request], Awaitable[Response]]:
+        async def count(request: Request) -> Response:
+            max_bytes = min(config.max_body_bytes, MAX_TOKENIZED_BYTES)
+            return await read(request, lambda *given: json_response(translate(*given)), max_bytes)
+
+        return count
+
+    for path, answer in _COUNTING.items():
+        app.post(path)(counting(answer))
     for path, prepare in _GENERATING.items():
         app.post(path)(generating(prepare))
     _add_model_cards(app, intake, source)

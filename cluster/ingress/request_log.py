@@ -62,10 +62,8 @@ class RequestLog:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        offered = dict(scope["headers"]).get(_ID_HEADER, b"")
-        scope[_SCOPE_KEY] = record = Record(
-            offered.decode() if _CLEAN_ID.fullmatch(offered) else None, self._proxy_sends_id
-        )
+        offered = clean_id(dict(scope["headers"]).get(_ID_HEADER, b""))
+        scope[_SCOPE_KEY] = record = Record(offered, self._proxy_sends_id)
         sent_status = CLIENT_LEFT
 
         async def watch(message: Message) -> None:
@@ -86,17 +84,24 @@ class RequestLog:
             raise
         finally:
             if scope["method"] == "POST":
-                self._report(record, scope["path"])
+                report(record, scope["path"], self._courier, writes_lines=self._writes_lines)
 
-    def _report(self, record: Record, path: str) -> None:
-        if record.generation is not None and record.generation.error is not None:
-            record.status = record.generation.error.status  # A stream has sent 200 by then.
-        tally = self._courier.tally()
-        tally.add(catalog.RESPONSES, label=str(record.status))
-        if record.status == 429:
-            tally.add(catalog.REJECTIONS, label=catalog.QUEUE_FULL)
-        if self._writes_lines:
-            logger.log(logging.WARNING if record.status >= 500 else logging.INFO, "%s", _line(record, path))
+
+def clean_id(offered: bytes) -> str | None:
+    """Return a client's id if it is safe in a header and a log line."""
+    return offered.decode() if _CLEAN_ID.fullmatch(offered) else None
+
+
+def report(record: Record, path: str, courier: Courier, *, writes_lines: bool) -> None:
+    """Count and log a request that has ended."""
+    if record.generation is not None and record.generation.error is not None:
+        record.status = record.generation.error.status  # A stream has sent 200 by then.
+    tally = courier.tally()
+    tally.add(catalog.RESPONSES, label=str(record.status))
+    if record.status == 429:
+        tally.add(catalog.REJECTIONS, label=catalog.QUEUE_FULL)
+    if writes_lines:
+        logger.log(logging.WARNING if record.status >= 500 else logging.INFO, "%s", _line(record, path))
 
 
 def _line(record: Record, path: str) -> str:

@@ -40,7 +40,7 @@ class Tally:
                 more = " Further errors are only in the output." if self._new_errors == _ERRORS_SHOWN else ""
                 logger.warning("%s%s", plain_line(row.error["message"]), more)
         match row.response:
-            case {"body": {"usage": {"completion_tokens": int(tokens)}}}:
+            case {"body": {"usage": {"completion_tokens": int(tokens)} | {"output_tokens": int(tokens)}}}:
                 self._tokens += tokens
 
     def __str__(self) -> str:

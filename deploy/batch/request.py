@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from deploy.batch.input_file import MAX_LINE_CHARS, UNDECODABLE, Line
 
-ROUTES = ("/v1/chat/completions", "/v1/completions")
+ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 
 CustomId = str | int
 
@@ -36,7 +36,7 @@ def parse_request(line: Line) -> BatchRequest:
     if method is not None and str(method).upper() != "POST":
         raise BadLineError("invalid_method", f"`method` is {_shown(method)}. It must be POST.", custom_id)
     if url not in ROUTES:
-        raise BadLineError("invalid_url", f"`url` is {_shown(url)}. It must be {' or '.join(ROUTES)}.", custom_id)
+        raise BadLineError("invalid_url", f"`url` is {_shown(url)}. It must be one of {', '.join(ROUTES)}.", custom_id)
     if not isinstance(body, dict):
         raise BadLineError("invalid_body", f"`body` is {_shown(body)}. It must be a JSON object.", custom_id)
     return BatchRequest(custom_id, url, body)

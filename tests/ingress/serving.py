@@ -17,6 +17,8 @@ from tests.ingress.scripted import ScriptedSource
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -39,7 +41,7 @@ class Served:
         self.source = source
         self.port = port
         self.tokenizer = load_tokenizer(config.tokenizer_folder)
-        url = f"http://127.0.0.1:{port}"
+        self.url = url = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=url, timeout=30, trust_env=False, verify=False)
         self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, timeout=30)
 
@@ -65,6 +67,20 @@ class Served:
         *events, done, rest = response.text.split("\n\n")
         assert (done, rest) == ("data: [DONE]", "")
         return [json.loads(event.removeprefix("data: ")) for event in events if not event.startswith(":")]
+
+    def events(self, path, **body):
+        """Return the data of a stream whose events are named."""
+        response = self.post(path, stream=True, **body)
+        assert response.status_code == 200, response.text
+        *events, rest = response.text.split("\n\n")
+        assert rest == ""
+        lines = [event.split("\n") for event in events if not event.startswith(":")]
+        data = [json.loads(data.removeprefix("data: ")) for _, data in lines]
+        assert [name for name, _ in lines] == [f"event: {one['type']}" for one in data]
+        return data
+
+    def prompt_for(self, path, **body):
+        return self.tokenizer.pipeline.decode(self.request_for(path, **body).tokens, skip_special_tokens=False)
 
     def request_for(self, path, **body):
         """Return what the engine is asked for."""

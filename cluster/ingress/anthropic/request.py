@@ -1,0 +1,110 @@
+"""The fields of `/v1/messages` and `/v1/messages/count_tokens`, and the conversation that they make."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field
+
+from cluster.ingress.anthropic.content import TextBlocks, Turn
+from cluster.ingress.conversation import Constraint, Conversation, Message, NamedTool, Tool, ToolChoice
+from cluster.ingress.options import MAX_STOP_STRINGS, Checked, Options, StopString
+from cluster.ingress.turns import join_turns
+from cluster.ingress.unsupported import Unsupported, refuse_unsupported
+
+UNSUPPORTED: Unsupported = {
+    "compaction": (),
+    "container": (),
+    "mcp_servers": ([],),
+    "n": (1,),
+    "response_format": ({"type": "text"},),
+    "structured_outputs": ({},),
+    "thread": (),
+}
+_BILLING_BLOCK = "x-anthropic-billing-header:"
+"""Claude Code opens `system` with this. It changes with each request, which would defeat the prefix cache."""
+_MODES: dict[str, ToolChoice] = {"auto": "auto", "any": "required", "none": "none"}
+
+
+class ClientTool(Checked):
+    type: Literal["custom"] = "custom"
+    name: str
+    description: str | None = None
+    input_schema: dict[str, Any]
+    strict: bool = False
+
+
+class ModeChoice(Checked):
+    type: Literal["auto", "any", "none"]
+    disable_parallel_tool_use: bool = False
+
+
+class NamedChoice(Checked):
+    type: Literal["tool"]
+    name: str
+    disable_parallel_tool_use: bool = False
+
+
+class ThinkingConfig(Checked):
+    type: Literal["enabled", "adaptive", "disabled"]
+    display: Literal["summarized", "omitted"] = "summarized"
+
+
+class OutputFormat(Checked):
+    type: Literal["json_schema"]
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class OutputConfig(Checked):
+    format: OutputFormat | None = None
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+
+
+class CountTokensFields(Checked):
+    """All that goes into the prompt."""
+
+    model: str | None = None
+    messages: list[Turn] = Field(min_length=1, fail_fast=True)
+    system: TextBlocks = Field([])
+    tools: list[ClientTool] = Field([], fail_fast=True)
+    tool_choice: Annotated[ModeChoice | NamedChoice, Field(discriminator="type")] = ModeChoice(type="auto")
+    thinking: ThinkingConfig = ThinkingConfig(type="disabled")
+    output_config: OutputConfig = OutputConfig()
+    chat_template_kwargs: dict[str, Any] = Field({})
+
+    @classmethod
+    def check(cls, data: dict[str, Any]) -> Self:
+        refuse_unsupported(data, UNSUPPORTED)
+        return super().check(data)
+
+    def conversation(self) -> Conversation:
+        system = [Message("system", block.text) for block in self.system if not block.text.startswith(_BILLING_BLOCK)]
+        messages = join_turns(
+            [*(one for one in system if one.content), *(one for turn in self.messages for one in turn.messages())]
+        )
+        final, choice = messages[-1], self.tool_choice
+        if len(messages) > 1 and final == Message("assistant", calls=[]):
+            del messages[-1]  # An empty prefill asks for nothing.
+        variables: dict[str, Any] = {"enable_thinking": self.thinking.type != "disabled"}
+        if self.output_config.effort:
+            variables["reasoning_effort"] = self.output_config.effort
+        return Conversation(
+            messages=messages,
+            tools=[Tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools],
+            tool_choice=NamedTool(choice.name) if isinstance(choice, NamedChoice) else _MODES[choice.type],
+            parallel_calls=not choice.disable_parallel_tool_use,
+            continue_final_message=messages[-1].role == "assistant" and not messages[-1].calls,
+            template_variables=variables | self.chat_template_kwargs,
+        )
+
+
+class MessagesFields(Options, CountTokensFields):
+    max_tokens: int = Field(ge=0)
+    stop: list[StopString] = Field([], alias="stop_sequences", max_length=MAX_STOP_STRINGS, fail_fast=True)
+    output_format: OutputFormat | None = None
+    """The older place of `output_config.format`."""
+    stream: bool = False
+
+    def constraint(self) -> Constraint | None:
+        for field, format_ in (("output_config", self.output_config.format), ("output_format", self.output_format)):
+            if format_ is not None:
+                return Constraint("json_schema", format_.schema_, field)
+        return None
