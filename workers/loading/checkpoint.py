@@ -1,57 +1,71 @@
-"""The safetensors files of a folder, as arrays mapped from disk."""
+"""Which files of a folder hold the weights, and where each tensor lies in them."""
 
 import json
 import struct
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from workers.errors import ModelError
-from workers.loading.tensors import DTYPES, Array
+from workers.loading.pickled import read_pickled
+from workers.loading.stored import StoredTensor
 from workers.models.config import read_json
+
+
+class Layout(NamedTuple):
+    single_file: str
+    index_file: str
+
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+SAFETENSORS = Layout(SINGLE_FILE, INDEX_FILE)
+PICKLED = Layout("pytorch_model.bin", "pytorch_model.bin.index.json")
+LAYOUTS = {"auto": (SAFETENSORS, PICKLED), "safetensors": (SAFETENSORS,), "pt": (PICKLED,)}
+"""What each `--load-format` looks for, in order."""
 
-_FLOATS = {"F32": DTYPES["float32"], "F16": DTYPES["float16"], "BF16": DTYPES["bfloat16"]}
 _HEADER_SIZE = struct.Struct("<Q")
+_LFS_POINTER = b"version https://git-lfs"
 
 
-@dataclass(frozen=True)
-class StoredTensor:
-    name: str
-    path: Path
-    offset: int
-    dtype: str
-    shape: tuple[int, ...]
-
-    def map(self) -> Array:
-        """Return a read-only view of the file. Only pages that are touched are read, and it unmaps itself."""
-        if self.dtype not in _FLOATS:
-            raise ModelError(f"{self.name} is stored as {self.dtype}; these are supported: {', '.join(_FLOATS)}")
-        return np.asarray(np.memmap(self.path, _FLOATS[self.dtype], "r", self.offset, self.shape))
+def list_weight_files(folder: Path, load_format: str = "auto") -> list[str]:
+    """Name the files that hold the weights, and no leftovers beside them. If there are none, name the likeliest."""
+    for single_file, index_file in LAYOUTS[load_format]:
+        if (folder / single_file).exists():
+            return [single_file]
+        if (folder / index_file).exists():
+            weight_map = read_json(folder / index_file).get("weight_map")
+            if not isinstance(weight_map, dict):
+                raise ModelError(f"{folder / index_file} has no weight_map")
+            return sorted(set(map(str, weight_map.values())))
+    return [LAYOUTS[load_format][0].single_file]
 
 
-def list_weight_files(folder: Path) -> list[str]:
-    """Name the files that hold the weights, and no leftovers beside them."""
-    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
-        return [SINGLE_FILE]
-    weight_map = read_json(folder / INDEX_FILE).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise ModelError(f"{folder / INDEX_FILE} has no weight_map")
-    return sorted(set(map(str, weight_map.values())))
-
-
-def index_checkpoint(folder: Path) -> dict[str, StoredTensor]:
+def index_checkpoint(folder: Path, load_format: str = "auto") -> dict[str, StoredTensor]:
     """Find every tensor, reading only the files' headers."""
-    return {tensor.name: tensor for name in list_weight_files(folder) for tensor in _read_header(folder / name)}
+    tensors: dict[str, StoredTensor] = {}
+    for path in (folder / name for name in list_weight_files(folder, load_format)):
+        _check_present(path, load_format)
+        found = read_pickled(path) if path.suffix == ".bin" else _read_header(path)
+        tensors |= {tensor.name: tensor for tensor in found}
+    return tensors
+
+
+def _check_present(path: Path, load_format: str) -> None:
+    if not path.is_file():
+        wanted = ", or else ".join(f"{single} or all that {index} names" for single, index in LAYOUTS[load_format])
+        raise ModelError(f"{path} is missing: with --load-format {load_format} the weights must be {wanted}")
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from error
+    if start == _LFS_POINTER:
+        raise ModelError(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull` in its folder")
 
 
 def _read_header(path: Path) -> list[StoredTensor]:
-    if not path.is_file():
-        raise ModelError(f"{path} is missing: the weights must be {SINGLE_FILE}, or all that {INDEX_FILE} names")
     # The library checks the file. It cannot hand bfloat16 to NumPy, so the offsets are read here.
     try:
         with safe_open(path, "numpy"), path.open("rb") as file:

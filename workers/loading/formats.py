@@ -1,0 +1,196 @@
+"""How AWQ, GPTQ, FP8 and compressed-tensors checkpoints lay out a quantized matrix."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from workers.errors import ModelError
+from workers.loading.stored import FLOATS, StoredTensor
+from workers.loading.tensors import DTYPES, Array, Weight, convert
+from workers.quantization.codes import PackedCodes
+from workers.quantization.declared import Declared, Method
+from workers.quantization.grid import BITS, SCALE_DTYPES, Grid
+from workers.quantization.scheme import Scheme
+
+_WORDS = ("I32",)
+_AWQ_PLACES = (0, 2, 4, 6, 1, 3, 5, 7)
+
+
+@dataclass(frozen=True)
+class StoredModule:
+    """The tensors whose names start with one module's."""
+
+    name: str
+    tensors: Mapping[str, StoredTensor]
+
+    def find(self, suffix: str) -> StoredTensor | None:
+        return self.tensors.get(f"{self.name}.{suffix}")
+
+    @property
+    def exists(self) -> bool:
+        return any(map(self.find, ("weight", "qweight", "weight_packed")))
+
+    @property
+    def is_quantized(self) -> bool:
+        plain = self.find("weight")
+        return plain is None or plain.dtype not in FLOATS
+
+    def get(self, suffix: str) -> StoredTensor:
+        if tensor := self.find(suffix):
+            return tensor
+        raise ModelError(f"the checkpoint has no tensor {self.name}.{suffix}")
+
+    def map(self, suffix: str, shape: tuple[int, ...], dtypes: tuple[str, ...] = FLOATS) -> Array:
+        tensor = self.get(suffix)
+        if tensor.shape != shape:
+            raise ModelError(f"{tensor.name} has shape {tensor.shape}, but config.json implies {shape}")
+        return tensor.map(dtypes)
+
+
+@dataclass(frozen=True)
+class QuantizedMatrix:
+    """Views of a file, each with the outputs first."""
+
+    name: str
+    scheme: Scheme
+    codes: PackedCodes
+    scales: Array
+    """[blocks of outputs, groups], as are the zeros."""
+    zeros: PackedCodes | None = None
+    groups: Array | None = None
+
+    def take(self, rows: range, columns: range) -> Weight:
+        """Unpack a slice, with the scales of every group that it meets."""
+        scheme = self.scheme
+        groups = scheme.groups_of(columns) if self.groups is None else self.groups[columns.start : columns.stop]
+        met, groups = np.unique(groups, return_inverse=True)
+        blocks = np.arange(rows.start, rows.stop) // scheme.block_rows
+        with np.errstate(over="ignore"):
+            scales = convert(self.scales[np.ix_(blocks, met)], DTYPES["float32"]).astype(SCALE_DTYPES[scheme.kind])
+        if not np.isfinite(scales).all():
+            raise ModelError(f"{self.name} has scales that are not finite in {scales.dtype}")
+        zeros = None
+        if self.zeros is not None:
+            spanned = self.zeros.take(range(blocks[0], blocks[-1] + 1), range(self.scales.shape[1]))
+            zeros = spanned[np.ix_(blocks - blocks[0], met)]
+            if not scheme.zero_points and (zeros == 2 ** (BITS[scheme.kind] - 1)).all():
+                zeros = None
+        return Weight(self.codes.take(rows, columns), None, Grid(scheme.kind, scales, zeros, groups.astype(np.int32)))
+
+
+@dataclass(frozen=True)
+class _Expected:
+    """What `config.json` implies of one matrix."""
+
+    declared: Declared
+    scheme: Scheme
+    outputs: int
+    inputs: int
+
+    @property
+    def bits(self) -> int:
+        return BITS[self.scheme.kind]
+
+    @property
+    def groups(self) -> int:
+        return -(-self.inputs // (self.scheme.group_size or self.inputs))
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.outputs // self.scheme.block_rows)
+
+    def words(self, codes: int) -> int:
+        return -(-codes * self.bits // 32)
+
+
+def open_quantized(module: StoredModule, declared: Declared, shape: tuple[int, ...]) -> QuantizedMatrix:
+    """Check a matrix's tensors against the config, without unpacking them."""
+    scheme = declared.scheme_of(module.name)
+    if scheme is None:
+        raise ModelError(f"{module.name} is quantized, but config.json's quantization_config does not say how")
+    return _OPENERS[declared.method](module, _Expected(declared, scheme, *shape))
+
+
+def _open_awq(module: StoredModule, matrix: _Expected) -> QuantizedMatrix:
+    """Inputs come first, and a word holds eight outputs: the even ones, then the odd."""
+
+    def packed(suffix: str, length: int) -> PackedCodes:
+        words = module.map(suffix, (length, matrix.words(matrix.outputs)), _WORDS)
+        return PackedCodes(words.T, matrix.bits, axis=0, places=_AWQ_PLACES)
+
+    codes, zeros = packed("qweight", matrix.inputs), packed("qzeros", matrix.groups)
+    scales = module.map("scales", (matrix.groups, matrix.outputs)).T
+    return QuantizedMatrix(module.name, matrix.scheme, codes, scales, zeros)
+
+
+def _open_gptq(module: StoredModule, matrix: _Expected) -> QuantizedMatrix:
+    """Inputs come first. Codes share a word along the inputs, and zero points along the outputs."""
+    codes = module.map("qweight", (matrix.words(matrix.inputs), matrix.outputs), _WORDS)
+    zeros = module.map("qzeros", (matrix.groups, matrix.words(matrix.outputs)), _WORDS)
+    return QuantizedMatrix(
+        module.name,
+        matrix.scheme,
+        PackedCodes(codes.T, matrix.bits),
+        module.map("scales", (matrix.groups, matrix.outputs)).T,
+        PackedCodes(zeros.T, matrix.bits, axis=0, offset=matrix.declared.zeros_less_one),
+        _read_groups(module, "g_idx", matrix),
+    )
+
+
+def _open_fp8(module: StoredModule, matrix: _Expected) -> QuantizedMatrix:
+    """In spite of its name, `weight_scale_inv` multiplies the codes too."""
+    codes = PackedCodes(module.map("weight", (matrix.outputs, matrix.inputs), ("F8_E4M3",)), matrix.bits)
+    suffix = "weight_scale_inv" if module.find("weight_scale_inv") else "weight_scale"
+    return QuantizedMatrix(module.name, matrix.scheme, codes, _map_by_group(module, suffix, matrix, FLOATS))
+
+
+def _open_compressed_tensors(module: StoredModule, matrix: _Expected) -> QuantizedMatrix:
+    """Integers are signed. Those that are packed into words have the midpoint added already."""
+    if matrix.scheme.kind == "fp8":
+        return _open_fp8(module, matrix)
+
+    def signed(values: Array) -> PackedCodes:
+        return PackedCodes(values, matrix.bits, offset=2 ** (matrix.bits - 1), stored_bits=8)
+
+    if module.find("weight_packed"):
+        words = module.map("weight_packed", (matrix.outputs, matrix.words(matrix.inputs)), _WORDS)
+        codes = PackedCodes(words, matrix.bits)
+    else:
+        codes = signed(module.map("weight", (matrix.outputs, matrix.inputs), ("I8",)))
+    if not matrix.scheme.zero_points:
+        zeros = None
+    elif module.get("weight_zero_point").dtype in _WORDS:
+        words = module.map("weight_zero_point", (matrix.words(matrix.blocks), matrix.groups), _WORDS)
+        zeros = PackedCodes(words, matrix.bits, axis=0)
+    else:
+        zeros = signed(_map_by_group(module, "weight_zero_point", matrix, ("I8",)))
+    scales = _map_by_group(module, "weight_scale", matrix, FLOATS)
+    groups = _read_groups(module, "weight_g_idx", matrix)
+    return QuantizedMatrix(module.name, matrix.scheme, codes, scales, zeros, groups)
+
+
+_OPENERS: dict[Method, Callable[[StoredModule, _Expected], QuantizedMatrix]] = {
+    "awq": _open_awq,
+    "gptq": _open_gptq,
+    "fp8": _open_fp8,
+    "compressed-tensors": _open_compressed_tensors,
+}
+
+
+def _map_by_group(module: StoredModule, suffix: str, matrix: _Expected, dtypes: tuple[str, ...]) -> Array:
+    """Return [blocks, groups]. With one group, the file may hold a vector, or one value for all the outputs."""
+    tensor, shape = module.get(suffix), (matrix.blocks, matrix.groups)
+    if matrix.groups == 1 and (math.prod(tensor.shape) == 1 or tensor.shape == shape[:1]):
+        return np.broadcast_to(tensor.map(dtypes).reshape(-1, 1), shape)
+    return module.map(suffix, shape, dtypes)
+
+
+def _read_groups(module: StoredModule, suffix: str, matrix: _Expected) -> Array | None:
+    if not module.find(suffix) and not (matrix.scheme.scattered and matrix.groups > 1):
+        return None
+    groups = module.map(suffix, (matrix.inputs,), ("I32", "I64"))
+    if groups.max() >= matrix.groups:
+        raise ModelError(f"{module.name}.{suffix} names a group outside the {matrix.groups} that config.json implies")
+    return groups

@@ -1,0 +1,51 @@
+"""Which of a model's matrices are quantized, and how, given its config and `--quantization`."""
+
+from workers.errors import ModelError
+from workers.models.families import FAMILIES
+from workers.models.spec import ModelSpec
+from workers.quantization.declared import Method
+from workers.quantization.scheme import OWN_SCHEMES, Scheme, own_scheme
+
+FLOAT_ROLES = frozenset({"embedding", "positions", "router"})
+"""Back ends get these as floats, even from a checkpoint that has them quantized."""
+
+_METHODS: dict[str, Method] = {
+    "awq": "awq",
+    "awq_marlin": "awq",
+    "gptq": "gptq",
+    "gptq_marlin": "gptq",
+    "fp8": "fp8",
+    "fbgemm_fp8": "fp8",
+    "compressed-tensors": "compressed-tensors",
+}
+
+
+def own_mode(spec: ModelSpec, flag: str | None) -> str | None:
+    """Return the mode to quantize in at load, if any. Raise `ModelError` if the flag does not suit the checkpoint."""
+    name, stored = (flag or "none").lower(), spec.quantization and spec.quantization.method
+    if name == "none" or (stored and _METHODS.get(name) == stored):
+        return None
+    if name not in OWN_SCHEMES and name not in _METHODS:
+        raise ModelError(f"--quantization {flag} is not supported; these are: {', '.join([*OWN_SCHEMES, *_METHODS])}")
+    if stored:
+        raise ModelError(f"--quantization is {flag}, but the checkpoint is already quantized as {stored}: drop the flag")
+    if name in _METHODS:
+        raise ModelError(
+            f"--quantization {flag} needs a checkpoint that was saved in that format, and this one is not quantized: "
+            f"use {' or '.join(OWN_SCHEMES)} to quantize it as it loads"
+        )
+    return name
+
+
+def scheme_for(spec: ModelSpec, flag: str | None, role: str, layer: int = 0, expert: int = 0) -> Scheme | None:
+    """Return how a back end is given the weight in `role`; None if as floats."""
+    if role.endswith("_norm"):
+        return None
+    if mode := own_mode(spec, flag):
+        return own_scheme(mode, role)
+    if spec.quantization is None or role in FLOAT_ROLES:
+        return None
+    family = FAMILIES[spec.family]
+    module = family.sources[role].module.format(layer=layer, expert=expert)
+    name = module if role == "head" else family.prefix + module
+    return None if spec.quantization.ignores(name) else spec.quantization.scheme_of(name)
