@@ -10,9 +10,8 @@ from workers.errors import ModelError
 from workers.loading.stored import FLOATS, StoredTensor
 from workers.loading.tensors import DTYPES, Array, Weight, convert
 from workers.quantization.codes import PackedCodes
-from workers.quantization.declared import Declared, Method
 from workers.quantization.grid import BITS, SCALE_DTYPES, Grid
-from workers.quantization.scheme import Scheme
+from workers.quantization.scheme import Declared, Method, Scheme
 
 _WORDS = ("I32",)
 _AWQ_PLACES = (0, 2, 4, 6, 1, 3, 5, 7)

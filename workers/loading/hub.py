@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from workers.errors import ModelError
-from workers.loading.checkpoint import INDEX_FILE, list_weight_files
+from workers.loading.checkpoint import INDEX_FILE, PICKLED, list_weight_files
 from workers.wire import message
 
 _DESCRIPTION_FILES = [
@@ -19,6 +19,7 @@ _DESCRIPTION_FILES = [
     "merges.txt",
     "chat_template.*",
     INDEX_FILE,
+    PICKLED.index_file,
 ]
 
 
@@ -59,22 +60,23 @@ def fetch_description(source: ModelSource) -> Path:
     return _download(source.name, source.commit, source.download_dir, _DESCRIPTION_FILES)
 
 
-def fetch_weights(source: ModelSource) -> Path:
+def fetch_weights(source: ModelSource, load_format: str = "auto") -> Path:
     """Return a folder with the weights too. The hub's locks let one process of a node download each file."""
     folder = fetch_description(source)
-    files = list_weight_files(folder)
-    if source.commit is not None and not all((folder / name).exists() for name in files):
-        _download(source.name, source.commit, source.download_dir, files)
+    for tried in ("safetensors", "pt") if load_format == "auto" else (load_format,):
+        if source.commit is None or all((folder / name).exists() for name in list_weight_files(folder, load_format)):
+            break
+        _download(source.name, source.commit, source.download_dir, list_weight_files(folder, tried))
     return folder
 
 
-def identify_weights(source: ModelSource) -> str:
+def identify_weights(source: ModelSource, load_format: str = "auto") -> str:
     """Return what differs between two sources unless their weights are the same."""
     if source.commit is not None:
         return source.commit
     folder = Path(source.name)
     digest = hashlib.sha256((folder / "config.json").read_bytes())
-    for path in (folder / name for name in list_weight_files(folder)):
+    for path in (folder / name for name in list_weight_files(folder, load_format)):
         if path.is_file():
             _digest_samples(digest, path)
     return digest.hexdigest()[:40]
@@ -101,8 +103,21 @@ def _download(name: str, revision: str | None, download_dir: str | None, files: 
     try:
         return Path(snapshot_download(name, revision=revision, cache_dir=download_dir, allow_patterns=files))
     except Exception as error:  # The hub raises its own errors, its HTTP client's and the file system's.
-        reason = " ".join(str(error).split())
-        raise ModelError(
-            f"{name} is not a folder, and could not be fetched from the Hugging Face hub "
-            f"(for a gated or private model, set HF_TOKEN): {reason}"
-        ) from error
+        raise ModelError(_explain(error, name, revision)) from error
+
+
+def _explain(error: Exception, name: str, revision: str | None) -> str:
+    from huggingface_hub import constants, errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return (
+            f"{name} is gated: ask for access at {constants.ENDPOINT}/{name}, "
+            "then set HF_TOKEN on every node to a token of the account that was granted it"
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{name} has no branch, tag or commit {revision!r}: check --revision"
+    remedy = "for a gated or private model, set HF_TOKEN"
+    if constants.HF_HUB_OFFLINE:
+        remedy = "HF_HUB_OFFLINE is set, and the cache does not have all of it"
+    reason = " ".join(str(error).split())
+    return f"{name} is not a folder, and could not be fetched from the Hugging Face hub ({remedy}): {reason}"

@@ -3,8 +3,7 @@
 from workers.errors import ModelError
 from workers.models.families import FAMILIES
 from workers.models.spec import ModelSpec
-from workers.quantization.declared import Method
-from workers.quantization.scheme import OWN_SCHEMES, Scheme, own_scheme
+from workers.quantization.scheme import OWN_SCHEMES, Method, Scheme, own_scheme
 
 FLOAT_ROLES = frozenset({"embedding", "positions", "router"})
 """Back ends get these as floats, even from a checkpoint that has them quantized."""
@@ -28,7 +27,9 @@ def own_mode(spec: ModelSpec, flag: str | None) -> str | None:
     if name not in OWN_SCHEMES and name not in _METHODS:
         raise ModelError(f"--quantization {flag} is not supported; these are: {', '.join([*OWN_SCHEMES, *_METHODS])}")
     if stored:
-        raise ModelError(f"--quantization is {flag}, but the checkpoint is already quantized as {stored}: drop the flag")
+        raise ModelError(
+            f"--quantization is {flag}, but the checkpoint is already quantized as {stored}: drop the flag"
+        )
     if name in _METHODS:
         raise ModelError(
             f"--quantization {flag} needs a checkpoint that was saved in that format, and this one is not quantized: "

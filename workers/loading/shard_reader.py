@@ -1,79 +1,81 @@
-"""One rank's slices of the weights, read from a checkpoint or made up."""
+"""One rank's slices of the weights, read from a checkpoint."""
 
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-
 from workers.errors import ModelError
 from workers.loading.checkpoint import index_checkpoint
-from workers.loading.tensors import DTYPES, Array, Weight, WeightSource, convert
+from workers.loading.dummy import DummyWeights
+from workers.loading.formats import QuantizedMatrix, StoredModule, open_quantized
+from workers.loading.schemes import FLOAT_ROLES
+from workers.loading.tensors import Array, Weight, WeightSource, dequantize, join, stack
 from workers.models.families import FAMILIES
+from workers.models.family import Location
 from workers.models.spec import ModelSpec
-from workers.sharding import Shard, count_parameters, layers_with, slice_weights
+from workers.sharding import Shard, count_parameters, experts_with, layers_with, slice_weights
+
+__all__ = ["DummyWeights", "ReportedWeights", "ShardReader"]
 
 
 class ShardReader:
     """Reads only the rank's slices, one weight at a time."""
 
-    def __init__(self, folder: Path, spec: ModelSpec, shard: Shard) -> None:
+    def __init__(self, folder: Path, spec: ModelSpec, shard: Shard, load_format: str = "auto") -> None:
         self._folder = folder
         self._spec = spec
         self._family = FAMILIES[spec.family]
         self._slices = slice_weights(spec, shard)
-        self._tensors = index_checkpoint(folder)
+        self._tensors = index_checkpoint(folder, load_format)
+        if scaled := next((name for name in self._tensors if name.endswith(".act.scales")), None):
+            raise ModelError(f"{scaled} rescales an activation, which is not supported: use a GPTQ or 16-bit model")
 
     def check(self) -> None:
         """Raise `ModelError` unless every weight is there, in the shape that the config gives."""
         for role in self._slices:
             for layer in layers_with(self._spec, role):
-                self.read(role, layer)
+                for expert in experts_with(self._spec, role):
+                    self._open(self._locate(role, layer, expert))
 
-    def read(self, role: str, layer: int = 0) -> Weight:
-        source, part = self._family.sources[role], self._slices[role]
-        module = source.module.format(layer=layer)
-        fused = source.fused or (role,)
-        sizes = [self._slices[other].shape[0] for other in fused]
-        offset = sum(sizes[: fused.index(role)])
-        rows = slice(offset + part.ranges[0].start, offset + part.ranges[0].stop)
-        columns = [slice(side.start, side.stop) for side in part.ranges[1:]]
-        shape = (sum(sizes), *part.shape[1:])
-        if source.transposed:
-            values = self._map(f"{module}.weight", shape[::-1]).T
-        else:
-            values = self._map(f"{module}.weight", shape)
-        bias = self._map(f"{module}.bias", shape[:1])[rows] if part.has_bias else None
-        return Weight(values[rows, *columns], bias)
+    def read(self, role: str, layer: int = 0, expert: int = 0, *, columns: range | None = None) -> Weight:
+        """Read the rank's outputs of a weight, and its inputs unless `columns` names others."""
+        location = self._locate(role, layer, expert)
+        stored, biases = self._open(location)
+        columns = columns or location.columns
+        bias = None if biases is None else _take(biases, location)
+        if not isinstance(stored, QuantizedMatrix):
+            return Weight(_take(stored if columns is None else stored[:, columns.start : columns.stop], location), bias)
+        assert columns is not None
+        weight = stack(*(stored.take(rows, columns) for rows in location.rows))._replace(bias=bias)
+        return dequantize(weight) if role in FLOAT_ROLES else weight
 
-    def _map(self, name: str, shape: tuple[int, ...]) -> Array:
-        tensor = self._tensors.get(self._family.prefix + name) or self._tensors.get(name)
-        if tensor is None:
-            raise ModelError(f"the checkpoint in {self._folder} has no tensor {name}")
-        if tensor.shape != shape:
-            raise ModelError(f"{tensor.name} has shape {tensor.shape}, but config.json implies {shape}")
-        return tensor.map()
+    def _locate(self, role: str, layer: int, expert: int) -> Location:
+        return self._family.locate(self._spec, self._slices, role, layer, expert)
 
+    def _open(self, location: Location) -> tuple[Array | QuantizedMatrix, Array | None]:
+        """Map a whole stored weight, outputs first, and its bias if this rank needs it."""
+        module = self._find(location)
+        if location.has_bias and not module.find("bias"):
+            raise self._missing(location, "bias")
+        bias = module.map("bias", location.shape[:1]) if location.has_bias else None
+        if module.is_quantized and self._spec.quantization and location.columns is not None:
+            if location.transposed and not module.find("qweight"):
+                raise ModelError(f"{module.name} is both transposed and quantized, which is not supported")
+            return open_quantized(module, self._spec.quantization, location.shape), bias
+        if not module.find("weight"):
+            raise ModelError(f"{module.name} is quantized, but config.json has no quantization_config to say how")
+        if location.transposed:
+            return module.map("weight", location.shape[::-1]).T, bias
+        return module.map("weight", location.shape), bias
 
-class DummyWeights:
-    """Random weights for `--load-format dummy`. They repeat, so that a large model loads at copying speed."""
+    def _find(self, location: Location) -> StoredModule:
+        for name in location.modules:
+            if (module := StoredModule(name, self._tensors)).exists:
+                return module
+        raise self._missing(location, "weight")
 
-    _DISTINCT_VALUES = 100_003
-
-    def __init__(self, spec: ModelSpec, shard: Shard) -> None:
-        self._slices = slice_weights(spec, shard)
-        self._dtype = DTYPES.get(spec.dtype, DTYPES["float32"])
-
-    def read(self, role: str, layer: int = 0) -> Weight:
-        part = self._slices[role]
-        shape = tuple(map(len, part.ranges))
-        if len(shape) == 1:
-            values = np.ones(shape, np.float32)
-        else:
-            random = np.random.default_rng([zlib.crc32(role.encode()), layer, *(r.start for r in part.ranges)])
-            some = convert(random.standard_normal(self._DISTINCT_VALUES, np.float32) * 0.02, self._dtype)
-            values = np.resize(some.view(f"u{some.itemsize}"), shape).view(self._dtype)
-        return Weight(values, np.zeros(shape[0], np.float32) if part.has_bias else None)
+    def _missing(self, location: Location, suffix: str) -> ModelError:
+        name = location.modules[0].removeprefix(self._family.prefix)
+        return ModelError(f"the checkpoint in {self._folder} has no tensor {name}.{suffix}")
 
 
 class ReportedWeights:
@@ -86,7 +88,11 @@ class ReportedWeights:
         self._done = 0
         self._report = report
 
-    def read(self, role: str, layer: int = 0) -> Weight:
+    def read(self, role: str, layer: int = 0, expert: int = 0) -> Weight:
         self._report(self._done / self._total)
         self._done += self._slices[role].size
-        return self._source.read(role, layer)
+        return self._source.read(role, layer, expert)
+
+
+def _take(values: Array, location: Location) -> Array:
+    return join([values[rows.start : rows.stop] for rows in location.rows])

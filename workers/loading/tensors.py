@@ -30,7 +30,7 @@ class Weight(NamedTuple):
 
 
 class WeightSource(Protocol):
-    def read(self, role: str, layer: int = 0) -> Weight: ...
+    def read(self, role: str, layer: int = 0, expert: int = 0) -> Weight: ...
 
 
 def convert(array: Array, dtype: np.dtype[Any]) -> Array:
@@ -63,10 +63,13 @@ def stack(*weights: Weight) -> Weight:
     grid = join_grids(grids) if len(grids) == len(weights) else None
     values = [(weight if grid else dequantize(weight)).values for weight in weights]
     biases = [weight.bias for weight in weights if weight.bias is not None]
-    return Weight(_join(values), _join(biases) if biases else None, grid)
+    return Weight(join(values), join(biases) if biases else None, grid)
 
 
-def _join(arrays: list[Array]) -> Array:
+def join(arrays: list[Array]) -> Array:
+    """Concatenate arrays, in float32 if their types differ. A lone one is not copied."""
+    if len(arrays) == 1:
+        return arrays[0]
     if len({array.dtype for array in arrays}) > 1:
         arrays = [convert(array, DTYPES["float32"]) for array in arrays]
     # Copying records is many times slower than copying integers of the same size.

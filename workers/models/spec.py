@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from workers.cache_layout import CacheLayout, lay_out_cache
+from workers.quantization.scheme import Declared
 
 Activation = Literal["silu", "gelu_tanh", "gelu", "relu"]
 
@@ -77,6 +78,8 @@ class ModelSpec:
     mixture: Mixture | None = None
     overflows_float16: bool = False
     """Whether activations are known to pass float16's largest value."""
+    quantization: Declared | None = field(default=None, repr=False)
+    """How the checkpoint's matrices are stored, if not as floats."""
 
     @property
     def score_scale(self) -> float:

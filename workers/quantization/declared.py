@@ -2,42 +2,16 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 from workers.errors import ModelError
 from workers.models.config import Config
 from workers.quantization.grid import Kind
-from workers.quantization.scheme import Scheme
-
-Method = Literal["awq", "gptq", "fp8", "compressed-tensors"]
+from workers.quantization.scheme import Declared, Rule, Scheme
 
 _ANY, _HEAD = "", r"(lm_head|embed_out)$"
 _INTEGERS: dict[int, Kind] = {4: "int4", 8: "int8"}
 _COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
-
-
-class Rule(NamedTuple):
-    pattern: str
-    """A regular expression for the start of a module's full name."""
-    scheme: Scheme
-
-
-@dataclass(frozen=True)
-class Declared:
-    method: Method
-    rules: tuple[Rule, ...]
-    """The first that matches holds."""
-    ignored: tuple[str, ...] = ()
-    """Patterns of the modules that were left unquantized."""
-    zeros_less_one: bool = False
-    """GPTQ's first format stores each zero point minus one."""
-
-    def scheme_of(self, module: str) -> Scheme | None:
-        return next((scheme for pattern, scheme in self.rules if re.match(pattern, module)), None)
-
-    def ignores(self, module: str) -> bool:
-        return any(re.match(pattern, module) for pattern in self.ignored)
 
 
 def read_declared(config: Config) -> Declared | None:
@@ -55,7 +29,7 @@ def read_declared(config: Config) -> Declared | None:
 
 
 def _read_awq(config: Config) -> Declared:
-    _one_of(config, "bits", (4,), 4)
+    _one_of(config, "bits", (4,))
     _one_of(config, "version", ("gemm",), "gemm")
     _one_of(config, "format", ("gemm",), "gemm")
     config.require("zero_point", True)

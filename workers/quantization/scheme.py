@@ -1,11 +1,15 @@
 """How a matrix is quantized, as far as can be told without reading it."""
 
+import re
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from workers.quantization.grid import BITS, SCALE_DTYPES, Kind
+
+Method = Literal["awq", "gptq", "fp8", "compressed-tensors"]
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,29 @@ class Scheme:
         groups = min(len(columns), -(-met.stop // size) - met.start // size)
         group_bytes = SCALE_DTYPES[self.kind].itemsize + self.zero_points
         return rows * (-(-len(columns) * BITS[self.kind] // 8) + groups * group_bytes)
+
+
+class Rule(NamedTuple):
+    pattern: str
+    """A regular expression for the start of a module's full name."""
+    scheme: Scheme
+
+
+@dataclass(frozen=True)
+class Declared:
+    method: Method
+    rules: tuple[Rule, ...]
+    """The first that matches holds."""
+    ignored: tuple[str, ...] = ()
+    """Patterns of the modules that were left unquantized."""
+    zeros_less_one: bool = False
+    """GPTQ's first format stores each zero point minus one."""
+
+    def scheme_of(self, module: str) -> Scheme | None:
+        return next((scheme for pattern, scheme in self.rules if re.match(pattern, module)), None)
+
+    def ignores(self, module: str) -> bool:
+        return any(re.match(pattern, module) for pattern in self.ignored)
 
 
 OWN_SCHEMES = {"int8": Scheme("int8"), "int4": Scheme("int4", group_size=32, zero_points=True)}

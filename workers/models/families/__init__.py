@@ -1,10 +1,12 @@
 """The supported families, by the `model_type` of their configs."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from workers.models.config import Config, read_json
 from workers.models.families import gemma, gpt2, gpt_neox, llama, mistral, opt, phi3, qwen
 from workers.models.spec import ModelSpec
+from workers.quantization.declared import read_declared
 
 FAMILIES = {
     "gemma2": gemma.GEMMA2,
@@ -29,5 +31,4 @@ def read_spec(folder: Path) -> ModelSpec:
     family = config.choice("model_type", FAMILIES)
     config.require("is_causal", True)
     config.require("per_layer_config", {})
-    config.require("quantization_config", None)
-    return family.read_spec(config)
+    return replace(family.read_spec(config), quantization=read_declared(config))

@@ -1,0 +1,51 @@
+"""Random weights for `--load-format dummy`."""
+
+import zlib
+
+import numpy as np
+
+from workers.loading.schemes import scheme_for
+from workers.loading.tensors import DTYPES, Array, Weight, convert
+from workers.models.spec import ModelSpec
+from workers.quantization.grid import BITS, FP8_VALUES, SCALE_DTYPES, Grid
+from workers.quantization.scheme import Scheme
+from workers.sharding import Shard, Slice, slice_weights
+
+_DISTINCT_VALUES = 100_003
+_DEVIATION = 0.02
+_FP8_CODES = np.flatnonzero(np.isfinite(FP8_VALUES)).astype(np.uint8)
+
+
+class DummyWeights:
+    """The values repeat, and codes are made up rather than rounded, so a large model loads at copying speed."""
+
+    def __init__(self, spec: ModelSpec, shard: Shard, quantization: str | None = None) -> None:
+        self._spec, self._quantization = spec, quantization
+        self._slices = slice_weights(spec, shard)
+        self._dtype = DTYPES.get(spec.dtype, DTYPES["float32"])
+
+    def read(self, role: str, layer: int = 0, expert: int = 0) -> Weight:
+        part = self._slices[role]
+        shape = tuple(map(len, part.ranges))
+        bias = np.zeros(shape[0], np.float32) if part.has_bias else None
+        if len(shape) == 1:
+            return Weight(np.ones(shape, np.float32), bias)
+        random = np.random.default_rng([zlib.crc32(role.encode()), layer, *(r.start for r in part.ranges), expert])
+        count = min(_DISTINCT_VALUES, part.size)
+        if scheme := scheme_for(self._spec, self._quantization, role, layer, expert):
+            codes = _FP8_CODES if scheme.kind == "fp8" else np.arange(1, 2 ** BITS[scheme.kind], dtype=np.uint8)
+            return Weight(np.resize(random.choice(codes, count), shape), bias, _grid(scheme, part, codes))
+        some = convert(random.standard_normal(count, np.float32) * _DEVIATION, self._dtype)
+        return Weight(np.resize(some.view(f"u{some.itemsize}"), shape).view(self._dtype), bias)
+
+
+def _grid(scheme: Scheme, part: Slice, codes: Array) -> Grid:
+    """Scale evenly drawn `codes` to the usual deviation. Matrices with the same inputs are scattered alike."""
+    (rows, columns), groups = part.ranges, scheme.groups_of(range(part.shape[1]))
+    if scheme.scattered:
+        groups = np.random.default_rng(0).permutation(groups)
+    met, groups = np.unique(groups[columns.start : columns.stop], return_inverse=True)
+    deviation = (FP8_VALUES[codes] if scheme.kind == "fp8" else codes).std()
+    scales = np.full((len(rows), len(met)), _DEVIATION / deviation, SCALE_DTYPES[scheme.kind])
+    zeros = np.full(scales.shape, codes.mean(), np.uint8) if scheme.zero_points else None
+    return Grid(scheme.kind, scales, zeros, groups.astype(np.int32))
