@@ -1,6 +1,6 @@
 """An attention problem on scattered blocks, and its answer in plain PyTorch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,14 +10,15 @@ from workers.backends.cuda.kernels.attention import attend
 from workers.backends.cuda.kernels.tiling import AttentionPlan
 from workers.backends.cuda.step import Layout, pack
 from workers.batch import Batch
-from workers.block_tables import blocks_for
+from workers.block_tables import NULL_BLOCK, blocks_for
 
 
 @dataclass
 class PagedProblem:
     """Each of `spans` is a sequence's first position and its number of queries.
 
-    Every place in the cache that no query may read holds NaN, and so does the null block.
+    Every place in the cache that no query may read holds NaN, and so does the null block, which stands
+    in the table for those behind the window.
     """
 
     plan: AttentionPlan
@@ -46,14 +47,16 @@ class PagedProblem:
         unread = torch.ones((1 + len(blocks), self.block_size), dtype=torch.bool, device=self.device)
         for slot, (start, count) in enumerate(self.spans):
             unread[self._places(slot, self._first_seen(start), start + count)] = False
+            self.table[slot, : self._first_seen(start) // self.block_size] = NULL_BLOCK
         cache.masked_fill_(unread[:, None, :, None], torch.nan)
         self.cache = cache.to(torch.float8_e4m3fn).view(torch.uint8) if self.fp8 else cache
         self.qkv = 2 * noise(int(counts.sum()), (heads.queries + 2 * heads.kv) * heads.size)
         self.replan(self.plan)
 
     def replan(self, plan: AttentionPlan) -> None:
-        words, layout = pack(self.batch, plan, self.layout)
-        self.plan, self.tiles = plan, layout.view(torch.from_numpy(words).to(self.device)).tiles
+        self.plan = replace(plan, windows=(self.window,))
+        words, layout = pack(self.batch, self.plan, self.layout)
+        (self.tiles,) = layout.view(torch.from_numpy(words).to(self.device)).tiles
 
     def run(self) -> Tensor:
         return attend(

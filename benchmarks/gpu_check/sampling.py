@@ -4,13 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from workers.backends.cuda.kernels.logprobs import report_logprobs
 from workers.backends.cuda.kernels.sampler import sample
 from workers.backends.host_slots import SLOT_PARAMS, write_params
 from workers.backends.reference.sampler import pick_rows
-from workers.batch import LOGIT_ROW, NON_FINITE, PICK
+from workers.batch import LOGIT_ROW, NON_FINITE, PICK, Masks
 from workers.messages import Admission
 from workers.sampling import SamplingParams, position_keys, sequence_key
 
@@ -31,15 +32,27 @@ RECIPES = [
 
 
 def compare_picks(device: torch.device, dtype: torch.dtype) -> float:
-    """Try every recipe on a vocabulary of more than one pass's width, and on logits that are not finite."""
+    """Try every recipe on a vocabulary of more than one pass's width, and on logits that are not finite.
+
+    Every third row has a mask.
+    """
     vocab_size, seeds = (128_256, 20) if device.type == "cuda" else (8300, 1)
     recipes = [replace(recipe, seed=seed) for seed in range(seeds) for recipe in RECIPES] + RECIPES[:2]
     logits = 3 * torch.randn((len(recipes), vocab_size), generator=torch.Generator().manual_seed(0))
     logits[-2, 5], logits[-1, -1] = torch.nan, torch.inf
-    return compare_picks_of(logits.to(device, dtype), recipes)
+    allowed = np.random.default_rng(0).random(logits.shape) < 0.3
+    allowed[np.arange(len(allowed)) % 3 != 0] = True
+    return compare_picks_of(logits.to(device, dtype), recipes, allowed=allowed)
 
 
-def compare_picks_of(logits: Tensor, recipes: list[SamplingParams], scored: bool = False) -> float:
+def pack_masks(allowed: NDArray[np.bool_]) -> Masks:
+    padded = np.pad(allowed, ((0, 0), (0, -allowed.shape[1] % 32)))
+    return np.packbits(padded, axis=1, bitorder="little").view(np.uint32)
+
+
+def compare_picks_of(
+    logits: Tensor, recipes: list[SamplingParams], scored: bool = False, allowed: NDArray[np.bool_] | None = None
+) -> float:
     """Raise unless the tokens are the reference's. Returns the largest difference in a logprob."""
     count, random = len(logits), np.random.default_rng(0)
     # A history of likely tokens, with repeats, is one on which the penalties decide the outcome.
@@ -53,13 +66,17 @@ def compare_picks_of(logits: Tensor, recipes: list[SamplingParams], scored: bool
     for slot, recipe in zip(rows["slot"], recipes, strict=True):
         write_params(params[slot], Admission(slot, ids[slot], _PROMPT_LEN, recipe, None))
 
-    device_rows, device_params, device_ids, picks = (
+    allowed = np.ones(logits.shape, bool) if allowed is None else allowed
+    masks = pack_masks(allowed[::-1])
+    rows["masked"] = np.where(allowed.all(1), 0, np.arange(count, 0, -1))
+
+    device_rows, device_params, device_ids, picks, device_masks = (
         torch.tensor(array.view(np.int32).reshape(count, -1), device=logits.device)
-        for array in (rows, params, ids, np.zeros(count, PICK))
+        for array in (rows, params, ids, np.zeros(count, PICK), masks)
     )
-    sample(logits, device_rows, device_params, device_ids, picks)
+    sample(logits, device_rows, device_params, device_ids, picks, device_masks)
     report_logprobs(logits, device_rows, picks)
-    found, expected = picks.cpu().numpy().reshape(-1).view(PICK), pick_rows(logits, rows, params, ids)
+    found, expected = picks.cpu().numpy().reshape(-1).view(PICK), pick_rows(logits, rows, params, ids, masks)
 
     np.testing.assert_array_equal(found["token"], expected["token"])
     np.testing.assert_array_equal(found["token"] == NON_FINITE, ~logits.isfinite().all(1).cpu().numpy())

@@ -17,7 +17,7 @@ from workers.backends.cuda.slots import DeviceSlots
 from workers.backends.cuda.uploads import Uploader
 from workers.backends.interface import RankContext
 from workers.backends.reference.backend import compute_dtype
-from workers.batch import Batch, LogitRows
+from workers.batch import Batch, LogitRows, Masks
 from workers.collectives.distributed import DistributedCollective
 from workers.collectives.interface import Collective
 from workers.errors import ModelError
@@ -90,6 +90,10 @@ class CudaBackend:
         with self._device.running():
             self.slots.admit(admission)
 
+    def write_tokens(self, slot: int, position: int, tokens: NDArray[np.int32]) -> None:
+        with self._device.running():
+            self.slots.write_tokens(slot, position, tokens)
+
     def edit_tables(self, edits: NDArray[np.int32]) -> None:
         with self._device.running():
             self.slots.edit_tables(edits)
@@ -104,10 +108,10 @@ class CudaBackend:
         with self._device.running():
             self._hidden = self._passes.run(batch)
 
-    def pick(self, rows: LogitRows) -> PicksInFlight:
+    def pick(self, rows: LogitRows, masks: Masks | None = None) -> PicksInFlight:
         assert self._hidden is not None
         with self._device.running():
-            return self._picker.pick(self._hidden, rows, self._model.logits)
+            return self._picker.pick(self._hidden, rows, masks, self._model.logits)
 
     def _precompile(self) -> None:
         with self._device.running():

@@ -9,7 +9,7 @@ from torch import Tensor
 from workers.backends.cuda.device import Device, Forward
 from workers.backends.cuda.ops import CudaOps
 from workers.backends.cuda.slots import DeviceSlots
-from workers.backends.cuda.step import Layout, pack
+from workers.backends.cuda.step import LONGEST_DECODE, Layout, pack
 from workers.backends.cuda.uploads import Uploader
 from workers.batch import Batch
 from workers.messages import WorkerConfig
@@ -56,8 +56,8 @@ class ForwardPasses:
 
     def run(self, batch: Batch) -> Tensor:
         """Queue the pass. Returns its hidden rows, then any of padding; they last until the next pass."""
-        index = bisect_left(self._sizes, len(batch.slots))
-        replayed = len(batch.positions) == len(batch.slots) and index < len(self._replays)
+        index = bisect_left(self._sizes, len(batch.positions))
+        replayed = index < len(self._replays) and batch.counts.max() <= LONGEST_DECODE
         words, layout = pack(batch, self._ops.plan, self._layouts[index] if replayed else None)
         self._slots.guard(self._uploader.send(words, self._words))
         return self._replays[index]() if replayed else self._launch(layout)

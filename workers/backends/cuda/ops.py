@@ -27,14 +27,18 @@ class Peers(Protocol):
 class CudaOps:
     step: Step
     cache: Tensor
-    """[layers, keys and values, blocks, KV heads, block size, head size]: a head's block is one run of memory."""
+    """[depth, keys and values, blocks, KV heads, block size, head size]: a head's block is one run of memory."""
 
     def __init__(self, context: RankContext, slots: DeviceSlots, chip: Chip, dtype: torch.dtype) -> None:
         self._context, self._spec, self._shard = context, context.spec, context.shard
         self._slots, self._device, self.dtype = slots, slots.tokens.device, dtype
         spec, shard, group = self._spec, self._shard, context.spec.heads_per_kv_head
         heads = Heads(len(shard.heads), len(shard.kv_heads), spec.head_size, group, shard.heads.start % group)
-        self.plan = plan_attention(heads, dtype.itemsize, chip, context.config.deterministic)
+        # A window that no sequence can outgrow is none, and the kernel is faster without.
+        windows = [size if size and size < context.config.max_model_len else None for size in spec.cache.windows]
+        distinct = tuple(dict.fromkeys(windows))
+        self.plan = plan_attention(heads, dtype.itemsize, chip, context.config.deterministic, distinct)
+        self._places = [(group, index, distinct.index(windows[group])) for group, index in spec.cache.places]
         self.cache_dtype = torch.uint8 if context.config.kv_cache_dtype == "fp8" else dtype
         self.peers: Peers | None = None
         self.weight_bytes = 0
@@ -46,7 +50,7 @@ class CudaOps:
 
     def allocate_cache(self, num_blocks: int) -> None:
         heads, block_size = self.plan.heads, self._context.config.block_size
-        shape = (self._spec.num_layers, 2, num_blocks, heads.kv, block_size, heads.size)
+        shape = (self._spec.cache.depth, 2, num_blocks, heads.kv, block_size, heads.size)
         self.cache = torch.empty(shape, dtype=self.cache_dtype, device=self._device)
 
     def load_matrix(self, weight: Weight) -> Parameters:
@@ -72,9 +76,10 @@ class CudaOps:
         return functional.linear(x, *matrix)
 
     def attend(self, qkv: Tensor, layer: int) -> Tensor:
-        cache, table = self.cache[layer], self._slots.tables[0]
+        group, index, window = self._places[layer]
+        cache, table = self.cache[index], self._slots.tables[group]
         rotate_and_store(qkv, self.step.tokens, self._rotations, cache, table)
-        return attention.attend(qkv, cache, table, self.step.tiles, self.plan)
+        return attention.attend(qkv, cache, table, self.step.tiles[window], self.plan, window=self.plan.windows[window])
 
     def activate(self, x: Tensor) -> Tensor:
         return rowwise.activate(x, self._spec.activation, self._spec.gated_mlp)

@@ -14,7 +14,7 @@ from workers.backends.cuda.kernels.records import word_of, words_in
 from workers.backends.cuda.kernels.sampler import sample
 from workers.backends.cuda.slots import DeviceSlots
 from workers.backends.cuda.uploads import Uploader
-from workers.batch import LOGIT_ROW, PICK, LogitRows, Picks
+from workers.batch import LOGIT_ROW, PICK, LogitRows, Masks, Picks
 from workers.errors import DigestMismatchError
 
 _ROWS_AT_ONCE = 256
@@ -59,6 +59,7 @@ class Picker:
         self._device, self._uploader, self._slots = device, uploader, slots
         self._rows = torch.zeros((max_rows, words_in(LOGIT_ROW)), dtype=torch.int32, device=device.name)
         self._picks = torch.zeros((max_rows, words_in(PICK)), dtype=torch.int32, device=device.name)
+        self._no_masks = torch.zeros(1, dtype=torch.int32, device=device.name)
         self._landings: list[Tensor] = []
 
     def restock(self) -> None:
@@ -66,12 +67,20 @@ class Picker:
         while len(self._landings) < _STEPS_IN_FLIGHT:
             self._landings.append(self._device.pinned(_DIGEST_BYTES + self._picks.nbytes))
 
-    def pick(self, hidden: Tensor, rows: LogitRows, logits_of: Callable[[Tensor], Tensor]) -> PicksInFlight:
+    def pick(
+        self, hidden: Tensor, rows: LogitRows, masks: Masks | None, logits_of: Callable[[Tensor], Tensor]
+    ) -> PicksInFlight:
+        sent_masks = self._no_masks
+        if masks is None:
+            rows = rows.copy()
+            rows["masked"] = 0
+        elif len(masks):
+            sent_masks = self._uploader.upload(masks, torch.int32)
         sent, picks = self._uploader.send(rows, self._rows), self._picks[: len(rows)]
         for first in range(0, len(rows), _ROWS_AT_ONCE):
             some = slice(first, first + _ROWS_AT_ONCE)
             logits = logits_of(hidden.index_select(0, sent[some, word_of(LOGIT_ROW, "row").value]))
-            sample(logits, sent[some], self._slots.params, self._slots.tokens, picks[some])
+            sample(logits, sent[some], self._slots.params, self._slots.tokens, picks[some], sent_masks)
             if (rows[some]["logprobs"] >= 0).any():
                 report_logprobs(logits, sent[some], picks[some])
         if not self._landings:

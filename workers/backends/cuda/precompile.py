@@ -36,5 +36,5 @@ def launch_kernels(context: RankContext, ops: CudaOps, slots: DeviceSlots) -> No
 
     logits = zeros(1, spec.vocab_size)
     rows, picks = (zeros(1, words_in(record), dtype=torch.int32) for record in (LOGIT_ROW, PICK))
-    sample(logits, rows, slots.params, slots.tokens, picks)
+    sample(logits, rows, slots.params, slots.tokens, picks, zeros(1, dtype=torch.int32))
     report_logprobs(logits, rows, picks)

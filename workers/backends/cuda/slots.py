@@ -36,7 +36,6 @@ class DeviceSlots:
             torch.from_numpy(index_multipliers(width).view(np.int64)).to(device),
         )
         self._claim_buffer = torch.empty(1 + slots, dtype=torch.int64, device=device)
-        self._edit_buffer = torch.empty((self.tables.numel(), 2), dtype=torch.int64, device=device)
         self._claim, self._claimed_width = np.zeros(1, np.uint64), 0
 
     def clear_tables(self) -> None:
@@ -51,13 +50,16 @@ class DeviceSlots:
         self._copy.clear(slot)
         self.tables[:, slot].fill_(NULL_BLOCK)
 
+    def write_tokens(self, slot: int, position: int, tokens: NDArray[np.int32]) -> None:
+        self._uploader.send(tokens.astype(np.int32, copy=False), self.tokens[slot, position:])
+
     def edit_tables(self, edits: NDArray[np.int32]) -> None:
         if not len(edits):
             return
         self._copy.edit(edits)
         # The device writes in no order, so an entry that is edited twice is sent once, with its last value.
         places = np.unique(np.ravel_multi_index(tuple(edits.T[:3]), self._copy.array.shape))
-        sent = self._uploader.send(np.stack([places, self._copy.array.ravel()[places]], 1), self._edit_buffer)
+        sent = self._uploader.upload(np.stack([places, self._copy.array.ravel()[places]], 1), torch.int64)
         self.tables.view(-1).scatter_(0, sent[:, 0], sent[:, 1].int())
 
     def claim_digest(self, slots: NDArray[np.int32], width: int) -> int:

@@ -1,6 +1,7 @@
 """A batch as the records that the kernels read, packed into one array so that one copy sends it."""
 
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,8 @@ from workers.backends.cuda.kernels.records import MERGE, TILE, TOKEN, words_in
 from workers.backends.cuda.kernels.tiling import AttentionPlan
 from workers.batch import Batch, expand_runs
 
-_RECORDS = (TOKEN, TILE, TILE, MERGE)
+LONGEST_DECODE = 9
+"""A sequence with no more rows than this, such as a token and its guesses, is limited by reading its keys."""
 _SHORTEST_SPLIT = 128
 """Fewer keys than this are read sooner than their result is merged."""
 
@@ -25,7 +27,8 @@ class Step:
     """Views of the device's copy."""
 
     tokens: Tensor
-    tiles: Tiles
+    tiles: list[Tiles]
+    """For each of the plan's windows."""
 
 
 class Layout(NamedTuple):
@@ -35,87 +38,87 @@ class Layout(NamedTuple):
     prefills: int
     decodes: int
     merges: int
+    windows: int = 1
+    """The decodes and merges are there once for each."""
 
     @classmethod
     def of_decodes(cls, rows: int, plan: AttentionPlan) -> "Layout":
-        """Return the layout that holds any step of up to `rows` decodes, however long they are."""
+        """Return the layout that holds any step of decodes with up to `rows` rows, however long they are."""
         if plan.invariant:
-            return cls(rows, rows, 0, 0)
-        return cls(rows, 0, rows + plan.extra_tiles, min(rows, plan.extra_tiles))
+            return cls(rows, rows, 0, 0, len(plan.windows))
+        merges = min(rows, plan.extra_tiles * plan.tokens_per_decode)
+        return cls(rows, 0, rows + plan.extra_tiles, merges, len(plan.windows))
 
     @classmethod
     def largest(cls, tokens: int, plan: AttentionPlan) -> "Layout":
-        return cls(tokens, tokens, plan.extra_tiles, plan.extra_tiles)
+        return cls.of_decodes(tokens, plan)._replace(prefills=tokens)
 
     @property
     def sizes(self) -> list[int]:
         """In words."""
-        return [count * words_in(record) for count, record in zip(self, _RECORDS, strict=True)]
+        return [count * words_in(record) for count, record in self._sections]
 
     def view(self, words: Tensor) -> Step:
-        sections = words[: sum(self.sizes)].split(self.sizes)
-        tokens, *tiles = (
+        sizes = self.sizes
+        tokens, prefills, *rest = (
             section.view(count, words_in(record))
-            for section, count, record in zip(sections, self, _RECORDS, strict=True)
+            for section, (count, record) in zip(words[: sum(sizes)].split(sizes), self._sections, strict=True)
         )
-        return Step(tokens, Tiles(*tiles))
+        return Step(tokens, [Tiles(prefills, *pair) for pair in zip(rest[::2], rest[1::2], strict=True)])
+
+    @property
+    def _sections(self) -> list[tuple[int, np.dtype[np.void]]]:
+        by_window = [(self.decodes, TILE), (self.merges, MERGE)] * self.windows
+        return [(self.tokens, TOKEN), (self.prefills, TILE), *by_window]
 
 
 def pack(batch: Batch, plan: AttentionPlan, layout: Layout | None = None) -> tuple[Integers, Layout]:
     """Return the batch's words, padded to `layout` if there is one, and their layout."""
     tokens = _fill(TOKEN, live=1, slot=batch.token_slots, position=batch.positions)
-    rows = batch.counts.cumsum(dtype=np.int32) - batch.counts
-    decoding = (batch.counts == 1) & (not plan.invariant)
-    slots, starts, rest = batch.slots, batch.starts, ~decoding
-    prefills = _prefill_tiles(slots[rest], rows[rest], starts[rest], batch.counts[rest], plan)
-    decodes, merges = _decode_tiles(slots[decoding], rows[decoding], starts[decoding], plan)
-    sections = (tokens, prefills, decodes, merges)
-    layout = layout or Layout(*map(len, sections))
+    decoding = (batch.counts <= LONGEST_DECODE) & (not plan.invariant)
+    prefills, whole = _cut(batch, ~decoding, plan.tokens_per_tile), _cut(batch, decoding, plan.tokens_per_decode)
+    by_window = [_split(whole, window, plan) for window in plan.windows]
+    if layout is None:
+        decodes, merges = (max(map(len, kind)) for kind in zip(*by_window, strict=True))
+        layout = Layout(len(tokens), len(prefills), decodes, merges, len(by_window))
     words = np.zeros(sum(layout.sizes), np.int32)
     first = 0
-    for section, size in zip(sections, layout.sizes, strict=True):
+    for section, size in zip((tokens, prefills, *chain(*by_window)), layout.sizes, strict=True):
         words[first : first + size][: section.nbytes // 4] = section.view(np.int32)
         first += size
     return words, layout
 
 
-def _prefill_tiles(slots: Integers, rows: Integers, starts: Integers, counts: Integers, plan: AttentionPlan) -> Records:
-    """Cut each sequence's rows into tiles. The longest go first, so that none is left running alone."""
-    each = plan.tokens_per_tile
-    owner, index = _enumerate(-(-counts // each))
+def _cut(batch: Batch, chosen: NDArray[np.bool_], each: int) -> Records:
+    """Cut the chosen sequences into tiles of `each` rows. The longest go first, so that none is left running alone."""
+    if not chosen.any():
+        return np.zeros(0, TILE)
+    owner, index = _enumerate(-(-batch.counts // each) * chosen)
     offset = index * each
-    count, position = np.minimum(counts[owner] - offset, each), starts[owner] + offset
-    order = np.argsort(-(position + count), kind="stable")
-    owner, offset, count, position = owner[order], offset[order], count[order], position[order]
-    return _fill(
-        TILE, count=count, slot=slots[owner], row=rows[owner] + offset, position=position, key_stop=position + count
-    )
+    count, position = np.minimum(batch.counts[owner] - offset, each), batch.starts[owner] + offset
+    row = (batch.counts.cumsum() - batch.counts)[owner] + offset
+    tiles = _fill(TILE, count=count, slot=batch.slots[owner], row=row, position=position, key_stop=position + count)
+    return tiles.take(np.argsort(-tiles["key_stop"], kind="stable"))
 
 
-def _decode_tiles(slots: Integers, rows: Integers, positions: Integers, plan: AttentionPlan) -> tuple[Records, Records]:
-    """Split the sequences that hold more than their share of all keys, and list the merges that follow.
+def _split(whole: Records, window: int | None, plan: AttentionPlan) -> tuple[Records, Records]:
+    """Split the tiles that see more than their share of all keys, and list the merges that follow.
 
-    A split sequence has fewer extra tiles than it has shares, so there are fewer than `plan.extra_tiles`.
+    A split tile has fewer extra tiles than it has shares, so there are fewer than `plan.extra_tiles`.
     """
-    order = np.argsort(-positions, kind="stable")
-    slots, rows, lengths = slots[order], rows[order], positions[order] + 1
     turn = plan.decode.keys
-    turns = -(-lengths // turn)
+    first_turn = np.maximum(whole["position"] - window + 1, 0) // turn if window else np.zeros_like(whole["position"])
+    turns = -(-whole["key_stop"] // turn) - first_turn
     share = max(-(-int(turns.sum()) // max(plan.extra_tiles, 1)), -(-_SHORTEST_SPLIT // turn))
     parts = -(-turns // share)
     owner, index = _enumerate(parts)
-    tiles = _fill(
-        TILE,
-        count=1,
-        slot=slots[owner],
-        row=rows[owner],
-        position=lengths[owner] - 1,
-        key_start=turns[owner] * index // parts[owner] * turn,
-        key_stop=np.minimum(turns[owner] * (index + 1) // parts[owner] * turn, lengths[owner]),
-        partial=parts[owner] > 1,
-    )
-    split = parts > 1
-    return tiles, _fill(MERGE, parts=parts[split], row=rows[split], first_tile=(parts.cumsum() - parts)[split])
+    tiles = whole.take(owner)
+    start, stop = ((first_turn[owner] + turns[owner] * edge // parts[owner]) * turn for edge in (index, index + 1))
+    tiles["key_start"], tiles["key_stop"] = start, np.minimum(stop, tiles["key_stop"])
+    tiles["partial"] = parts[owner] > 1
+    owner, token = _enumerate(whole["count"] * (parts > 1))
+    first_tile = (parts.cumsum() - parts)[owner]
+    return tiles, _fill(MERGE, parts=parts[owner], row=whole["row"][owner] + token, first_tile=first_tile, token=token)
 
 
 def _enumerate(counts: Integers) -> tuple[NDArray[np.intp], Integers]:

@@ -37,6 +37,10 @@ class Uploader:
             target_bytes[first : first + len(piece)].copy_(staged, non_blocking=True)
         return covered
 
+    def upload(self, array: NDArray[np.generic], dtype: torch.dtype) -> Tensor:
+        """Queue a copy of `array` to memory of its own, whose values are of the same size."""
+        return self.send(array, torch.empty(array.shape, dtype=dtype, device=self._device.name))
+
     def _take(self, size: int) -> Tensor:
         if self._filled + size > self._page_bytes:
             following = (self._page + 1) % _PAGES

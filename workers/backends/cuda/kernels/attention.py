@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from workers.backends.cuda.kernels.fp8 import from_cache
-from workers.backends.cuda.kernels.jit import dot, jit, run_time_range
+from workers.backends.cuda.kernels.jit import dot, jit, jit_varying, run_time_range
 from workers.backends.cuda.kernels.records import read_merge, read_tile
 from workers.backends.cuda.kernels.tiling import AttentionPlan, Tiling
 
@@ -38,20 +38,22 @@ def attend(
     *,
     window: int | None = None,
     soft_cap: float | None = None,
+    scale: float | None = None,
 ) -> Tensor:
     """Return [tokens, query heads x head size]. The rows of padding are left unwritten.
 
-    A query sees the last `window` positions, its own included. Scores are squeezed to within `soft_cap`.
+    A query sees the last `window` positions, its own included. Scores are multiplied by `scale`, by default
+    one over the root of the head size, and then squeezed to within `soft_cap`.
     """
     heads = plan.heads
     out = qkv.new_empty((len(qkv), heads.queries * heads.size))
-    scale = heads.size**-0.5
+    score_scale = scale or heads.size**-0.5
 
     def launch(records: Tensor, tiling: Tiling, sums: Tensor | None, weights: Tensor | None) -> None:
         _attend[(len(records) * heads.kv,)](
             *(qkv, cache[0], cache[1], table, table.stride(0), records, out, sums, weights),
-            SCALE=(soft_cap or scale) * math.log2(math.e),
-            CAP_SLOPE=2 * scale / soft_cap if soft_cap else 0,
+            SCALE=(soft_cap or score_scale) * math.log2(math.e),
+            CAP_SLOPE=2 * score_scale / soft_cap if soft_cap else 0,
             WINDOW=window or 0,
             HEADS=heads.queries,
             KV_HEADS=heads.kv,
@@ -64,6 +66,7 @@ def attend(
             NATIVE_FP8=plan.native_fp8,
             ROWS=tiling.rows,
             KEYS=tiling.keys,
+            TOKENS=plan.tokens_per_decode,
             # A loop without masks pays only where arithmetic is the limit, and may round differently.
             MASK_ALL=plan.invariant or window is not None or sums is not None,
             num_warps=tiling.warps,
@@ -73,8 +76,9 @@ def attend(
     if len(tiles.prefills):
         launch(tiles.prefills, plan.prefill, None, None)
     if len(tiles.decodes):
-        sums = qkv.new_empty((len(tiles.decodes), heads.queries, heads.padded_size), dtype=torch.float32)
-        weights = sums.new_empty((len(tiles.decodes), heads.queries, 2))
+        shape = (len(tiles.decodes), plan.tokens_per_decode, heads.queries)
+        sums = qkv.new_empty((*shape, heads.padded_size), dtype=torch.float32)
+        weights = sums.new_empty((*shape, 2))
         launch(tiles.decodes, plan.decode, sums, weights)
         if len(tiles.merges):
             _merge[len(tiles.merges), heads.queries](
@@ -83,11 +87,12 @@ def attend(
                 HEAD_SIZE=heads.size,
                 PADDED=heads.padded_size,
                 PARTS=_PARTS_AT_ONCE,
+                TOKENS=plan.tokens_per_decode,
             )
     return out
 
 
-@jit
+@jit_varying("table")
 def _attend(
     qkv: tl.tensor,
     keys: tl.tensor,
@@ -112,6 +117,7 @@ def _attend(
     NATIVE_FP8: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    TOKENS: tl.constexpr,
     MASK_ALL: tl.constexpr,
 ) -> None:
     tile, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
@@ -169,7 +175,8 @@ def _attend(
 
     if sums is not None:
         # Triton 3.9's interpreter cannot widen a single truth value into a mask.
-        part, kept = tile * HEADS + head, in_use & (tl.full([ROWS], partial, tl.int32) != 0)
+        kept = in_use & (tl.full([ROWS], partial, tl.int32) != 0)
+        part = (tile.to(tl.int64) * TOKENS + token) * HEADS + head
         tl.store(sums + part[:, None] * PADDED + dims, mixed, kept[:, None])
         tl.store(weights + 2 * part, peak, kept)
         tl.store(weights + 2 * part + 1, total, kept)
@@ -189,8 +196,9 @@ def _merge(
     HEAD_SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     PARTS: tl.constexpr,
+    TOKENS: tl.constexpr,
 ) -> None:
-    parts, row, first_tile = read_merge(merges, tl.program_id(0))
+    parts, row, first_tile, token = read_merge(merges, tl.program_id(0))
     if parts == 0:
         return
     head, dims = tl.program_id(1), tl.arange(0, PADDED)
@@ -199,7 +207,7 @@ def _merge(
     mixed = tl.zeros([PADDED], tl.float32)
     for first in run_time_range(0, parts, PARTS):
         index = first + tl.arange(0, PARTS)
-        part, inside = (first_tile + index) * HEADS + head, index < parts
+        part, inside = ((first_tile + index).to(tl.int64) * TOKENS + token) * HEADS + head, index < parts
         peaks = tl.load(weights + 2 * part, inside, _NO_PEAK)
         totals = tl.load(weights + 2 * part + 1, inside, 0.0)
         some = tl.load(sums + part[:, None] * PADDED + dims[None, :], inside[:, None], 0.0)

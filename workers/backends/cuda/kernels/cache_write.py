@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from workers.backends.cuda.kernels.fp8 import to_cache
-from workers.backends.cuda.kernels.jit import ceil_div, jit, power_of_two
+from workers.backends.cuda.kernels.jit import ceil_div, jit, jit_varying, power_of_two
 from workers.backends.cuda.kernels.records import read_token
 
 
@@ -28,7 +28,7 @@ def rotate_and_store(qkv: Tensor, tokens: Tensor, rotations: Tensor | None, cach
     )
 
 
-@jit
+@jit_varying("table")
 def _rotate_and_store(
     qkv: tl.tensor,
     tokens: tl.tensor,

@@ -14,7 +14,7 @@ def jit(function: Function) -> Any:
 
 
 def jit_varying(*names: str) -> Callable[[Function], Any]:
-    """Name the integers that vary. Triton would compile again for a 1, and again for a multiple of 16."""
+    """Name the integers and addresses that vary. Triton would compile again for a 1, and for a multiple of 16."""
     return lambda function: triton.jit(function, do_not_specialize=names)
 
 

@@ -20,8 +20,8 @@ TOKEN = _record("live", "slot", "position")
 TILE = _record("count", "slot", "row", "position", "key_start", "key_stop", "partial")
 """`count` rows of one sequence, and the keys that they attend to. If not all, the result is `partial`."""
 
-MERGE = _record("parts", "row", "first_tile")
-"""A row whose result is in the partial results of `parts` consecutive tiles."""
+MERGE = _record("parts", "row", "first_tile", "token")
+"""A row whose result is in the partial results of `parts` consecutive tiles, of which it is row `token`."""
 
 
 def words_in(record: np.dtype[np.void]) -> int:
@@ -56,4 +56,4 @@ def read_tile(tiles: tl.tensor, index: tl.tensor) -> tl.tuple:
 @jit
 def read_merge(merges: tl.tensor, index: tl.tensor) -> tl.tuple:
     at = merges + index * _MERGE_WORDS
-    return tl.load(at), tl.load(at + 1).to(tl.int64), tl.load(at + 2)
+    return tl.load(at), tl.load(at + 1).to(tl.int64), tl.load(at + 2), tl.load(at + 3)

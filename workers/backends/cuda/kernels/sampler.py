@@ -23,7 +23,9 @@ from workers.batch import LOGIT_ROW, NON_FINITE, PICK
 from workers.sampling import TOKEN_MIX
 
 _ROW_WORDS = tl.constexpr(words_in(LOGIT_ROW))
-_SLOT, _POSITION, _SCORED, _KEY = (word_of(LOGIT_ROW, name) for name in ("slot", "position", "scored", "key"))
+_SLOT, _POSITION, _SCORED, _KEY, _MASKED = (
+    word_of(LOGIT_ROW, name) for name in ("slot", "position", "scored", "key", "masked")
+)
 _PARAM_WORDS = tl.constexpr(words_in(SLOT_PARAMS))
 _TEMPERATURE, _TOP_K, _TOP_P, _MIN_P = (
     word_of(SLOT_PARAMS, name) for name in ("temperature", "top_k", "top_p", "min_p")
@@ -42,18 +44,22 @@ _IN_PROMPT = tl.constexpr(1 << 30)
 _IDS_AT_ONCE = tl.constexpr(1024)
 
 
-def sample(logits: Tensor, rows: Tensor, params: Tensor, ids: Tensor, picks: Tensor) -> None:
+def sample(logits: Tensor, rows: Tensor, params: Tensor, ids: Tensor, picks: Tensor, masks: Tensor) -> None:
     """Fill in the token of each of `picks`, and write each sample to `ids` [slots, positions].
 
-    `rows`, `params` and `picks` are records of `LOGIT_ROW`, `SLOT_PARAMS` and `PICK`, as int32 words.
+    `rows`, `params` and `picks` are records of `LOGIT_ROW`, `SLOT_PARAMS` and `PICK`, as int32 words, and
+    `masks` are `Masks`. They are read only for rows that name one.
     """
     scores = torch.empty_like(logits, dtype=torch.float32)
     tallies = torch.empty_like(logits, dtype=torch.int32)
     _sample[(len(logits),)](
-        *(logits, rows, params, ids, ids.stride(0), picks, scores, tallies),
+        *(logits, rows, params, ids, ids.stride(0), picks, masks, scores, tallies),
         **pass_options(logits.shape[1]),
         enable_fp_fusion=False,  # A penalty must round as the reference's does, or a tie breaks differently.
     )
+    # A row that checks a guess reads what the row before it replaces. In one kernel, each rank would see
+    # that race end its own way.
+    _keep_samples[(len(logits),)](rows, picks, ids, ids.stride(0), num_warps=1)
 
 
 @jit
@@ -64,6 +70,7 @@ def _sample(
     ids: tl.tensor,
     ids_stride: tl.tensor,
     picks: tl.tensor,
+    masks: tl.tensor,
     scores: tl.tensor,
     tallies: tl.tensor,
     VOCAB: tl.constexpr,
@@ -82,11 +89,21 @@ def _sample(
         if finite:
             _add_biases(own_scores, own_params)
             _penalize(own_scores, tallies + index * VOCAB, own_params, history, position, VOCAB, LANES)
+            masked = tl.load(row + _MASKED).to(tl.int64)
+            if masked != 0:
+                _apply_mask(own_scores, masks + (masked - 1) * ((VOCAB + 31) // 32), VOCAB, LANES)
             highest, token = next_best(own_scores, float("inf"), 0, VOCAB, LANES)
             if _float(own_params + _TEMPERATURE) > 0:
                 token = _draw(own_scores, highest, own_params, row + _KEY, VOCAB, LANES)
-        tl.store(history + position, token)
     tl.store(picks + index * _PICK_WORDS + _PICKED, tl.where(finite, token, _NON_FINITE))
+
+
+@jit
+def _keep_samples(rows: tl.tensor, picks: tl.tensor, ids: tl.tensor, ids_stride: tl.tensor) -> None:
+    row = rows + tl.program_id(0) * _ROW_WORDS
+    if tl.load(row + _SCORED) == 0:
+        token = tl.load(picks + tl.program_id(0) * _PICK_WORDS + _PICKED)
+        tl.store(ids + tl.load(row + _SLOT).to(tl.int64) * ids_stride + tl.load(row + _POSITION), tl.maximum(token, 0))
 
 
 @jit
@@ -151,6 +168,15 @@ def _penalize(
             x -= count.to(tl.float32) * frequency + tl.where(count > 0, presence, 0.0)
             tl.store(scores + ids, tl.minimum(tl.maximum(x, -FLOAT_MAX), FLOAT_MAX), seen != 0)
         tl.debug_barrier()
+
+
+@jit
+def _apply_mask(scores: tl.tensor, mask: tl.tensor, VOCAB: tl.constexpr, LANES: tl.constexpr) -> None:
+    for first in range(0, VOCAB, LANES):
+        ids = first + tl.arange(0, LANES)
+        allowed = (tl.load(mask + ids // 32, ids < VOCAB, 0) >> (ids % 32)) & 1
+        tl.store(scores + ids, float("-inf"), (ids < VOCAB) & (allowed == 0))
+    tl.debug_barrier()
 
 
 @jit

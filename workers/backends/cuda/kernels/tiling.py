@@ -6,6 +6,8 @@ from workers.backends.cuda.kernels.jit import ceil_div, power_of_two
 
 _DECODE_PROGRAMS_PER_MULTIPROCESSOR = 4
 _MOST_EXTRA_TILES = 128
+_MOST_TOKENS_PER_DECODE = 4
+"""Each needs room for its partial results in every tile."""
 _STAGES = 5
 """Triton shares the stages between the load of a block's number and that of its keys. With fewer than five,
 a turn waits for keys that were asked for only at the end of the turn before."""
@@ -62,13 +64,22 @@ class AttentionPlan:
     invariant: bool
     """Every row goes through the same instructions, in an order that only its position decides."""
     native_fp8: bool
+    windows: tuple[int | None, ...] = (None,)
+    """Those that the layers have, each once. A step's decodes are split anew for each."""
 
     @property
     def tokens_per_tile(self) -> int:
         return self.prefill.rows // self.heads.widest
 
+    @property
+    def tokens_per_decode(self) -> int:
+        """A token and the guesses that follow it share a tile, and so the reads of their keys."""
+        return min(self.decode.rows // self.heads.widest, _MOST_TOKENS_PER_DECODE)
 
-def plan_attention(heads: Heads, value_bytes: int, chip: Chip, invariant: bool) -> AttentionPlan:
+
+def plan_attention(
+    heads: Heads, value_bytes: int, chip: Chip, invariant: bool, windows: tuple[int | None, ...] = (None,)
+) -> AttentionPlan:
     key_bytes = heads.padded_size * value_bytes
     least_rows = max(16, power_of_two(heads.widest))
 
@@ -90,4 +101,4 @@ def plan_attention(heads: Heads, value_bytes: int, chip: Chip, invariant: bool) 
         prefill = tiling(64, 64 if roomy else 32, 4)
     wanted = ceil_div(_DECODE_PROGRAMS_PER_MULTIPROCESSOR * chip.multiprocessors, heads.kv)
     extra_tiles = 0 if invariant else min(wanted, _MOST_EXTRA_TILES)
-    return AttentionPlan(heads, prefill, decode, extra_tiles, invariant, chip.native_fp8)
+    return AttentionPlan(heads, prefill, decode, extra_tiles, invariant, chip.native_fp8, windows)
