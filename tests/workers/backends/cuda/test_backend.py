@@ -17,7 +17,7 @@ def converse(driver):
     driver.admit(3, range(10, 24), GREEDY)
     driver.admit(0, [5, 6, 7], SamplingParams(temperature=0.3, top_p=0.8, seed=1, logprobs=1), score_from=1)
     driver.admit(4, [9], SamplingParams(temperature=0, repetition_penalty=1.5, frequency_penalty=1, logprobs=0))
-    steps = [driver.launch(step) for step in ({3: 9}, {3: 5, 0: 3}, {0: 1, 4: 1, 3: 1}, {4: 1, 3: 1, 0: 1})]
+    steps = [driver.launch(step) for step in ({3: 10}, {3: 4, 0: 3}, {0: 1, 4: 1, 3: 1}, {4: 1, 3: 1, 0: 1})]
     driver.admit(3, [8, 2], SamplingParams(top_k=5, seed=2, logprobs=0))
     steps += [driver.launch(step) for step in ({4: 1, 3: 2}, {3: 1})]
     return [driver.runner.finish(step) for step in steps]

@@ -59,7 +59,7 @@ def test_attention_at_the_largest_head_size_fits_too(capability, every_option):
     options = {"fp8": True, "window": 512, "soft_cap": 50.0} if every_option else {}
     plan = plan_attention(Heads(16, 8, 256, group=2), 2, CHIPS[capability], invariant=every_option)
     with compiling_for(CHIPS[capability]) as compiled:
-        PagedProblem(plan, [(0, 2), (5, 1)], CPU, torch.bfloat16, **options).run()
+        PagedProblem(plan, [(0, 12), (5, 1)], CPU, torch.bfloat16, **options).run()
     assert_fit(compiled, CHIPS[capability])
 
 

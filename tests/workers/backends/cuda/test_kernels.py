@@ -38,8 +38,8 @@ def test_attention_is_right_in_the_tilings_of_older_chips(capability):
 @pytest.mark.parametrize("window", [None, 1, 300])
 def test_a_decode_of_more_parts_than_are_merged_at_once_is_right(window):
     plan = replace(plan_attention(Heads(2, 1, 16, group=2), 2, Interpreter.chip, False), extra_tiles=64)
-    problem = PagedProblem(plan, [(4500, 1), (3, 1)], CPU, torch.float16, window=window)
-    assert problem.tiles.merges[0, 0] > 32
+    problem = PagedProblem(plan, [(4500, 2), (3, 1)], CPU, torch.float16, window=window)
+    assert window or problem.tiles.merges[0, 0] > 32
     agree(problem.run(), problem.expected())
 
 

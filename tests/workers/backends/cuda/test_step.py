@@ -11,7 +11,7 @@ from tests.workers.backends.cuda.offline import CHIPS
 from workers.backends.cuda.forward import graph_sizes
 from workers.backends.cuda.kernels.records import MERGE, TILE
 from workers.backends.cuda.kernels.tiling import Heads, plan_attention
-from workers.backends.cuda.step import Layout, pack
+from workers.backends.cuda.step import LONGEST_DECODE, Layout, pack
 from workers.batch import Batch
 
 PLANS = st.builds(
@@ -20,6 +20,7 @@ PLANS = st.builds(
     st.just(2),
     st.sampled_from(list(CHIPS.values())),
     st.booleans(),
+    st.sampled_from([(None,), (1000, None), (5,)]),
 )
 STARTS = st.integers(0, 300) | st.integers(0, 2**20)
 
@@ -29,28 +30,35 @@ def batch_of(spans):
     return Batch.of(np.arange(len(spans), dtype=np.int32), starts, counts)
 
 
-def unpack(words, layout):
+def unpack(words, layout, window=0):
     step = layout.view(torch.from_numpy(words))
-    assert all(section.storage_offset() % 4 == 0 for section in (step.tokens, *step.tiles))
-    return [part.numpy().reshape(-1).view(kind) for part, kind in zip(step.tiles, (TILE, TILE, MERGE), strict=True)]
+    tiles = step.tiles[window]
+    assert all(section.storage_offset() % 4 == 0 for section in (step.tokens, *tiles))
+    return [part.numpy().reshape(-1).view(kind) for part, kind in zip(tiles, (TILE, TILE, MERGE), strict=True)]
 
 
-def assert_covers(batch, words, layout):
-    prefills, decodes, merges = unpack(words, layout)
+def assert_covers(batch, plan, words, layout):
+    for index, window in enumerate(plan.windows):
+        assert_covers_window(batch, window or 2**30, *unpack(words, layout, index))
+
+
+def assert_covers_window(batch, window, prefills, decodes, merges):
     keys = {}
     for tile in [*prefills, *decodes]:
         for offset in range(tile["count"]):
             row = tile["row"] + offset
             assert (tile["slot"], tile["position"] + offset) == (batch.token_slots[row], batch.positions[row])
-            keys.setdefault(row, []).append((tile["key_start"], min(tile["key_stop"], batch.positions[row] + 1)))
+            keys.setdefault(row, []).append((tile["key_start"], tile["key_stop"]))
     assert sorted(keys) == list(range(len(batch.positions)))
     for row, runs in keys.items():
-        assert [start for start, _ in runs] + [batch.positions[row] + 1] == [0] + [stop for _, stop in runs]
+        first, last = max(0, batch.positions[row] + 1 - window), batch.positions[row] + 1
+        starts, stops = np.clip(runs, first, last).T
+        assert [*starts, last] == [first, *stops]
     merges = merges[merges["parts"] > 0]
     assert sorted(merges["row"]) == sorted(row for row, runs in keys.items() if len(runs) > 1)
-    assert merges["parts"].sum() == decodes["partial"].sum()
+    assert merges["parts"].sum() == decodes["partial"] @ decodes["count"]
     for merge in merges:
-        assert (decodes[merge["first_tile"] :][: merge["parts"]]["row"] == merge["row"]).all()
+        assert (decodes[merge["first_tile"] :][: merge["parts"]]["row"] + merge["token"] == merge["row"]).all()
 
 
 @settings(deadline=None)
@@ -59,14 +67,15 @@ def test_tiles_give_every_row_each_of_its_keys_once(plan, spans):
     batch = batch_of(spans)
     words, layout = pack(batch, plan)
     assert len(words) <= sum(Layout.largest(len(batch.positions), plan).sizes)
-    assert_covers(batch, words, layout)
+    assert_covers(batch, plan, words, layout)
 
 
 @settings(deadline=None)
-@given(PLANS, st.lists(STARTS, min_size=1, max_size=200), st.integers(0, 15))
-def test_any_decodes_fit_the_layout_of_their_graph(plan, starts, padding):
-    batch, layout = batch_of([(start, 1) for start in starts]), Layout.of_decodes(len(starts) + padding, plan)
-    assert_covers(batch, *pack(batch, plan, layout))
+@given(PLANS, st.lists(st.tuples(STARTS, st.integers(1, LONGEST_DECODE)), min_size=1, max_size=200), st.integers(0, 15))
+def test_any_decodes_fit_the_layout_of_their_graph(plan, spans, padding):
+    batch = batch_of(spans)
+    layout = Layout.of_decodes(len(batch.positions) + padding, plan)
+    assert_covers(batch, plan, *pack(batch, plan, layout))
 
 
 def test_one_long_decode_among_short_ones_is_split_and_they_are_not():
@@ -74,6 +83,14 @@ def test_one_long_decode_among_short_ones_is_split_and_they_are_not():
     _, decodes, merges = unpack(*pack(batch_of([(500, 1)] * 200 + [(100_000, 1)]), plan))
     assert merges["row"].tolist() == [200]
     assert (decodes["key_stop"] - decodes["key_start"]).max() < 4000
+
+
+def test_a_decode_spends_its_parts_within_the_window_and_shares_them_with_its_guesses():
+    plan = plan_attention(Heads(32, 8, 128, 4), 2, CHIPS[90], False, (4096,))
+    _, decodes, merges = unpack(*pack(batch_of([(100_000, 4)]), plan))
+    assert decodes["key_start"].min() > 100_000 - 4096 - plan.decode.keys
+    assert merges["parts"].tolist() == [len(decodes)] * 4
+    assert len(decodes) >= 32
 
 
 @pytest.mark.parametrize(

@@ -1,57 +1,216 @@
-"""The matmul of `--deterministic`. cuBLAS chooses its order of sums by the number of rows; this has one."""
+"""The matmuls that cuBLAS cannot do: on packed weights, on a layer's experts, and for `--deterministic`.
 
+A program makes one tile of the result, transposed, since the tensor cores of sm_90 take only their left operand
+from registers, which is where the weights are decoded. With few tiles, the inputs are split over several programs.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
 import triton.language as tl
 from torch import Tensor
+from torch.nn import functional
 
-from workers.backends.cuda.kernels.jit import ceil_div, dot, jit_varying, run_time_range
+from workers.backends.cuda.kernels.codes import PackedMatrix, decode, group_of, load_turn, unpack
+from workers.backends.cuda.kernels.jit import ceil_div, dot, jit_varying, power_of_two, run_time_range
+from workers.backends.cuda.kernels.routing import Routes, find_tile
+from workers.backends.cuda.kernels.tiling import Chip
+from workers.backends.reference.ops import Parameters
 
-_ROWS, _COLUMNS, _DEPTH_BYTES = 64, 128, 128
+Matrix = Parameters | PackedMatrix
+"""Plain weights are [outputs, inputs], or [experts, outputs, inputs]."""
+
+_UNPACKED_ABOVE_ROWS = 256
+"""With more rows, writing the weights out for cuBLAS costs less than decoding them for each tile of rows."""
+_PROGRAMS_PER_MULTIPROCESSOR = 4
+_SHORTEST_SPLIT = 256
+"""Of the inputs."""
 _ROW_TILES_TOGETHER = 16
 """Tiles that start one after another, and so find the same weights in the L2 cache."""
+_PLAIN_STRIP_BYTES = 128
+_VALUES_AT_ONCE = 512
 
 
-def invariant_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Return `x @ weight.T + bias`, of which each row has the same bits in any batch."""
-    outputs, inputs = weight.shape
-    out = x.new_empty((len(x), outputs))
-    row_tiles = ceil_div(len(x), _ROWS)
-    together = min(row_tiles, _ROW_TILES_TOGETHER)
-    _linear[together, ceil_div(outputs, _COLUMNS), ceil_div(row_tiles, together)](
-        *(x, weight, bias, out, len(x), outputs, inputs),
-        ROWS=_ROWS,
-        COLUMNS=_COLUMNS,
-        DEPTH=_DEPTH_BYTES // x.itemsize,
-        num_stages=4,
-    )
-    return out
+class _Tile(NamedTuple):
+    rows: int
+    columns: int
+    stages: int
 
 
-@jit_varying("row_count")
+_NARROW, _WIDE = _Tile(16, 64, stages=5), _Tile(64, 128, stages=3)
+_WITHOUT_TENSOR_CORES = _Tile(16, 64, stages=2)
+TELLING_ROWS = (1, 2 * _NARROW.rows + 1, _UNPACKED_ABOVE_ROWS + 1)
+"""Rows, or rows an expert, at which between them every variant is launched."""
+
+
+@dataclass(frozen=True)
+class Matmuls:
+    chip: Chip
+    invariant: bool
+    """Each row has the same bits in any batch, as there is one tile and no split."""
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """Return `x @ weights.T + bias`."""
+        if isinstance(matrix, PackedMatrix):
+            if len(x) > _UNPACKED_ABOVE_ROWS and not self.invariant:
+                return functional.linear(_in_order(x, matrix), unpack(matrix, x.dtype), matrix.bias)
+        elif not self.invariant:
+            return functional.linear(x, *matrix)
+        tile = self._tile(x, len(x))
+        return self._launch(x, matrix, tile, ceil_div(len(x), tile.rows), None)
+
+    def experts(self, x: Tensor, matrices: Matrix, routes: Routes) -> Tensor:
+        """Return a row for each choice of an expert, in the order of `routes.chosen`.
+
+        `x` has a row for each token or for each choice. A choice of no expert leaves its row unwritten.
+        """
+        choices, experts = routes.chosen.numel(), len(routes.counts)
+        tile = self._tile(x, choices // experts)
+        # The host does not know the counts, so it launches for the most tiles that any counts could need.
+        return self._launch(x, matrices, tile, min(choices, choices // tile.rows + experts), routes)
+
+    def _tile(self, x: Tensor, rows: int) -> _Tile:
+        if x.itemsize == 4:
+            return _WITHOUT_TENSOR_CORES
+        return _WIDE if self.invariant or rows > 2 * _NARROW.rows else _NARROW
+
+    def _launch(self, x: Tensor, matrix: Matrix, tile: _Tile, row_tiles: int, routes: Routes | None) -> Tensor:
+        x, arguments = _in_order(x, matrix), _arguments(matrix)
+        rows, outputs = len(x) if routes is None else routes.chosen.numel(), arguments["outputs"]
+        column_tiles, together = ceil_div(outputs, tile.columns), min(row_tiles, _ROW_TILES_TOGETHER)
+        wanted = _PROGRAMS_PER_MULTIPROCESSOR * self.chip.multiprocessors // (row_tiles * column_tiles)
+        splits = 1 if self.invariant else max(1, min(wanted, x.shape[1] // _SHORTEST_SPLIT))
+        out = x.new_empty((rows, outputs))
+        parts = x.new_empty((splits, rows, outputs) if splits > 1 else 1, dtype=torch.float32)
+        members, counts = (None, None) if routes is None else (routes.members, routes.counts)
+        _linear[together * splits, column_tiles, ceil_div(row_tiles, together)](
+            *(x, matrix.bias, out, parts, members, counts, rows, splits),
+            **arguments,
+            tokens=0 if members is None else members.shape[1],
+            CHOICES_PER_ROW=rows // len(x),
+            EXPERTS=0 if counts is None else len(counts),
+            PADDED_EXPERTS=0 if counts is None else power_of_two(len(counts)),
+            ROWS=tile.rows,
+            COLUMNS=tile.columns,
+            num_stages=tile.stages,
+        )
+        if splits > 1:
+            add_parts(parts, out)
+        return out
+
+
+def add_parts(parts: Tensor, out: Tensor) -> None:
+    _add_parts[(ceil_div(out.numel(), _VALUES_AT_ONCE),)](parts, out, out.numel(), len(parts), AT_ONCE=_VALUES_AT_ONCE)
+
+
+def _in_order(x: Tensor, matrix: Matrix) -> Tensor:
+    return x.index_select(1, matrix.order) if isinstance(matrix, PackedMatrix) and matrix.order is not None else x
+
+
+def _arguments(matrix: Matrix) -> dict[str, Any]:
+    if isinstance(matrix, PackedMatrix):
+        return matrix.arguments
+    weights = matrix.weight
+    return {
+        "weights": weights,
+        "outputs": weights.shape[-2],
+        "inputs": weights.shape[-1],
+        "STRIP": _PLAIN_STRIP_BYTES // weights.itemsize,
+        "BITS": 8 * weights.itemsize,
+        **dict.fromkeys(("scales", "zeros", "groups")),
+        **dict.fromkeys(("group_count", "skipped_strips", "FP8", "NATIVE_FP8", "STRIPS_PER_GROUP"), 0),
+    }
+
+
+@jit_varying("row_count", "splits", "group_count", "skipped_strips", "tokens")
 def _linear(
     x: tl.tensor,
-    weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    parts: tl.tensor,
+    members: tl.tensor,
+    counts: tl.tensor,
     row_count: tl.tensor,
+    splits: tl.tensor,
+    weights: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    groups: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.tensor,
+    group_count: tl.tensor,
+    skipped_strips: tl.tensor,
+    tokens: tl.tensor,
+    BITS: tl.constexpr,
+    FP8: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
+    STRIP: tl.constexpr,
+    STRIPS_PER_GROUP: tl.constexpr,
+    CHOICES_PER_ROW: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
 ) -> None:
-    first_row = (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)) * ROWS
-    if first_row >= row_count:
+    together = tl.num_programs(0) // splits
+    split, row_tile = tl.program_id(0) // together, tl.program_id(2) * together + tl.program_id(0) % together
+    if members is None:
+        first_row, stop_row = row_tile * ROWS, row_count
+    else:
+        expert, first_row, stop_row = find_tile(counts, row_tile, EXPERTS, PADDED_EXPERTS, ROWS)
+    if first_row >= stop_row:
         return
-    rows = (first_row + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
-    total = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for first in run_time_range(0, inputs, DEPTH):
-        depth = first + tl.arange(0, DEPTH)
-        left = tl.load(x + rows * inputs + depth[None, :], (rows < row_count) & (depth[None, :] < inputs), 0.0)
-        right = tl.load(
-            weight + columns * inputs + depth[:, None], (columns < outputs) & (depth[:, None] < inputs), 0.0
-        )
-        total = dot(left, right, total, input_precision="ieee")
+    STRIPS: tl.constexpr = 2 if BITS == 4 else 1
+    turns = tl.cdiv(inputs, STRIPS * STRIP)
+    rows = first_row + tl.arange(0, ROWS)[None, :]
+    in_rows = rows < stop_row
+    if members is not None:
+        rows = tl.load(members + expert * tokens + rows, in_rows, 0)
+        if scales is None:
+            weights += expert * outputs * inputs
+        else:
+            weights += expert * outputs * turns * STRIP
+            scales += expert * group_count * outputs
+        if zeros is not None:
+            zeros += expert * group_count * outputs
+        if groups is not None:
+            groups += expert * inputs
+    sources = x + (rows // CHOICES_PER_ROW).to(tl.int64) * inputs
+    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[:, None]
+    in_columns = columns < outputs
+
+    total = tl.zeros([COLUMNS, ROWS], tl.float32)
+    for turn in run_time_range(turns * split // splits, turns * (split + 1) // splits):
+        if scales is not None:
+            packed = load_turn(weights, turn, columns, outputs, STRIP)
+        for half in tl.static_range(STRIPS):
+            strip = turn * STRIPS + half
+            depth = strip * STRIP + tl.arange(0, STRIP)
+            right = tl.load(sources + depth[:, None], in_rows & (depth[:, None] < inputs), 0.0)
+            if scales is None:
+                at = columns.to(tl.int64) * inputs + depth[None, :]
+                left = tl.load(weights + at, in_columns & (depth[None, :] < inputs), 0.0)
+            else:
+                group = group_of(groups, strip, depth[None, :], inputs, group_count, skipped_strips, STRIPS_PER_GROUP)
+                at = group * outputs + columns
+                left = decode(packed, half, scales, zeros, at, in_columns, BITS, FP8, NATIVE_FP8).to(right.dtype)
+            total = dot(left, right, total, input_precision="ieee")
+
     if bias is not None:
-        total += tl.load(bias + columns, columns < outputs, 0.0).to(tl.float32)
-    tl.store(out + rows * outputs + columns, total, (rows < row_count) & (columns < outputs))
+        total += tl.load(bias + columns, columns < tl.where(split == 0, outputs, 0), 0.0).to(tl.float32)
+    if splits > 1:
+        tl.store(parts + (split * row_count + rows).to(tl.int64) * outputs + columns, total, in_rows & in_columns)
+    else:
+        tl.store(out + rows.to(tl.int64) * outputs + columns, total, in_rows & in_columns)
+
+
+@jit_varying("size", "splits")
+def _add_parts(parts: tl.tensor, out: tl.tensor, size: tl.tensor, splits: tl.tensor, AT_ONCE: tl.constexpr) -> None:
+    """There are parts only where there are few tiles, so all offsets are small."""
+    at = tl.program_id(0) * AT_ONCE + tl.arange(0, AT_ONCE)[None, :]
+    total = tl.zeros([8, AT_ONCE], tl.float32)
+    for first in run_time_range(0, splits, 8):
+        split = first + tl.arange(0, 8)[:, None]
+        total += tl.load(parts + split * size + at, (split < splits) & (at < size), 0.0)
+    tl.store(out + at, tl.sum(total, 0, keep_dims=True), at < size)
