@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from benchmarks.gpu_check import matmuls
 from benchmarks.gpu_check.paged import PagedProblem
 from benchmarks.gpu_check.report import Check, Figures, Setting
 from benchmarks.gpu_check.sampling import compare_picks
-from benchmarks.gpu_check.twins import GPT2_LIKE, LLAMA_LIKE, Twins, agree
+from benchmarks.gpu_check.twins import GEMMA_LIKE, GPT2_LIKE, LLAMA_LIKE, NEOX_LIKE, Twins, agree
 from workers.backends.cuda.device import describe_chip
 from workers.backends.cuda.kernels.tiling import Heads, plan_attention
-from workers.backends.reference.ops import Parameters
+from workers.loading.tensors import dequantize
 from workers.models.spec import ModelSpec
 
 Case = Callable[[torch.device, torch.dtype], float]
@@ -23,14 +24,16 @@ RAGGED = [(0, 1), (0, 37), (700, 1), (250, 45), (15, 2), (127, 1), (128, 1), (38
 """Decodes, with guesses and without, of which two are split; a prompt; and a chunk that starts within a block."""
 
 
-def embedding(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> float:
+def embedding(spec: ModelSpec, device: torch.device, dtype: torch.dtype, packed: bool = False) -> float:
     twins = Twins(spec, device, dtype)
     with twins.device.running():
         shard = twins.context.shard
         twins.begin_step({2: (44, 9), 0: (95, 1), 3: (0, 3)})
-        tokens = twins.parameters(len(shard.vocab), spec.hidden_size)
+        coding = matmuls.Coding("int8", matmuls.in_groups(spec.hidden_size)) if packed else None
+        weight = matmuls.random_weight(len(shard.vocab), spec.hidden_size, coding, spread=1)
+        ours, theirs = twins.cuda.load_matrix(weight), twins.reference.load_matrix(dequantize(weight))
         learned = None if spec.rope_frequencies else twins.parameters(len(shard.positions), spec.hidden_size)
-        return agree(twins.cuda.embed(tokens, learned), twins.reference.embed(tokens, learned))
+        return agree(twins.cuda.embed(ours, learned), twins.reference.embed(theirs, learned))
 
 
 def norm(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> float:
@@ -53,15 +56,23 @@ def activation(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> flo
         return agree(twins.cuda.activate(x), twins.reference.activate(x))
 
 
+def soft_cap(device: torch.device, dtype: torch.dtype) -> float:
+    twins = Twins(GEMMA_LIKE, device, dtype)
+    with twins.device.running():
+        x = twins.noise(3, 1100) * torch.tensor([[0.1], [20], [5000]], dtype=dtype, device=device)
+        return agree(twins.cuda.soft_cap(x.clone(), 30.0), twins.reference.soft_cap(x, 30.0))
+
+
 def cached_attention(spec: ModelSpec, device: torch.device, dtype: torch.dtype, **options: Any) -> float:
     """Two steps through RoPE, the cache write and attention. The second reads what the first wrote."""
     twins, errors = Twins(spec, device, dtype, **options), []
     with twins.device.running():
         heads = twins.cuda.plan.heads
+        norms = (twins.parameters(heads.size), twins.parameters(heads.size)) if spec.head_norms else None
         for spans in ({1: (0, 19), 3: (0, 1), 0: (0, 5)}, {0: (5, 1), 1: (19, 15), 2: (0, 2), 3: (1, 1)}):
             qkv = twins.noise(twins.begin_step(spans), (heads.queries + 2 * heads.kv) * heads.size)
-            expected = twins.reference.attend(qkv, 1)
-            errors.append(agree(twins.cuda.attend(qkv, 1), expected))
+            expected = twins.reference.attend(qkv, spec.num_layers - 1, norms)
+            errors.append(agree(twins.cuda.attend(qkv, spec.num_layers - 1, norms), expected))
     return max(errors)
 
 
@@ -71,16 +82,6 @@ def paged_attention(
     plan = plan_attention(heads, dtype.itemsize, describe_chip(device), invariant)
     problem = PagedProblem(plan, RAGGED, device, dtype, **options)
     return agree(problem.run(), problem.expected())
-
-
-def invariant_matmul(device: torch.device, dtype: torch.dtype) -> float:
-    twins = Twins(LLAMA_LIKE, device, dtype, deterministic=True)
-    with twins.device.running():
-        x, matrix = twins.noise(70, 200), Parameters(twins.noise(150, 200) / 16, twins.noise(150))
-        whole = twins.cuda.linear(x, matrix)
-        for rows in (slice(0, 1), slice(61, 70)):
-            torch.testing.assert_close(twins.cuda.linear(x[rows].clone(), matrix), whole[rows], atol=0, rtol=0)
-        return agree(whole, twins.reference.linear(x, matrix))
 
 
 def table_digest(device: torch.device, dtype: torch.dtype) -> float:
@@ -103,11 +104,17 @@ _GROUPED = Heads(queries=8, kv=2, size=128, group=4)
 CASES: dict[str, Case] = {
     "embedding": partial(embedding, LLAMA_LIKE),
     "embedding with learned positions": partial(embedding, GPT2_LIKE),
+    "embedding from 8 bits, scaled": partial(embedding, GEMMA_LIKE, packed=True),
     "residual and RMS norm": partial(norm, LLAMA_LIKE),
     "residual and layer norm": partial(norm, GPT2_LIKE),
     "gated SiLU": partial(activation, LLAMA_LIKE),
     "GELU": partial(activation, GPT2_LIKE),
+    "exact GELU": partial(activation, NEOX_LIKE),
+    "ReLU": partial(activation, replace(GPT2_LIKE, activation="relu")),
+    "soft cap of logits": soft_cap,
     "RoPE and cache write": partial(cached_attention, LLAMA_LIKE),
+    "partial RoPE": partial(cached_attention, replace(NEOX_LIKE, num_heads=2, num_kv_heads=2)),
+    "head norms, a window and its cache group": partial(cached_attention, GEMMA_LIKE),
     "cache write without RoPE": partial(cached_attention, GPT2_LIKE),
     "cache write in fp8": partial(cached_attention, GPT2_LIKE, kv_cache_dtype="fp8"),
     "attention, head size 128": partial(paged_attention, _GROUPED),
@@ -116,7 +123,7 @@ CASES: dict[str, Case] = {
     "attention, sliding window": partial(paged_attention, _GROUPED, window=200),
     "attention, fp8 cache": partial(paged_attention, _GROUPED, fp8=True),
     "attention, batch-invariant": partial(paged_attention, _GROUPED, invariant=True),
-    "matmul, batch-invariant": invariant_matmul,
+    **matmuls.CASES,
     "table digest": table_digest,
     "sampling and logprobs": compare_picks,
 }

@@ -18,7 +18,7 @@ from workers.backends.reference.ops import Parameters, ReferenceOps
 from workers.batch import Batch
 from workers.loading.hub import ModelSource
 from workers.messages import Admission, Placement, WorkerConfig
-from workers.models.spec import ModelSpec
+from workers.models.spec import Mixture, ModelSpec
 from workers.sampling import SamplingParams
 from workers.watch import Watch
 
@@ -50,6 +50,20 @@ GPT2_LIKE = replace(
     gated_mlp=False,
     rope_frequencies=None,
 )
+
+GEMMA_LIKE = replace(
+    LLAMA_LIKE,
+    family="gemma3_text",
+    num_layers=3,
+    windows=(None, 7, 7),
+    window_rope_frequencies=tuple(100 ** (-index / 40) for index in range(40)),
+    embedding_scale=1.5,
+    head_norms=True,
+    score_divisor=50,
+    score_cap=3.0,
+)
+NEOX_LIKE = replace(GPT2_LIKE, family="gpt_neox", activation="gelu", rope_frequencies=(1.0, 0.3, 0.1, 0.03, 0.01))
+MIXTRAL_LIKE = replace(LLAMA_LIKE, family="mixtral", hidden_size=72, mixture=Mixture(5, 2, 80, True, (0, 1)))
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 """A few roundings of a value near 1."""
@@ -96,9 +110,9 @@ class Twins:
         return layout.tokens
 
     def _fill_slots(self) -> None:
-        config, width, random = self.context.config, self.context.table_width, np.random.default_rng(0)
-        slots, indexes = np.divmod(np.arange(config.max_num_seqs * width), width)
-        edits = np.stack([0 * slots, slots, indexes, 1 + random.permutation(len(slots))], 1).astype(np.int32)
+        random = np.random.default_rng(0)
+        groups, slots, indexes = np.indices(self.slots.tables.shape).reshape(3, -1)
+        edits = np.stack([groups, slots, indexes, 1 + random.permutation(len(slots))], 1).astype(np.int32)
         ids = random.integers(self.context.spec.vocab_size, size=self.host_slots.tokens.shape, dtype=np.int32)
         for kept in (self.slots, self.host_slots):
             for slot, tokens in enumerate(ids):

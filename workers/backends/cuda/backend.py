@@ -1,7 +1,6 @@
 """The CUDA back end, as the runner drives it. A step is only queued here; its picks tell when it is done."""
 
 import gc
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from workers.backends.cuda.forward import ForwardPasses
 from workers.backends.cuda.memory import AbsentPeers, largest_steps
 from workers.backends.cuda.ops import CudaOps, Peers
 from workers.backends.cuda.picker import Picker, PicksInFlight
-from workers.backends.cuda.precompile import launch_kernels
+from workers.backends.cuda.precompile import precompiling
 from workers.backends.cuda.slots import DeviceSlots
 from workers.backends.cuda.uploads import Uploader
 from workers.backends.interface import RankContext
@@ -38,10 +37,8 @@ class CudaBackend:
             uploader = Uploader(device)
             self.slots = DeviceSlots(context, device.name, uploader)
             self.ops = CudaOps(context, self.slots, device.chip, compute_dtype(context))
-            with ThreadPoolExecutor(1, "precompile") as background:
-                compiling = background.submit(self._precompile)
+            with precompiling(context, device, self.ops, self.slots):
                 self._model = Decoder(context.spec, weights, self.ops)
-                compiling.result()
             self._passes = ForwardPasses(config, device, uploader, self.slots, self.ops, self._model.forward)
             self._picker = Picker(device, uploader, self.slots, config.max_num_batched_tokens)
         self._hidden: torch.Tensor | None = None
@@ -112,10 +109,6 @@ class CudaBackend:
         assert self._hidden is not None
         with self._device.running():
             return self._picker.pick(self._hidden, rows, masks, self._model.logits)
-
-    def _precompile(self) -> None:
-        with self._device.running():
-            launch_kernels(self._context, self.ops, self.slots)
 
     def _start(self, peers: Peers | None, num_blocks: int) -> None:
         with self._device.running():

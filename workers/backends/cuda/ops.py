@@ -1,21 +1,25 @@
 """The fused operations, as kernel launches. None of them reads a value on the host, so all can be captured."""
 
+from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from workers.backends.cuda.kernels import attention, rowwise
+from workers.backends.cuda.kernels import attention, routing, rowwise
 from workers.backends.cuda.kernels.cache_write import rotate_and_store
-from workers.backends.cuda.kernels.matmul import invariant_linear
+from workers.backends.cuda.kernels.codes import PackedMatrix
+from workers.backends.cuda.kernels.embedding import embed
+from workers.backends.cuda.kernels.matmul import Matmuls, Matrix
 from workers.backends.cuda.kernels.tiling import Chip, Heads, plan_attention
+from workers.backends.cuda.packing import pack_matrices
 from workers.backends.cuda.slots import DeviceSlots
 from workers.backends.cuda.step import Step
 from workers.backends.interface import RankContext
 from workers.backends.reference.ops import Parameters, to_torch
-from workers.loading.tensors import Weight
-from workers.models.rope import rotation_table
+from workers.loading.tensors import Weight, dequantize
+from workers.models.rope import rotation_tables
 
 
 class Peers(Protocol):
@@ -42,10 +46,12 @@ class CudaOps:
         self.cache_dtype = torch.uint8 if context.config.kv_cache_dtype == "fp8" else dtype
         self.peers: Peers | None = None
         self.weight_bytes = 0
-        self._rotations = None
-        if spec.rope_frequencies is not None:
-            table = rotation_table(spec.rope_frequencies, context.config.max_model_len)
-            self._rotations = torch.from_numpy(table).to(self._device)
+        self.matmuls = Matmuls(chip, context.config.deterministic)
+        self.on_load: Callable[[Matrix, bool], None] | None = None
+        """Is given each matrix as it arrives, and whether it is a layer's experts."""
+        tables, table_of_layer = rotation_tables(spec, context.config.max_model_len)
+        on_device = [torch.from_numpy(table).to(self._device) if table.size else None for table in tables]
+        self._rotations = [on_device[index] for index in table_of_layer]
         self.allocate_cache(1)
 
     def allocate_cache(self, num_blocks: int) -> None:
@@ -53,36 +59,83 @@ class CudaOps:
         shape = (self._spec.cache.depth, 2, num_blocks, heads.kv, block_size, heads.size)
         self.cache = torch.empty(shape, dtype=self.cache_dtype, device=self._device)
 
-    def load_matrix(self, weight: Weight) -> Parameters:
-        values = to_torch(weight.values, self._device, self.dtype)
-        bias = None if weight.bias is None else to_torch(weight.bias, self._device, self.dtype)
-        self.weight_bytes += values.nbytes + (0 if bias is None else bias.nbytes)
-        return Parameters(values, bias)
+    def load_matrix(self, weight: Weight) -> Matrix:
+        matrix: Matrix
+        if weight.grid is None:
+            matrix = self._load_plain(weight, self.dtype)
+        else:
+            bias = None if weight.bias is None else to_torch(weight.bias, self._device, self.dtype)
+            matrix = pack_matrices([weight.values], [weight.grid], bias, self._device, self.plan.native_fp8)
+            self.weight_bytes += matrix.nbytes
+        if self.on_load:
+            self.on_load(matrix, False)
+        return matrix
 
-    load_norm = load_matrix
+    def load_norm(self, weight: Weight) -> Parameters:
+        return self._load_plain(weight, torch.float32)
 
-    def embed(self, tokens: Parameters, positions: Parameters | None) -> Tensor:
-        learned, shard = None if positions is None else positions.weight, self._shard
-        return rowwise.embed(self.step.tokens, self._slots.tokens, tokens.weight, shard.vocab, learned, shard.positions)
+    def load_experts(self, weights: Iterable[Weight]) -> Matrix:
+        assert self._spec.mixture is not None
+        rest = iter(weights)
+        # How codes are packed depends on all the experts' grids, so those are held on the host together.
+        read = [first, *rest] if (first := next(rest)).grid else [first]
+        grids = [weight.grid for weight in read if weight.grid is not None]
+        matrices: Matrix
+        if len(grids) == len(read) and len({grid.kind for grid in grids}) == 1:
+            codes = [weight.values for weight in read]
+            matrices = pack_matrices(codes, grids, None, self._device, self.plan.native_fp8)
+            self.weight_bytes += matrices.nbytes
+        else:
+            shape = (self._spec.mixture.num_experts, *first.values.shape)
+            matrices = Parameters(torch.empty(shape, dtype=self.dtype, device=self._device), None)
+            for target, weight in zip(matrices.weight, chain(read, rest), strict=True):
+                target.copy_(to_torch(dequantize(weight).values, torch.device("cpu"), self.dtype))
+            self.weight_bytes += matrices.weight.nbytes
+        if self.on_load:
+            self.on_load(matrices, True)
+        return matrices
+
+    def embed(self, tokens: Matrix, positions: Matrix | None) -> Tensor:
+        assert not isinstance(positions, PackedMatrix)
+        spec, shard, rows = self._spec, self._shard, self.step.tokens
+        table = tokens if isinstance(tokens, PackedMatrix) else tokens.weight
+        learned = None if positions is None else positions.weight
+        out = torch.empty((len(rows), spec.hidden_size), dtype=self.dtype, device=self._device)
+        embed(rows, self._slots.tokens, table, shard.vocab, spec.embedding_scale, learned, shard.positions, out)
+        return out
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x.add_(y)
 
     def add_norm(self, x: Tensor, residual: Tensor | None, norm: Parameters) -> tuple[Tensor, Tensor]:
-        residual = torch.zeros_like(x) if residual is None else residual
         return rowwise.add_norm(x, residual, *norm, self._spec.norm_eps, centred=self._spec.norm == "layer")
 
-    def linear(self, x: Tensor, matrix: Parameters) -> Tensor:
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         self._context.watch.advance()
-        if self._context.config.deterministic:
-            return invariant_linear(x, *matrix)
-        return functional.linear(x, *matrix)
+        return self.matmuls.linear(x, matrix)
 
-    def attend(self, qkv: Tensor, layer: int) -> Tensor:
-        group, index, window = self._places[layer]
+    def attend(self, qkv: Tensor, layer: int, head_norms: tuple[Parameters, Parameters] | None = None) -> Tensor:
+        spec, (group, index, which) = self._spec, self._places[layer]
         cache, table = self.cache[index], self._slots.tables[group]
-        rotate_and_store(qkv, self.step.tokens, self._rotations, cache, table)
-        return attention.attend(qkv, cache, table, self.step.tiles[window], self.plan, window=self.plan.windows[window])
+        gains = None if head_norms is None else (head_norms[0].weight, head_norms[1].weight)
+        rotate_and_store(qkv, self.step.tokens, self._rotations[layer], cache, table, gains, spec.norm_eps)
+        tiles, window = self.step.tiles[which], self.plan.windows[which]
+        return attention.attend(
+            qkv, cache, table, tiles, self.plan, window=window, soft_cap=spec.score_cap, scale=spec.score_scale
+        )
 
     def activate(self, x: Tensor) -> Tensor:
         return rowwise.activate(x, self._spec.activation, self._spec.gated_mlp)
+
+    def mix_experts(self, x: Tensor, scores: Tensor, mlp_in: Matrix, mlp_out: Matrix) -> Tensor:
+        mixture = self._spec.mixture
+        assert mixture is not None
+        routes = routing.route(scores, mixture.experts_per_token, mixture.renormalized)
+        inner = self.activate(self.matmuls.experts(x, mlp_in, routes))
+        return routing.mix(self.matmuls.experts(inner, mlp_out, routes), routes)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return rowwise.soft_cap(x, cap)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return x if self.peers is None else self.peers.all_reduce(x)
@@ -91,3 +144,9 @@ class CudaOps:
         if self.peers is None:
             return x
         return self.peers.gather_columns(x, [len(shard.vocab) for shard in self._context.shards])
+
+    def _load_plain(self, weight: Weight, dtype: torch.dtype) -> Parameters:
+        values = to_torch(weight.values, self._device, dtype)
+        bias = None if weight.bias is None else to_torch(weight.bias, self._device, dtype)
+        self.weight_bytes += values.nbytes + (0 if bias is None else bias.nbytes)
+        return Parameters(values, bias)

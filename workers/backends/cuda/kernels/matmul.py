@@ -40,8 +40,8 @@ class _Tile(NamedTuple):
 
 _NARROW, _WIDE = _Tile(16, 64, stages=5), _Tile(64, 128, stages=3)
 _WITHOUT_TENSOR_CORES = _Tile(16, 64, stages=2)
-TELLING_ROWS = (1, 2 * _NARROW.rows + 1, _UNPACKED_ABOVE_ROWS + 1)
-"""Rows, or rows an expert, at which between them every variant is launched."""
+MOST_NARROW_ROWS = 32
+"""In all, or for the average expert."""
 
 
 @dataclass(frozen=True)
@@ -52,11 +52,11 @@ class Matmuls:
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         """Return `x @ weights.T + bias`."""
-        if isinstance(matrix, PackedMatrix):
-            if len(x) > _UNPACKED_ABOVE_ROWS and not self.invariant:
+        if not self.invariant:
+            if isinstance(matrix, Parameters):
+                return functional.linear(x, *matrix)
+            if len(x) > _UNPACKED_ABOVE_ROWS:
                 return functional.linear(_in_order(x, matrix), unpack(matrix, x.dtype), matrix.bias)
-        elif not self.invariant:
-            return functional.linear(x, *matrix)
         tile = self._tile(x, len(x))
         return self._launch(x, matrix, tile, ceil_div(len(x), tile.rows), None)
 
@@ -73,10 +73,10 @@ class Matmuls:
     def _tile(self, x: Tensor, rows: int) -> _Tile:
         if x.itemsize == 4:
             return _WITHOUT_TENSOR_CORES
-        return _WIDE if self.invariant or rows > 2 * _NARROW.rows else _NARROW
+        return _WIDE if self.invariant or rows > MOST_NARROW_ROWS else _NARROW
 
     def _launch(self, x: Tensor, matrix: Matrix, tile: _Tile, row_tiles: int, routes: Routes | None) -> Tensor:
-        x, arguments = _in_order(x, matrix), _arguments(matrix)
+        x, arguments = _in_order(x, matrix), arguments_of(matrix)
         rows, outputs = len(x) if routes is None else routes.chosen.numel(), arguments["outputs"]
         column_tiles, together = ceil_div(outputs, tile.columns), min(row_tiles, _ROW_TILES_TOGETHER)
         wanted = _PROGRAMS_PER_MULTIPROCESSOR * self.chip.multiprocessors // (row_tiles * column_tiles)
@@ -88,7 +88,7 @@ class Matmuls:
             *(x, matrix.bias, out, parts, members, counts, rows, splits),
             **arguments,
             tokens=0 if members is None else members.shape[1],
-            CHOICES_PER_ROW=rows // len(x),
+            choices_per_row=rows // len(x),
             EXPERTS=0 if counts is None else len(counts),
             PADDED_EXPERTS=0 if counts is None else power_of_two(len(counts)),
             ROWS=tile.rows,
@@ -108,7 +108,8 @@ def _in_order(x: Tensor, matrix: Matrix) -> Tensor:
     return x.index_select(1, matrix.order) if isinstance(matrix, PackedMatrix) and matrix.order is not None else x
 
 
-def _arguments(matrix: Matrix) -> dict[str, Any]:
+def arguments_of(matrix: Matrix) -> dict[str, Any]:
+    """Return what the kernel is told of a matrix."""
     if isinstance(matrix, PackedMatrix):
         return matrix.arguments
     weights = matrix.weight
@@ -123,7 +124,7 @@ def _arguments(matrix: Matrix) -> dict[str, Any]:
     }
 
 
-@jit_varying("row_count", "splits", "group_count", "skipped_strips", "tokens")
+@jit_varying("row_count", "splits", "group_count", "skipped_strips", "tokens", "choices_per_row")
 def _linear(
     x: tl.tensor,
     bias: tl.tensor,
@@ -142,12 +143,12 @@ def _linear(
     group_count: tl.tensor,
     skipped_strips: tl.tensor,
     tokens: tl.tensor,
+    choices_per_row: tl.tensor,
     BITS: tl.constexpr,
     FP8: tl.constexpr,
     NATIVE_FP8: tl.constexpr,
     STRIP: tl.constexpr,
     STRIPS_PER_GROUP: tl.constexpr,
-    CHOICES_PER_ROW: tl.constexpr,
     EXPERTS: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -176,7 +177,7 @@ def _linear(
             zeros += expert * group_count * outputs
         if groups is not None:
             groups += expert * inputs
-    sources = x + (rows // CHOICES_PER_ROW).to(tl.int64) * inputs
+    sources = x + (rows // choices_per_row).to(tl.int64) * inputs
     columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[:, None]
     in_columns = columns < outputs
 

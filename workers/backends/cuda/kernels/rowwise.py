@@ -1,68 +1,20 @@
-"""The kernels that treat each row alone: embedding, residual and norm, and activation."""
+"""The kernels that treat each row alone: residual and norm, activation, and the cap on logits."""
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from workers.backends.cuda.kernels.jit import ceil_div, jit, power_of_two
-from workers.backends.cuda.kernels.records import read_token
 from workers.models.spec import Activation
 
 _COLUMNS_AT_ONCE = 1024
 
 
-def embed(tokens: Tensor, ids: Tensor, table: Tensor, held: range, learned: Tensor | None, at: range) -> Tensor:
-    """Look up each `TOKEN`'s id in `ids` [slots, positions], and that in `table`, which has the ids `held`.
-
-    `learned` has the positions `at`. Padding gives NaN, which an all-reduce carries to every rank.
-    """
-    width = table.shape[1]
-    out = table.new_empty((len(tokens), width))
-    _embed[len(tokens), ceil_div(width, _COLUMNS_AT_ONCE)](
-        *(tokens, ids, ids.stride(0), table, held.start, len(held), learned, at.start, len(at), out),
-        WIDTH=width,
-        COLUMNS=_COLUMNS_AT_ONCE,
-    )
-    return out
-
-
-@jit
-def _embed(
-    tokens: tl.tensor,
-    ids: tl.tensor,
-    ids_stride: tl.tensor,
-    table: tl.tensor,
-    first_id: tl.tensor,
-    id_count: tl.tensor,
-    learned: tl.tensor,
-    first_position: tl.tensor,
-    position_count: tl.tensor,
-    out: tl.tensor,
-    WIDTH: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    live, slot, position = read_token(tokens, row)
-    x = _look_up(table, tl.load(ids + slot * ids_stride + position) - first_id, id_count, columns, WIDTH)
-    if learned is not None:
-        x += _look_up(learned, position - first_position, position_count, columns, WIDTH)
-    tl.store(out + row * WIDTH + columns, tl.where(live, x, float("nan")), columns < WIDTH)
-
-
-@jit
-def _look_up(
-    table: tl.tensor, index: tl.tensor, count: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
-) -> tl.tensor:
-    held = columns < tl.where((index >= 0) & (index < count), WIDTH, 0)
-    return tl.load(table + index.to(tl.int64) * WIDTH + columns, held, 0.0).to(tl.float32)
-
-
 def add_norm(
-    x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centred: bool
+    x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, centred: bool
 ) -> tuple[Tensor, Tensor]:
     """Return the norm of `x + residual`, and that sum. A `centred` norm is a layer norm; if not, it is RMS."""
-    normed, total = torch.empty_like(x), torch.empty_like(x)
+    normed, total = torch.empty_like(x), x if residual is None else torch.empty_like(x)
     padded = power_of_two(x.shape[1])
     _add_norm[(len(x),)](
         *(x, residual, weight, bias, normed, total, eps),
@@ -91,10 +43,11 @@ def _add_norm(
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
     gain = tl.load(weight + columns, inside).to(tl.float32)
-    y = tl.load(x + at, inside, 0.0).to(tl.float32) + tl.load(residual + at, inside, 0.0).to(tl.float32)
-    rounded = y.to(total.dtype.element_ty)
-    tl.store(total + at, rounded, inside)
-    y = rounded.to(tl.float32)
+    y = tl.load(x + at, inside, 0.0).to(tl.float32)
+    if residual is not None:
+        rounded = (y + tl.load(residual + at, inside, 0.0).to(tl.float32)).to(total.dtype.element_ty)
+        tl.store(total + at, rounded, inside)
+        y = rounded.to(tl.float32)
     if CENTRED:
         y = tl.where(inside, y - tl.sum(y) / WIDTH, 0.0)
     y = y * tl.rsqrt(tl.sum(y * y) / WIDTH + eps) * gain
@@ -108,7 +61,7 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     width = x.shape[1] // 2 if gated else x.shape[1]
     out = x.new_empty((len(x), width))
     _activate[len(x), ceil_div(width, _COLUMNS_AT_ONCE)](
-        x, out, GELU=activation == "gelu_tanh", GATED=gated, WIDTH=width, COLUMNS=_COLUMNS_AT_ONCE
+        x, out, ACTIVATION=activation, GATED=gated, WIDTH=width, COLUMNS=_COLUMNS_AT_ONCE
     )
     return out
 
@@ -117,7 +70,7 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
 def _activate(
     x: tl.tensor,
     out: tl.tensor,
-    GELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -127,9 +80,29 @@ def _activate(
     inside = columns < WIDTH
     source = x + row * (2 * WIDTH if GATED else WIDTH) + columns
     gate = tl.load(source, inside, 0.0).to(tl.float32)
-    # (1 + tanh(z)) / 2 is the sigmoid of 2z, so both activations are the gate times a sigmoid.
-    slope = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
-    y = gate / (1.0 + tl.exp(-slope))
+    if ACTIVATION == "relu":
+        y = tl.where(gate < 0, 0.0, gate)  # The maximum would turn NaN into 0.
+    elif ACTIVATION == "gelu":
+        y = 0.5 * gate * (1.0 + tl.erf(gate * 0.7071067811865476))
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(z)) / 2 is the sigmoid of 2z.
+        y = gate / (1.0 + tl.exp(-1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)))
+    else:
+        tl.static_assert(ACTIVATION == "silu")
+        y = gate / (1.0 + tl.exp(-gate))
     if GATED:
         y *= tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
     tl.store(out + row * WIDTH + columns, y, inside)
+
+
+def soft_cap(x: Tensor, cap: float) -> Tensor:
+    """Replace `x` by `cap * tanh(x / cap)`."""
+    _soft_cap[len(x), ceil_div(x.shape[1], _COLUMNS_AT_ONCE)](x, CAP=cap, WIDTH=x.shape[1], COLUMNS=_COLUMNS_AT_ONCE)
+    return x
+
+
+@jit
+def _soft_cap(x: tl.tensor, CAP: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    at = x + tl.program_id(0).to(tl.int64) * WIDTH + columns
+    y = tl.load(at, columns < WIDTH, 0.0).to(tl.float32)
+    tl.store(at, CAP - 2.0 * CAP / (1.0 + tl.exp(y * (2.0 / CAP))), columns < WIDTH)

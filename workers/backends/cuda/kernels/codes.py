@@ -1,0 +1,167 @@
+"""Quantized matrices as the device holds them, and the weights that a kernel gets from their codes.
+
+The inputs are cut into strips. A turn of a kernel's loop takes one strip of 8-bit codes, or two of 4-bit codes,
+which share their bytes: the first has the low halves. So a turn reads one run of memory, and moves no code
+from one thread to another.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from workers.backends.cuda.kernels.fp8 import from_cache
+from workers.backends.cuda.kernels.jit import ceil_div, jit, jit_varying
+from workers.quantization.grid import BITS, Kind
+
+_OUTPUTS_AT_ONCE = 64
+
+
+@dataclass(frozen=True)
+class PackedMatrix:
+    """One matrix, or one for each expert. See `workers.quantization.grid` for what the numbers mean."""
+
+    kind: Kind
+    inputs: int
+    codes: Tensor
+    """[matrices, turns, outputs, strip], uint8. Past the last input they are zero."""
+    scales: Tensor
+    """[matrices, groups, outputs], as are `zeros`."""
+    zeros: Tensor | None
+    groups: Tensor | None
+    """[matrices, inputs]. If None, strip s is wholly in group `(s + skipped_strips) // strips_per_group`."""
+    strips_per_group: int
+    """0 if there is one group."""
+    skipped_strips: int
+    order: Tensor | None
+    """The input that each column of the codes goes with, if it is not the one at that place."""
+    bias: Tensor | None
+    native_fp8: bool
+
+    @property
+    def outputs(self) -> int:
+        return self.codes.shape[2]
+
+    @property
+    def nbytes(self) -> int:
+        held = (self.codes, self.scales, self.zeros, self.groups, self.order, self.bias)
+        return sum(tensor.nbytes for tensor in held if tensor is not None)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """What each kernel that reads it is given, by name."""
+        return {
+            "weights": self.codes,
+            "scales": self.scales,
+            "zeros": self.zeros,
+            "groups": self.groups,
+            "outputs": self.outputs,
+            "inputs": self.inputs,
+            "group_count": self.scales.shape[1],
+            "skipped_strips": self.skipped_strips,
+            "BITS": BITS[self.kind],
+            "FP8": self.kind == "fp8",
+            "NATIVE_FP8": self.native_fp8,
+            "STRIP": self.codes.shape[3],
+            "STRIPS_PER_GROUP": self.strips_per_group,
+        }
+
+
+def unpack(matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:
+    """Return the weights [outputs, inputs] of a single matrix, with the columns in the order of its codes."""
+    out = matrix.codes.new_empty((matrix.outputs, matrix.inputs), dtype=dtype)
+    _unpack[matrix.codes.shape[1], ceil_div(matrix.outputs, _OUTPUTS_AT_ONCE)](
+        out, **matrix.arguments, COLUMNS=_OUTPUTS_AT_ONCE
+    )
+    return out
+
+
+@jit_varying("group_count", "skipped_strips")
+def _unpack(
+    out: tl.tensor,
+    weights: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    groups: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    group_count: tl.tensor,
+    skipped_strips: tl.tensor,
+    BITS: tl.constexpr,
+    FP8: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
+    STRIP: tl.constexpr,
+    STRIPS_PER_GROUP: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    turn = tl.program_id(0)
+    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[:, None]
+    packed = load_turn(weights, turn, columns, outputs, STRIP)
+    for half in tl.static_range(8 // BITS):
+        strip = turn * (8 // BITS) + half
+        depth = strip * STRIP + tl.arange(0, STRIP)[None, :]
+        group = group_of(groups, strip, depth, inputs, group_count, skipped_strips, STRIPS_PER_GROUP)
+        values = decode(
+            packed, half, scales, zeros, group * outputs + columns, columns < outputs, BITS, FP8, NATIVE_FP8
+        )
+        tl.store(out + columns.to(tl.int64) * inputs + depth, values, (columns < outputs) & (depth < inputs))
+
+
+@jit
+def load_turn(
+    codes: tl.tensor, turn: tl.tensor, columns: tl.tensor, outputs: tl.tensor, STRIP: tl.constexpr
+) -> tl.tensor:
+    """Return [columns, strip] bytes."""
+    first = codes + tl.cast(turn, tl.int64) * outputs * STRIP
+    return tl.load(first + (columns * STRIP + tl.arange(0, STRIP)[None, :]), columns < outputs, 0)
+
+
+@jit
+def group_of(
+    groups: tl.tensor,
+    strip: tl.tensor,
+    depth: tl.tensor,
+    inputs: tl.tensor,
+    group_count: tl.tensor,
+    skipped_strips: tl.tensor,
+    STRIPS_PER_GROUP: tl.constexpr,
+) -> tl.tensor:
+    """Return the group of a strip, or of each of its inputs, `depth`. What is past the inputs gets some group."""
+    if groups is not None:
+        group = tl.load(groups + depth, depth < inputs, 0)
+    elif STRIPS_PER_GROUP:
+        group = tl.minimum((strip + skipped_strips) // STRIPS_PER_GROUP, group_count - 1)
+    else:
+        group = tl.zeros([], tl.int32)
+    return group
+
+
+@jit
+def decode(
+    packed: tl.tensor,
+    HALF: tl.constexpr,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    at: tl.tensor,
+    inside: tl.tensor,
+    BITS: tl.constexpr,
+    FP8: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
+) -> tl.tensor:
+    """Return one strip of a turn in float32. Its scales and zero points are `at` those places."""
+    scale = tl.load(scales + at, inside, 0.0).to(tl.float32)
+    if FP8:
+        values = from_cache(packed, tl.float32, NATIVE_FP8) * scale
+    else:
+        # Converting an integer is slow. At the top of the mantissa of 2**BITS, a code is added to it for free.
+        LIFT: tl.constexpr = 1 << BITS
+        mantissa = (packed.to(tl.int32) << (23 - BITS - BITS * HALF)) & ((LIFT - 1) << (23 - BITS))
+        lifted = (mantissa | ((127 + BITS) << 23)).to(tl.float32, bitcast=True)
+        if zeros is not None:
+            offset = (tl.load(zeros + at, inside, 0).to(tl.float32) + LIFT) * scale
+        else:
+            offset = 1.5 * LIFT * scale
+        values = lifted * scale - offset
+    return values

@@ -1,0 +1,134 @@
+"""Choosing each token's experts, listing each expert's tokens, and adding up what the experts give.
+
+Every shape follows from the number of tokens alone, so a graph can hold all of it.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from workers.backends.cuda.kernels.jit import ceil_div, jit, jit_varying, power_of_two, run_time_range
+from workers.backends.cuda.kernels.vocabulary import FLOAT_MAX
+
+_AT_ONCE = 1024
+
+
+class Routes(NamedTuple):
+    """A choice is a token and one of its experts. Its number is its place in `chosen`."""
+
+    chosen: Tensor
+    """[tokens, experts a token], best first, as are `shares`."""
+    shares: Tensor
+    members: Tensor
+    """[experts, tokens]: the first `counts` of each row are that expert's choices."""
+    counts: Tensor
+
+
+def route(scores: Tensor, per_token: int, renormalized: bool) -> Routes:
+    """A row whose scores are not finite, as those of padding are not, goes to no expert and has shares of NaN."""
+    tokens, experts = scores.shape
+    chosen = scores.new_empty((tokens, per_token), dtype=torch.int32)
+    shares = torch.empty_like(chosen, dtype=torch.float32)
+    members, counts = chosen.new_empty((experts, tokens)), chosen.new_empty(experts)
+    _choose[(tokens,)](
+        *(scores, chosen, shares),
+        EXPERTS=experts,
+        PADDED=power_of_two(experts),
+        PER_TOKEN=per_token,
+        RENORMALIZED=renormalized,
+        num_warps=1,
+    )
+    _list_members[(experts,)](chosen, members, counts, tokens, PER_TOKEN=per_token, AT_ONCE=_AT_ONCE)
+    return Routes(chosen, shares, members, counts)
+
+
+def mix(outputs: Tensor, routes: Routes) -> Tensor:
+    """Return each token's sum of its choices' `outputs` by their shares."""
+    (tokens, per_token), width = routes.shares.shape, outputs.shape[1]
+    out = outputs.new_empty((tokens, width))
+    _mix[tokens, ceil_div(width, _AT_ONCE)](
+        outputs, routes.shares, out, PER_TOKEN=per_token, WIDTH=width, COLUMNS=_AT_ONCE
+    )
+    return out
+
+
+@jit
+def find_tile(
+    counts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr
+) -> tl.tuple:
+    """Cut each expert's members into tiles, and return a tile's expert, its first member and the expert's count.
+
+    Past the last tile the count is 0.
+    """
+    experts = tl.arange(0, PADDED)
+    sizes = tl.load(counts + experts, experts < EXPERTS, 0)
+    tiles = (sizes + (ROWS - 1)) // ROWS
+    before = tl.cumsum(tiles) <= tile
+    expert = tl.sum(before.to(tl.int32))
+    first = (tile - tl.sum(tl.where(before, tiles, 0))) * ROWS
+    return expert.to(tl.int64), first, tl.sum(tl.where(experts == expert, sizes, 0))
+
+
+@jit
+def _choose(
+    scores: tl.tensor,
+    chosen: tl.tensor,
+    shares: tl.tensor,
+    EXPERTS: tl.constexpr,
+    PADDED: tl.constexpr,
+    PER_TOKEN: tl.constexpr,
+    RENORMALIZED: tl.constexpr,
+) -> None:
+    token, experts = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    x = tl.load(scores + token * EXPERTS + experts, experts < EXPERTS, 0.0).to(tl.float32)
+    finite = tl.min((tl.abs(x) <= FLOAT_MAX).to(tl.int32)) != 0
+    left = tl.where(experts < EXPERTS, tl.where(finite, x, 0.0), float("-inf"))
+    weights = tl.exp(left - tl.max(left))
+    place = tl.full([PADDED], PER_TOKEN, tl.int32)
+    for nth in range(PER_TOKEN):
+        best = experts == tl.min(tl.where(left == tl.max(left), experts, PADDED))
+        place, left = tl.where(best, nth, place), tl.where(best, float("-inf"), left)
+    taken = place < PER_TOKEN
+    total = tl.sum(tl.where(taken, weights, 0.0) if RENORMALIZED else weights)
+    tl.store(chosen + token * PER_TOKEN + place, tl.where(finite, experts, -1), taken)
+    tl.store(shares + token * PER_TOKEN + place, tl.where(finite, weights / total, float("nan")), taken)
+
+
+@jit_varying("tokens")
+def _list_members(
+    chosen: tl.tensor,
+    members: tl.tensor,
+    counts: tl.tensor,
+    tokens: tl.tensor,
+    PER_TOKEN: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+) -> None:
+    expert = tl.program_id(0)
+    own = members + expert.to(tl.int64) * tokens
+    count = tl.zeros([], tl.int32)
+    for first in run_time_range(0, tokens * PER_TOKEN, AT_ONCE):
+        choices = first + tl.arange(0, AT_ONCE)
+        mine = (tl.load(chosen + choices, choices < tokens * PER_TOKEN, -1) == expert).to(tl.int32)
+        tl.store(own + count + tl.cumsum(mine) - 1, choices, mine != 0)
+        count += tl.sum(mine)
+    tl.store(counts + expert, count)
+
+
+@jit
+def _mix(
+    outputs: tl.tensor,
+    shares: tl.tensor,
+    out: tl.tensor,
+    PER_TOKEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros([COLUMNS], tl.float32)
+    for nth in tl.static_range(PER_TOKEN):
+        choice = token * PER_TOKEN + nth
+        total += tl.load(shares + choice) * tl.load(outputs + choice * WIDTH + columns, columns < WIDTH, 0.0)
+    tl.store(out + token * WIDTH + columns, total, columns < WIDTH)
