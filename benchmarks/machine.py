@@ -3,17 +3,35 @@
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from workers.backends.cpu.kernels.sharing import share
-from workers.backends.cpu.native.host import TILE_ROWS
+from workers.backends.cpu.native.host import PANEL_COLUMNS
 from workers.backends.cpu.native.program import Program, Team
-from workers.backends.cpu.native.vectors import LANES, VECTOR, Pointer, at, load, multiply_add, primitive, splat, store
+from workers.backends.cpu.native.tiles import add_pair_products
+from workers.backends.cpu.native.vectors import (
+    F32,
+    I32,
+    I64,
+    LANES,
+    Pointer,
+    at,
+    load,
+    multiply_add,
+    primitive,
+    read,
+    splat,
+    store,
+    write,
+)
 
 READ_BYTES = 500_000_000
 """More than any last-level cache holds. Were it a power of two, the streams would compete for the same sets."""
-_TURNS = 4_000_000
+_TURNS = 2_000_000
+_CHAINS, _REGISTER_LANES = 12, PANEL_COLUMNS // 2
+"""As many independent sums as hide the latency of one and still fit the registers."""
 
 
 def read_probe(team: Team) -> Program:
@@ -23,11 +41,11 @@ def read_probe(team: Team) -> Program:
     return program
 
 
-def arithmetic_probe(team: Team) -> tuple[Program, int]:
-    """Return a program that works in registers alone, and its floating-point operations."""
-    program = Program(team)
-    program.add(_multiply, _TURNS, np.ones((team.threads + 1) * LANES, np.float32))
-    return program, 2 * LANES * TILE_ROWS * _TURNS * team.threads
+def arithmetic_probe(team: Team, fixed_point: bool = False) -> tuple[Program, int]:
+    """Return a program that works in registers alone, on float32 or on 16-bit integers, and its operations."""
+    program, size = Program(team), _CHAINS * _REGISTER_LANES
+    program.add(_multiply, _TURNS, np.zeros(team.threads * size, np.int32 if fixed_point else np.float32))
+    return program, (4 if fixed_point else 2) * size * _TURNS * team.threads
 
 
 def _read(thread: int, threads: int, values: Pointer, vectors: int, out: Pointer) -> int:
@@ -41,20 +59,21 @@ def _read(thread: int, threads: int, values: Pointer, vectors: int, out: Pointer
     return 0
 
 
-@primitive(VECTOR, types.int64, VECTOR)
-def _chains(builder: Any, turns: Any, x: Any) -> Any:
-    """Run as many independent sums as hide the latency of one and still fit the registers."""
-    sums, start = [], x
-    for _ in range(TILE_ROWS):
-        sums.append(cgutils.alloca_once_value(builder, start := builder.fadd(start, x)))
+@primitive(types.void, types.int64, None)
+def _chains(builder: Any, turns: Any, memory: Any) -> None:
+    """Each sum is a factor of its own next term, or the compiler would take integer products out of the loop."""
+    element, step = (I32, add_pair_products) if memory[1] == types.int32 else (F32, multiply_add)
+    places = [I64(chain * _REGISTER_LANES) for chain in range(_CHAINS)]
+    starts = [read(builder, memory[0], place, ir.VectorType(element, _REGISTER_LANES)) for place in places]
+    sums = [cgutils.alloca_once_value(builder, start) for start in starts]
     with cgutils.for_range(builder, turns):
         for total in sums:
-            builder.store(multiply_add(builder, x, x, builder.load(total)), total)
-    for total in sums:
-        start = builder.fadd(start, builder.load(total))
-    return start
+            before = builder.load(total)
+            builder.store(step(builder, before, starts[0], before), total)
+    for place, total in zip(places, sums, strict=True):
+        write(builder, memory[0], place, builder.load(total))
 
 
-def _multiply(thread: int, threads: int, turns: int, out: Pointer) -> int:
-    store(out, thread * LANES, _chains(turns, load(out, threads * LANES)))
+def _multiply(thread: int, threads: int, turns: int, memory: Pointer) -> int:
+    _chains(turns, at(memory, thread * _CHAINS * _REGISTER_LANES))
     return 0

@@ -1,5 +1,11 @@
-"""A rank's matrices: how they are stored, and the kernel calls that multiply by them or look their rows up."""
+"""A rank's matrices: how they are stored, and the kernel calls that multiply by them or look their rows up.
 
+Where the host multiplies pairs of 16-bit integers, which doubles its rate, products are in fixed point unless
+`--dtype float32` is asked for: rows and unquantized weights are then rounded about as finely as float16 would.
+"""
+
+import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -7,45 +13,133 @@ from numpy.typing import NDArray
 
 from workers.backends.cpu.arena import Arena
 from workers.backends.cpu.buffers import ActivationPool, Activations
-from workers.backends.cpu.kernels import matmul
-from workers.backends.cpu.native.host import CONVERTS_FLOAT16
+from workers.backends.cpu.kernels import experts, matmul
+from workers.backends.cpu.native.formats import FORMATS, LAYOUT_WORDS, LINES, SEGMENTS
+from workers.backends.cpu.native.host import CONVERTS_FLOAT16, MULTIPLIES_PAIRS
 from workers.backends.cpu.native.program import Program
-from workers.backends.cpu.packing import PackedMatrix, pack_matrix
+from workers.backends.cpu.native.vectors import LANES
+from workers.backends.cpu.packing import PackedMatrix, aligned_zeros, join_experts, pack_matrix
 from workers.backends.interface import RankContext
+from workers.errors import ModelError
 from workers.loading.tensors import DTYPES, Array, Weight
+
+_BLOCK_BYTES = 320 * 1024
+"""How much of the input is kept in the second-level cache while every panel passes over it."""
+_CACHE_LINE = 64
+_FLOAT16_MAX = np.finfo(np.float16).max
 
 
 class Matrices:
     def __init__(self, context: RankContext, pool: ActivationPool) -> None:
         self._context, self._pool = context, pool
         self._arena, self.weight_bytes = Arena(), 0
-        self._last_matmul = 0, np.zeros(3, np.int64)
-        """Its matrix's address, and where it is told what to prefetch once the next one is recorded."""
+        self._scratch: dict[str, Array] = {}
+        self._in_order = np.zeros(0, np.int32)
+        self._following = np.zeros(LAYOUT_WORDS, np.int64)
+        """Where the last matmul is told what to prefetch, once the next one is recorded."""
 
     def load(self, weight: Weight) -> PackedMatrix:
         self._context.watch.advance()
-        matrix = pack_matrix(weight, self._storage(weight.values), self._arena)
-        self.weight_bytes += matrix.panels.nbytes + matrix.bias.nbytes
+        name = self._format(weight)
+        matrix = pack_matrix(weight, name, self._allows_fixed_point and name != "fp8", self._arena)
+        self.weight_bytes += matrix.nbytes
         return matrix
+
+    def load_experts(self, weights: Iterable[Weight]) -> PackedMatrix:
+        matrices = [self.load(weight) for weight in weights]
+        if len(names := {matrix.format for matrix in matrices}) > 1:
+            raise ModelError(
+                f"the experts of one layer are stored as {' and '.join(sorted(names))}, and the cpu back end needs "
+                "them alike: use a checkpoint that quantizes all of a layer's experts or none"
+            )
+        return join_experts(matrices)
 
     def look_up(
         self, program: Program, matrix: PackedMatrix, ids: NDArray[np.int32], held: range, out: Activations, add: bool
     ) -> None:
         """Write the row of each of `ids` to `out`, or `add` it. The matrix has the rows `held`; others are zero."""
-        table = (held.start, len(held), matrix.panels, matrix.interleaved, out.width)
+        table = (held.start, len(held), matrix.panels[0], matrix.layouts)
         program.add(matmul.embed, out.count, ids, *table, add, out.data, out.stride)
 
     def linear(self, program: Program, x: Activations, matrix: PackedMatrix) -> Activations:
-        out, panels = self._pool.like(x, matrix.outputs), matrix.panels
-        address, following = self._last_matmul
-        following[:] = panels.ctypes.data - address, len(panels), panels.strides[0]
-        self._last_matmul = panels.ctypes.data, np.zeros(3, np.int64)
-        weights = (panels, len(panels), x.width, panels.itemsize, matrix.bias, self._last_matmul[1])
-        program.add(matmul.matmul, x.count, x.data, x.stride, *weights, out.data, out.stride)
+        return self._multiply(program, x, self._first_rows(len(x.data)), x.count, matrix)
+
+    def mix_experts(
+        self,
+        program: Program,
+        x: Activations,
+        scores: Activations,
+        mlp: tuple[PackedMatrix, Callable[[Activations], Activations], PackedMatrix],
+    ) -> Activations:
+        """Sort the rows' choices by expert, so that one matmul reads each chosen expert once for all its rows."""
+        mixture, (mlp_in, activate, mlp_out) = self._context.spec.mixture, mlp
+        assert mixture is not None
+        sizes, most = (mixture.num_experts, mixture.experts_per_token), len(x.data) * mixture.experts_per_token
+        choices, sources, places = self._borrow("choices", (3, most), np.int32)
+        shares, ends = self._borrow("shares", (most,), np.float32), self._borrow("ends", sizes[:1], np.int64)
+        program.add(experts.choose, x.count, scores.data, scores.stride, *sizes, mixture.renormalized, choices, shares)
+        program.add(experts.group, x.count, *sizes, choices, ends, sources, places)
+        hidden = activate(self._multiply(program, x, sources, ends, mlp_in))
+        y = self._multiply(program, hidden, self._first_rows(most), ends, mlp_out)
+        out = self._pool.like(x, y.width)
+        program.add(experts.combine, x.count, sizes[1], places, shares, y.width, y.stride, y.data, out.data)
         return out
 
-    def _storage(self, values: Array) -> np.dtype[Any]:
-        """16-bit weights stay as they are, since widening is exact. float32 ones lose least as float16."""
-        wanted = self._context.config.dtype
-        stored = values.dtype if values.itemsize == 2 else DTYPES["float16" if wanted == "auto" else wanted]
-        return DTYPES["float32"] if stored == np.float16 and not CONVERTS_FLOAT16 else stored
+    def _multiply(
+        self,
+        program: Program,
+        x: Activations,
+        sources: NDArray[np.int32],
+        ends: NDArray[np.int64],
+        matrix: PackedMatrix,
+    ) -> Activations:
+        most, per_word, layouts = len(sources), FORMATS[matrix.format].per_word, matrix.layouts
+        dtype = np.dtype(np.int16 if matrix.fixed_point else np.float32)
+        cache_lines = -(-(int(layouts[:, LINES].max()) * per_word + LANES) * dtype.itemsize // _CACHE_LINE)
+        row_bytes = (cache_lines | 1) * _CACHE_LINE  # An odd count spreads the rows over the cache's sets.
+        rows = self._borrow("rows", (most, row_bytes // dtype.itemsize), dtype)
+        scales = self._borrow("scales", (int(layouts[:, SEGMENTS].max()), most + LANES), np.float32)
+        staged, stack = (rows, rows.shape[1], scales, scales.shape[1]), (ends, len(ends), layouts, layouts.shape[1])
+        reordered = self._borrow("reordered", (self._context.threads, x.stride), np.float32)
+        program.add(
+            matmul.stage,
+            *(*stack, sources, x.data, x.stride, matrix.orders, matrix.orders.shape[1], reordered),
+            *(per_word, matrix.fixed_point, *staged),
+        )
+        self._following[:] = layouts[0, :LAYOUT_WORDS]
+        self._following = layouts[0, :LAYOUT_WORDS].copy()
+        out, block_rows = self._pool.take(most, matrix.outputs, ends[-1:]), max(1, _BLOCK_BYTES // row_bytes)
+        program.add(matmul.matmul, *stack, matrix.panels[0], self._following, block_rows, *staged, out.data, out.stride)
+        return out
+
+    def _borrow(self, use: str, shape: tuple[int, ...], dtype: Any) -> Array:
+        """Return memory that every call for the same `use` shares, so that it stays in the cache."""
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if use not in self._scratch or len(self._scratch[use]) < size:
+            self._scratch[use] = aligned_zeros((size,), np.uint8)
+        return self._scratch[use][:size].view(dtype).reshape(shape)
+
+    def _first_rows(self, count: int) -> NDArray[np.int32]:
+        if len(self._in_order) < count:
+            self._in_order = np.arange(count, dtype=np.int32)
+        return self._in_order[:count]
+
+    @property
+    def _allows_fixed_point(self) -> bool:
+        return MULTIPLIES_PAIRS and self._context.config.dtype != "float32"
+
+    def _format(self, weight: Weight) -> str:
+        """In floating point, 16-bit weights stay as they are, and float32 ones lose least as float16."""
+        if weight.grid is not None:
+            return weight.grid.kind
+        if self._allows_fixed_point:
+            return "int16"
+        values, wanted = weight.values, self._context.config.dtype
+        stored = next(name for name, dtype in DTYPES.items() if dtype == values.dtype)
+        if stored == "float32":
+            stored = "float16" if wanted == "auto" else wanted
+        return "float32" if stored == "float16" and not (CONVERTS_FLOAT16 and _fits_float16(values)) else stored
+
+
+def _fits_float16(values: Array) -> bool:
+    return values.itemsize == 2 or values.size == 0 or bool(max(values.max(), -values.min()) <= _FLOAT16_MAX)

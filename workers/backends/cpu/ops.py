@@ -1,5 +1,6 @@
 """The fused operations for CPUs. They compute nothing: each adds its kernels to the program being recorded."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ class PackedNorm(NamedTuple):
 
 
 class CpuOps:
-    """Arithmetic is always float32. `--dtype` decides only how weights and the KV cache are stored."""
+    """Activations are always float32. `--dtype` decides how the KV cache is stored, and see `matrices`."""
 
     program: Program
     exchange: Exchange | None = None
@@ -47,6 +48,9 @@ class CpuOps:
 
     def load_matrix(self, weight: Weight) -> PackedMatrix:
         return self.matrices.load(weight)
+
+    def load_experts(self, weights: Iterable[Weight]) -> PackedMatrix:
+        return self.matrices.load_experts(weights)
 
     def load_norm(self, weight: Weight) -> PackedNorm:
         norm = PackedNorm(*(pack_vector(values, len(weight.values)) for values in weight[:2]))
@@ -92,6 +96,11 @@ class CpuOps:
         kind = (elementwise.ACTIVATIONS.index(self._spec.activation), self._spec.gated_mlp)
         self.program.add(elementwise.activate, x.count, out.width, *kind, x.data, x.stride, out.data, out.stride)
         return out
+
+    def mix_experts(
+        self, x: Activations, scores: Activations, mlp_in: PackedMatrix, mlp_out: PackedMatrix
+    ) -> Activations:
+        return self.matrices.mix_experts(self.program, x, scores, (mlp_in, self.activate, mlp_out))
 
     def soft_cap(self, x: Activations, cap: float) -> Activations:
         self.program.add(elementwise.soft_cap, x.count, x.stride, x.data, float(cap))

@@ -1,74 +1,156 @@
-"""Matrix products and embedding look-ups on packed matrices."""
+"""Matrix products and embedding look-ups on packed matrices.
+
+A product may be of several matrices, one for each expert: each has a row of `layouts` (see `native.formats`), and
+takes the rows up to its entry in `ends`. A plain matrix is a lone expert. `panels` only gives their format.
+"""
+
+import math
+
+import numpy as np
 
 from workers.backends.cpu.kernels.sharing import share
+from workers.backends.cpu.native.compiler import subroutine
+from workers.backends.cpu.native.formats import (
+    ADDRESS,
+    FIRST_INPUT,
+    FIRST_LINE,
+    INPUTS,
+    LAYOUT_WORDS,
+    LINES,
+    PANEL_BYTES,
+    PANELS,
+    ROW_NORM,
+    SEGMENT_WORDS,
+    SEGMENTS,
+)
 from workers.backends.cpu.native.host import PANEL_COLUMNS, TILE_ROWS
-from workers.backends.cpu.native.tiles import four_panel_tile, panel_tile, two_panel_tile
-from workers.backends.cpu.native.vectors import Pointer, at, load_one
+from workers.backends.cpu.native.tiles import add_column, panel_tile, pointer_to, store_staged
+from workers.backends.cpu.native.vectors import LANES, Pointer, at, fma, keep_first, load, splat, sum_lanes
 
-_BLOCK_VALUES = 64 * 1024
-"""How much of the input is kept in the second-level cache while every panel passes over it."""
+_LEAST_SQUARES = 1e-30
+_ONE, _UNIT = np.float32(1), np.float32(1 / ROW_NORM)
+
+
+def stage(
+    thread: int,
+    threads: int,
+    ends: Pointer,
+    experts: int,
+    layouts: Pointer,
+    layout_words: int,
+    sources: Pointer,
+    x: Pointer,
+    x_stride: int,
+    orders: Pointer,
+    order_length: int,
+    scratch: Pointer,
+    per_word: int,
+    fixed: int,
+    staged: Pointer,
+    staged_stride: int,
+    scales: Pointer,
+    scales_stride: int,
+) -> int:
+    """Copy the rows `sources` of `x` as `matmul` reads them: in the matrix's order, and each segment padded.
+
+    In `fixed` point each segment has a scale of its own, so that an outlier costs precision nowhere else.
+    """
+    first_row, end_row = share(thread, threads, ends[experts - 1])
+    expert = 0
+    for row in range(first_row, end_row):
+        expert = _expert_of(row, ends, expert, experts)
+        layout, whole = at(layouts, expert * layout_words), at(x, sources[row] * x_stride)
+        if order_length:
+            for index in range(order_length):
+                scratch[thread * x_stride + index] = whole[orders[expert * order_length + index]]
+            whole = at(scratch, thread * x_stride)
+        for index in range(layout[SEGMENTS]):
+            segment = at(layout, LAYOUT_WORDS + index * SEGMENT_WORDS)
+            source, count, factor = at(whole, segment[FIRST_INPUT]), segment[INPUTS], splat(1)
+            if fixed:
+                squares = splat(_LEAST_SQUARES)
+                for offset in range(0, count, LANES):
+                    values = keep_first(load(source, offset), count - offset, 0)
+                    squares = fma(values, values, squares)
+                scale = math.sqrt(sum_lanes(squares)) * _UNIT
+                scales[index * scales_stride + row], factor = scale, splat(_ONE / scale)
+            target = at(staged, row * staged_stride + segment[FIRST_LINE] * per_word)
+            for offset in range(0, count, LANES):
+                store_staged(target, offset, keep_first(load(source, offset), count - offset, 0) * factor)
+    return 0
 
 
 def matmul(
     thread: int,
     threads: int,
-    rows: Pointer,
+    ends: Pointer,
+    experts: int,
+    layouts: Pointer,
+    layout_words: int,
+    panels: Pointer,
+    following: Pointer,
+    block_rows: int,
     x: Pointer,
     x_stride: int,
-    panels: Pointer,
-    panel_count: int,
-    depth: int,
-    value_bytes: int,
-    bias: Pointer,
-    following: Pointer,
+    scales: Pointer,
+    scales_stride: int,
     out: Pointer,
     out_stride: int,
 ) -> int:
-    """out = x @ panels + bias. Threads share out the panels, and each prefetches one panel ahead.
+    """out = x @ matrix + bias, for staged rows.
 
-    A few rows go through wide tiles first, which leave at most three panels.
-
-    `following` locates the next matmul's matrix: its distance in bytes, its panels, and a panel's bytes.
+    Threads share out the panels. All of a thread's pass over `block_rows` rows, which stay in the second-level
+    cache, and meanwhile it prefetches the panel that it needs next. After the last, that is one of the matrix
+    whose layout is `following`.
     """
-    first_panel, end_panel = share(thread, threads, panel_count)
-    beyond = (following[0] + share(thread, threads, following[1])[0] * following[2]) // value_bytes
-    tiles = (rows[0] + TILE_ROWS - 1) // TILE_ROWS
-    blocks = min(tiles, (rows[0] * depth + _BLOCK_VALUES - 1) // _BLOCK_VALUES)
-    panel_size = depth * PANEL_COLUMNS
-    if rows[0] <= TILE_ROWS // 2:
-        width = 4 if rows[0] <= TILE_ROWS // 4 else 2
-        apart = (end_panel - first_panel) // width
-        for panel in range(first_panel, first_panel + apart):
-            first = at(panels, panel * panel_size)
-            biases, sums = at(bias, panel * PANEL_COLUMNS), at(out, panel * PANEL_COLUMNS)
-            if width == 4:
-                four_panel_tile(rows[0], depth, x, x_stride, first, apart, biases, sums, out_stride)
-            else:
-                two_panel_tile(rows[0], depth, x, x_stride, first, apart, biases, sums, out_stride)
-        first_panel += width * apart
-    for block in range(blocks):
-        first_tile, end_tile = share(block, blocks, tiles)
-        passes = end_tile - first_tile
-        ahead_step = (PANEL_COLUMNS * value_bytes + passes - 1) // passes
+    row, total = 0, ends[experts - 1]
+    expert = _expert_of(row, ends, 0, experts)
+    while row < total:
+        layout = at(layouts, expert * layout_words)
+        rows = _first_block(ends[expert] - row, block_rows)
+        expert = _expert_of(row + rows, ends, expert, experts)
+        after = following if row + rows == total else at(layouts, expert * layout_words)
+        tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
+        tile_rows, longer_tiles = rows // tiles, rows % tiles
+        ahead_bytes = layout[PANEL_BYTES] // tiles
+        ahead_step = ahead_bytes // max(1, layout[LINES]) + 1
+        first_panel, end_panel = share(thread, threads, layout[PANELS])
         for panel in range(first_panel, end_panel):
-            ahead = (panel + 1) * panel_size
+            here = layout[ADDRESS] + panel * layout[PANEL_BYTES]
+            ahead = here + layout[PANEL_BYTES]
             if panel + 1 == end_panel:
-                ahead = beyond if block + 1 == blocks else first_panel * panel_size
-            for tile in range(first_tile, end_tile):
-                row, end_row = share(tile, tiles, rows[0])
+                ahead = after[ADDRESS] + share(thread, threads, after[PANELS])[0] * after[PANEL_BYTES]
+            for tile in range(tiles):
+                first = row + tile * tile_rows + min(tile, longer_tiles)
                 panel_tile(
-                    end_row - row,
-                    depth,
-                    at(x, row * x_stride),
+                    tile_rows + (tile < longer_tiles),
+                    at(x, first * x_stride),
                     x_stride,
-                    at(panels, panel * panel_size),
-                    at(bias, panel * PANEL_COLUMNS),
-                    at(out, row * out_stride + panel * PANEL_COLUMNS),
+                    at(scales, first),
+                    scales_stride,
+                    pointer_to(panels, here),
+                    layout,
+                    at(out, first * out_stride + panel * PANEL_COLUMNS),
                     out_stride,
-                    at(panels, ahead + (tile - first_tile) * panel_size // passes),
+                    pointer_to(panels, ahead + tile * ahead_bytes),
                     ahead_step,
                 )
+        row += rows
     return 0
+
+
+@subroutine
+def _expert_of(row: int, ends: Pointer, expert: int, experts: int) -> int:
+    while expert + 1 < experts and ends[expert] <= row:
+        expert += 1
+    return expert
+
+
+@subroutine
+def _first_block(rows: int, most: int) -> int:
+    """Return the first of the fewest even blocks of at most `most` rows, in whole tiles unless it is the last."""
+    tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
+    return min(rows, tiles // min(tiles, (rows + most - 1) // most) * TILE_ROWS)
 
 
 def embed(
@@ -79,26 +161,20 @@ def embed(
     first_id: int,
     id_count: int,
     panels: Pointer,
-    interleaved: int,
-    width: int,
+    layout: Pointer,
     accumulate: int,
     out: Pointer,
     out_stride: int,
 ) -> int:
     """Write, or add, the matrix's row for each id. An id outside this rank's range gives zeros."""
-    half = PANEL_COLUMNS // 2
     first_row, end_row = share(thread, threads, rows[0])
     for row in range(first_row, end_row):
         target = at(out, row * out_stride)
         if not accumulate:
-            for index in range(width):
+            for index in range(out_stride):
                 target[index] = 0
         local = ids[row] - first_id
         if 0 <= local < id_count:
-            column = local % PANEL_COLUMNS
-            if interleaved:
-                column = column % half * 2 + column // half
-            source = at(panels, local // PANEL_COLUMNS * width * PANEL_COLUMNS + column)
-            for index in range(width):
-                target[index] += load_one(source, index * PANEL_COLUMNS)
+            panel = pointer_to(panels, layout[ADDRESS] + local // PANEL_COLUMNS * layout[PANEL_BYTES])
+            add_column(panel, layout, local % PANEL_COLUMNS, target)
     return 0

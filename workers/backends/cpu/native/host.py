@@ -11,6 +11,9 @@ _WIDE = "+avx512f" in _FEATURES
 CONVERTS_FLOAT16 = "+f16c" in _FEATURES or platform.machine().lower() in ("arm64", "aarch64")
 """Whether float16 has instructions of its own. Without them it is stored as float32."""
 
+MULTIPLIES_PAIRS = ("+avx512bw" if _WIDE else "+avx2") in _FEATURES
+"""Whether one instruction multiplies two pairs of 16-bit integers in each lane and adds the products."""
+
 PANEL_COLUMNS = 32 if _WIDE else 16
-TILE_ROWS = 12 if _WIDE else 6
-"""A tile of sums, `TILE_ROWS` by `PANEL_COLUMNS`, fills three quarters of AVX-512's, AVX2's or NEON's registers."""
+TILE_ROWS = 8 if _WIDE else 6
+"""The most rows that pass over a panel at once. Unpacking its codes takes the registers that the sums leave."""

@@ -1,201 +1,192 @@
-"""Register tiles: a few rows times a narrow matrix, with every sum held in a register.
+"""A few rows times one panel, with every sum held in a register; and one column of a panel, read back.
 
-Each sum runs along the depth in order, so a row's result does not depend on the rows beside it.
-While it multiplies, a tile that takes `ahead` prefetches `ahead_step` bytes of it for each step of depth.
+Rows come as float32, or as 16-bit integers with a scale for each segment, of which a lane multiplies two at once.
+Within a segment integer sums are exact and float sums run in order, and segments are added in order. So a row's
+result does not depend on the rows beside it.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from workers.backends.cpu.native.formats import (
+    END_LINE,
+    FIRST_INPUT,
+    FIRST_LINE,
+    GROUP,
+    I8,
+    I16,
+    LAYOUT_WORDS,
+    SEGMENT_WORDS,
+    SEGMENTS,
+    Panel,
+    word,
+)
 from workers.backends.cpu.native.host import PANEL_COLUMNS, TILE_ROWS
 from workers.backends.cpu.native.vectors import (
+    F32,
     I32,
     I64,
     LANES,
+    VECTOR,
     broadcast,
     call,
     constant,
     multiply_add,
     primitive,
     read,
-    read_floats,
     write,
 )
 
-_HALF = PANEL_COLUMNS // 2
 _INT = types.int64
-_BYTES = ir.IntType(8).as_pointer()
-_INTO_L2, _INTO_L1 = 2, 3
-_JUST_AHEAD_BYTES = 512
-_STREAMS = 4
-"""One core draws about a tenth more from memory when it reads several places at once."""
+_HALF = PANEL_COLUMNS // 2
+_HALVES = (0, _HALF)
+_PAIR_PRODUCTS = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
+_CACHE_LINE, _INTO_L2 = 64, 2
 
 
-def _emit_tiles(
+def add_pair_products(builder: Any, a: Any, b: Any, total: Any) -> Any:
+    """Take each 32-bit lane of `a` and `b` as two 16-bit integers. LLVM makes one instruction of it if it can."""
+    halves = (builder.bitcast(vector, ir.VectorType(I16, 2 * _HALF)) for vector in (a, b))
+    return builder.add(total, call(builder, _PAIR_PRODUCTS[_HALF], total.type, *halves))
+
+
+class _Tile:
+    def __init__(self, builder: Any, x: Any, x_stride: Any, panel: Panel, out: Any, out_stride: Any) -> None:
+        self._builder, self._panel = builder, panel
+        self._x, self._x_stride, self._out, self._out_stride = x[0], x_stride, out, out_stride
+        self._fixed = x[1] == types.int16
+        self._zero = constant(ir.VectorType(I32 if self._fixed else F32, _HALF), 0)
+
+    def start(self, rows: int) -> None:
+        for half in _HALVES:
+            bias = self._panel.bias(I64(half))
+            for row in range(rows):
+                write(self._builder, self._out, self._place(I64(row), self._out_stride, I64(half)), bias)
+
+    def multiply(self, rows: int, segment: Any, ahead: Any, ahead_step: Any) -> list[list[Any]]:
+        """Return a segment's sums, for each row and each half of the panel."""
+        builder, panel = self._builder, self._panel
+        sums = [[cgutils.alloca_once_value(builder, self._zero) for _ in _HALVES] for _ in range(rows)]
+        zero_points = [panel.zero_points(word(builder, segment, GROUP), I64(half)) for half in _HALVES]
+        unpack, at_once = (panel.pairs, 2) if self._fixed else (panel.floats, 1)
+        lines = word(builder, segment, FIRST_LINE), word(builder, segment, END_LINE)
+        with cgutils.for_range_slice(builder, *lines, I64(1)) as (line, _):
+            self._prefetch(ahead, ahead_step, line)
+            halves = [
+                unpack(self._place(line, I64(PANEL_COLUMNS), I64(half)), zeros)
+                for half, zeros in zip(_HALVES, zero_points, strict=True)
+            ]
+            for step, vectors in enumerate(zip(*halves, strict=True)):
+                depth = self._place(line, I64(panel.format.per_word), I64(step * at_once))
+                for row in range(rows):
+                    value = read(
+                        builder, self._x, self._place(I64(row), self._x_stride, depth), self._zero.type.element
+                    )
+                    spread = broadcast(builder, value, _HALF)
+                    for total, vector in zip(sums[row], vectors, strict=True):
+                        builder.store(self._multiply_add(spread, vector, builder.load(total)), total)
+        return [[builder.load(total) for total in row] for row in sums]
+
+    def add(self, sums: list[list[Any]], group: Any, x_scales: Any) -> None:
+        """Scale a segment's sums and add them to the output. `x_scales` has one for each row."""
+        builder, floats = self._builder, ir.VectorType(F32, _HALF)
+        scales = [self._panel.scales(self._place(group, I64(PANEL_COLUMNS), I64(half))) for half in _HALVES]
+        for row, totals in enumerate(sums):
+            for half, total, scale in zip(_HALVES, totals, scales, strict=True):
+                if self._fixed:
+                    x_scale = broadcast(builder, word(builder, x_scales, row), _HALF)
+                    total = builder.fmul(builder.sitofp(total, floats), x_scale)
+                place = self._place(I64(row), self._out_stride, I64(half))
+                before = read(builder, self._out, place, floats)
+                write(builder, self._out, place, multiply_add(builder, total, scale, before))
+
+    def _multiply_add(self, spread: Any, weights: Any, total: Any) -> Any:
+        return (add_pair_products if self._fixed else multiply_add)(self._builder, spread, weights, total)
+
+    def _prefetch(self, ahead: Any, step: Any, line: Any) -> None:
+        """Touch `step` bytes often enough to miss no cache line, counting a line's share of int4's many scales."""
+        builder = self._builder
+        touches = -(-PANEL_COLUMNS * self._panel.format.word_bytes // _CACHE_LINE) + (self._panel.name == "int4")
+        for touch in range(touches):
+            offset = self._place(line, step, builder.udiv(builder.mul(step, I64(touch)), I64(touches)))
+            address = builder.gep(builder.bitcast(ahead, I8.as_pointer()), [offset])
+            call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(_INTO_L2), I32(1))
+
+    def _place(self, index: Any, stride: Any, offset: Any) -> Any:
+        return self._builder.add(self._builder.mul(index, stride), offset)
+
+
+def _segment(builder: Any, layout: Any, index: Any) -> Any:
+    return builder.gep(layout, [builder.add(builder.mul(index, I64(SEGMENT_WORDS)), I64(LAYOUT_WORDS))])
+
+
+@primitive(types.void, _INT, None, _INT, None, _INT, None, None, None, _INT, None, _INT)
+def panel_tile(
     builder: Any,
-    *,
     rows: Any,
-    depth: Any,
-    left: tuple[Any, Any],
-    right: Callable[[Any], list[Any]],
-    start: Callable[[int], list[Any]],
-    out: tuple[Any, Any],
-    column: Callable[[int], Any],
-    most_rows: int = TILE_ROWS,
+    x: Any,
+    x_stride: Any,
+    x_scales: Any,
+    scales_stride: Any,
+    panel: Any,
+    layout: Any,
+    out: Any,
+    out_stride: Any,
+    ahead: Any,
+    ahead_step: Any,
 ) -> None:
-    """Emit `out = start + left @ right` once for each count of rows, and a switch between them.
+    """out[rows, PANEL_COLUMNS] = bias + x @ panel, emitted once for each count of rows.
 
-    `right` gives the vectors of one step of depth, and `column` says where the sums of each go in a row of `out`.
+    `x_scales` is [segments, rows]. For each line of the panel, `ahead_step` more bytes of `ahead` are prefetched.
     """
-
-    def place(stride: Any, row: int, column: Any) -> Any:
-        return builder.add(builder.mul(stride, I64(row)), column)
-
+    tile = _Tile(builder, x, x_stride, Panel(builder, panel, layout[0], _HALF), out[0], out_stride)
     done = builder.append_basic_block("tile.done")
     switch = builder.switch(rows, done)
-    for count in range(1, most_rows + 1):
+    for count in range(1, TILE_ROWS + 1):
         case = builder.append_basic_block(f"tile.{count}")
         switch.add_case(I64(count), case)
         builder.position_at_end(case)
-        sums = [[cgutils.alloca_once_value(builder, vector) for vector in start(row)] for row in range(count)]
-        with cgutils.for_range(builder, depth) as loop:
-            vectors = right(loop.index)
-            for row in range(count):
-                scalar = builder.load(builder.gep(left[0], [place(left[1], row, loop.index)]))
-                spread = broadcast(builder, scalar, vectors[0].type.count)
-                for total, vector in zip(sums[row], vectors, strict=True):
-                    builder.store(multiply_add(builder, spread, vector, builder.load(total)), total)
-        for row in range(count):
-            for index, total in enumerate(sums[row]):
-                write(builder, out[0], place(out[1], row, column(index)), builder.load(total))
+        tile.start(count)
+        with cgutils.for_range(builder, word(builder, layout[0], SEGMENTS)) as loop:
+            segment = _segment(builder, layout[0], loop.index)
+            sums = tile.multiply(count, segment, ahead[0], ahead_step)
+            scales = builder.gep(x_scales[0], [builder.mul(loop.index, scales_stride)])
+            tile.add(sums, word(builder, segment, GROUP), scales)
         builder.branch(done)
     builder.position_at_end(done)
 
 
-def _prefetch(builder: Any, pointer: Any, offset_bytes: Any, level: int) -> None:
-    line = builder.gep(builder.bitcast(pointer, _BYTES), [offset_bytes])
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(level), I32(1))
+@primitive(types.void, None, None, _INT, None)
+def add_column(builder: Any, panel: Any, layout: Any, column: Any, out: Any) -> None:
+    """Add the weights of one of a panel's outputs to `out`. Only the last segment may have padding, as it is added."""
+    source = Panel(builder, panel, layout[0], 1)
+
+    def place(index: Any) -> Any:
+        return builder.add(builder.mul(index, I64(PANEL_COLUMNS)), column)
+
+    with cgutils.for_range(builder, word(builder, layout[0], SEGMENTS)) as loop:
+        segment = _segment(builder, layout[0], loop.index)
+        group, first, end = (word(builder, segment, at) for at in (GROUP, FIRST_LINE, END_LINE))
+        scale, zero_point = source.scales(place(group)), source.zero_points(group, column)
+        target = builder.gep(out[0], [word(builder, segment, FIRST_INPUT)])
+        with cgutils.for_range_slice(builder, first, end, I64(1)) as (line, count):
+            for index, value in enumerate(source.floats(place(line), zero_point)):
+                at = builder.add(builder.mul(count, I64(source.format.per_word)), I64(index))
+                write(builder, target, at, multiply_add(builder, value, scale, read(builder, target, at, value.type)))
 
 
-def _panel_row(builder: Any, panel: Any, index: Any) -> list[Any]:
-    first = builder.mul(index, I64(PANEL_COLUMNS))
-    if panel[1] != types.int16:
-        return [read_floats(builder, panel, builder.add(first, I64(at)), _HALF) for at in (0, _HALF)]
-    pairs = read(builder, panel[0], first, ir.VectorType(I32, _HALF))
-    halves = builder.shl(pairs, constant(pairs.type, 16)), builder.and_(pairs, constant(pairs.type, -65536))
-    return [builder.bitcast(half, ir.VectorType(ir.FloatType(), _HALF)) for half in halves]
+@primitive(types.void, None, _INT, VECTOR)
+def store_staged(builder: Any, target: Any, offset: Any, vector: Any) -> None:
+    """Store as float32, or rounded to 16-bit integers: adding 1.5 * 2**23 leaves one in the low bits."""
+    if target[1] == types.int16:
+        bits = builder.bitcast(builder.fadd(vector, constant(vector.type, 1.5 * 2**23)), ir.VectorType(I32, LANES))
+        vector = builder.trunc(bits, ir.VectorType(I16, LANES))
+    write(builder, target[0], offset, vector)
 
 
-@primitive(types.void, _INT, _INT, None, _INT, None, None, None, _INT, None, _INT)
-def panel_tile(
-    builder: Any,
-    rows: Any,
-    depth: Any,
-    x: Any,
-    x_stride: Any,
-    panel: Any,
-    bias: Any,
-    out: Any,
-    out_stride: Any,
-    ahead: Any,
-    ahead_step: Any,
-) -> None:
-    """out[rows, PANEL_COLUMNS] = bias + x[rows, depth] @ panel, laid out as `packing` describes."""
-
-    def right(index: Any) -> list[Any]:
-        stream, along = builder.urem(index, I64(_STREAMS)), builder.udiv(index, I64(_STREAMS))
-        turn = builder.add(builder.mul(stream, builder.udiv(depth, I64(_STREAMS))), along)
-        _prefetch(builder, ahead[0], builder.mul(turn, ahead_step), _INTO_L2)
-        return _panel_row(builder, panel, index)
-
-    _emit_tiles(
-        builder,
-        rows=rows,
-        depth=depth,
-        left=(x[0], x_stride),
-        right=right,
-        start=lambda _: [read_floats(builder, bias, I64(at), _HALF) for at in (0, _HALF)],
-        out=(out[0], out_stride),
-        column=lambda half: I64(half * _HALF),
-    )
-
-
-def _wide_tile(panels: int) -> Any:
-    """Make a `panel_tile` for so many panels, `apart` panels from each other, and that many times fewer rows.
-
-    So few rows wait only for memory, which a core draws fastest from several long streams, prefetching just ahead.
-    """
-
-    def emit(
-        builder: Any, rows: Any, depth: Any, x: Any, x_stride: Any, first: Any, apart: Any, bias: Any, out: Any,
-        out_stride: Any,
-    ) -> None:  # fmt: skip
-        def right(index: Any) -> list[Any]:
-            vectors = []
-            for panel in range(panels):
-                row = builder.add(index, builder.mul(builder.mul(apart, depth), I64(panel)))
-                address = builder.gep(first[0], [builder.mul(row, I64(PANEL_COLUMNS))])
-                _prefetch(builder, address, I64(_JUST_AHEAD_BYTES), _INTO_L1)
-                vectors += _panel_row(builder, first, row)
-            return vectors
-
-        def column(half: int) -> Any:
-            return builder.add(builder.mul(apart, I64(half // 2 * PANEL_COLUMNS)), I64(half % 2 * _HALF))
-
-        _emit_tiles(
-            builder,
-            rows=rows,
-            depth=depth,
-            left=(x[0], x_stride),
-            right=right,
-            start=lambda _: [read_floats(builder, bias, column(half), _HALF) for half in range(2 * panels)],
-            out=(out[0], out_stride),
-            column=column,
-            most_rows=TILE_ROWS // panels,
-        )
-
-    return primitive(types.void, _INT, _INT, None, _INT, None, _INT, None, None, _INT)(emit)
-
-
-two_panel_tile, four_panel_tile = _wide_tile(2), _wide_tile(4)
-
-
-@primitive(types.void, _INT, _INT, None, _INT, None, _INT, None, _INT, types.boolean, None, _INT)
-def cache_tile(
-    builder: Any,
-    rows: Any,
-    depth: Any,
-    x: Any,
-    x_stride: Any,
-    cache: Any,
-    cache_stride: Any,
-    out: Any,
-    out_stride: Any,
-    accumulate: Any,
-    ahead: Any,
-    ahead_step: Any,
-) -> None:
-    """out[rows, LANES] = x[rows, depth] @ cache[depth, LANES], plus what was there if `accumulate`."""
-
-    def start(row: int) -> list[Any]:
-        before = read_floats(builder, out, builder.mul(out_stride, I64(row)), LANES)
-        return [builder.select(accumulate, before, constant(before.type, 0))]
-
-    def right(index: Any) -> list[Any]:
-        _prefetch(builder, ahead[0], builder.mul(index, ahead_step), _INTO_L2)
-        return [read_floats(builder, cache, builder.mul(index, cache_stride), LANES)]
-
-    _emit_tiles(
-        builder,
-        rows=rows,
-        depth=depth,
-        left=(x[0], x_stride),
-        right=right,
-        start=start,
-        out=(out[0], out_stride),
-        column=lambda _: I64(0),
-    )
+@primitive(None, None, _INT)
+def pointer_to(builder: Any, like: Any, address: Any) -> Any:
+    return builder.inttoptr(address, like[0].type)
