@@ -101,12 +101,18 @@ def draw_blueprint(settings: Settings, model: Model, gpus: int, *, one_host: boo
         placement_timeout_s=settings.placement_timeout,
         load_timeout_s=settings.load_timeout,
         reshard_delay_s=settings.reshard_delay,
+        tokenizer=model.tokenizer,
     )
+    beside_streams = settings.long_prefill_token_threshold
     engine = EngineConfig.matching(
         worker,
         enable_prefix_caching=settings.enable_prefix_caching,
         max_waiting_seqs=settings.max_waiting_seqs,
         recovery_timeout_s=settings.recovery_timeout,
+        prompt_tokens_beside_streams=-(-worker.max_num_batched_tokens // 4)
+        if beside_streams is None
+        else beside_streams,
+        speculation=settings.speculative_config and settings.speculative_config.settle(),
     )
     router = RouterConfig(
         weights=weights,

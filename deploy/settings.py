@@ -3,15 +3,17 @@
 import io
 import json
 import logging
+import math
 import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from cluster.engine.config import Speculation
 from deploy.errors import SettingsError
 
 logger = logging.getLogger("lockstep")
@@ -35,6 +37,12 @@ def _as_json_list(value: object) -> object:
     return values
 
 
+def _as_speculation(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    return None if value.lower() in ("none", "false") else json.loads(value)
+
+
 def _as_count(value: object) -> object:
     """Read 8k as 8,000 and 8K as 8,192, as vLLM does; also 8KB and 8KiB."""
     if isinstance(value, str) and (match := _SIZE.fullmatch(value.strip())):
@@ -48,6 +56,29 @@ Count = Annotated[int, BeforeValidator(_as_count), Field(ge=1)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Names = Annotated[list[str], NoDecode, BeforeValidator(_as_list)]
 JsonNames = Annotated[list[str], NoDecode, BeforeValidator(_as_json_list)]
+
+
+class SpeculativeConfig(BaseModel):
+    """The keys that vLLM has for prompt lookup."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    method: Literal["ngram"]
+    num_speculative_tokens: Annotated[int, Field(ge=1, le=64)] = Speculation.tokens
+    prompt_lookup_min: Count | None = None
+    prompt_lookup_max: Count | None = None
+    disable_by_batch_size: Annotated[int, Field(ge=1)] = Speculation.max_sequences
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if (self.prompt_lookup_min or 0) > (self.prompt_lookup_max or math.inf):
+            raise ValueError("prompt_lookup_min is above prompt_lookup_max")
+        return self
+
+    def settle(self) -> Speculation:
+        longest = self.prompt_lookup_max or max(Speculation.longest_match, self.prompt_lookup_min or 0)
+        shortest = self.prompt_lookup_min or min(Speculation.shortest_match, longest)
+        return Speculation(self.num_speculative_tokens, shortest, longest, self.disable_by_batch_size)
 
 
 class Settings(BaseSettings):
@@ -97,7 +128,7 @@ class Settings(BaseSettings):
     root_path: str = ""
     """The path prefix that a proxy in front serves the routes under."""
     ssl_certfile: str | None = None
-    """A PEM certificate chain. With it the HTTP port speaks only TLS."""
+    """A PEM certificate chain. With it the HTTP port speaks only TLS, through a slower proxy. gRPC stays plain."""
     ssl_keyfile: str | None = None
     """The certificate's PEM key, if it is not in the same file."""
     allowed_origins: JsonNames = []
@@ -160,6 +191,10 @@ class Settings(BaseSettings):
     """The most sequences that run at once in a group."""
     max_num_batched_tokens: Count | None = None
     """The most tokens in one step. The default is 512 on CPUs and 8192 on GPUs."""
+    long_prefill_token_threshold: Annotated[int, BeforeValidator(_as_count), Field(ge=0)] | None = None
+    """The most prompt tokens in a step that streams wait for; 0 is no limit. The default is a quarter of a step."""
+    speculative_config: Annotated[SpeculativeConfig | None, NoDecode, BeforeValidator(_as_speculation)] = None
+    """Guess tokens from earlier text, as in `{"method": "ngram"}`. The output stays the same."""
     block_size: Count = 16
     """Tokens in a KV block."""
     num_gpu_blocks_override: Count | None = None
@@ -276,6 +311,8 @@ def make_settings(values: dict[str, Any]) -> Settings:
                 text = "this must be text: give it a value, in quotes"
             elif name and name != "api_key" and problem["type"] != "missing":
                 text += f", not {problem['input']!r}"
+            if name == "speculative_config" and len(problem["loc"]) > 1:
+                text = f"{problem['loc'][1]}: {text}"
             problems.setdefault(name, f"{flag_of(name)}: {text}" if name else text)
         raise SettingsError("; ".join(problems.values())) from None
 

@@ -24,7 +24,6 @@ UNSUPPORTED = {
     "trust_remote_code": "a checkpoint's own code is never run",
     "pipeline_parallel_size": "only tensor and data parallelism are supported",
     "enable_lora": "LoRA adapters are not supported",
-    "speculative_config": "speculative decoding is not supported",
 }
 
 _OFF = {"false", "no", "off", "0", "none"}

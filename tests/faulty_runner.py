@@ -28,7 +28,7 @@ class FaultyRunner(Runner):
             raise ModelError("a planted bad node")
         self.admitted = {}
 
-    def launch(self, plan):
+    def forward(self, plan):
         self.admitted.update((admission.slot, admission) for admission in plan.admissions)
         on_rank_1 = self.context.placement.rank == 1
         self.check_flags(on_rank_1)
@@ -46,8 +46,11 @@ class FaultyRunner(Runner):
             for _ in range(25):
                 time.sleep(0.1)
                 self.context.watch.advance()
-        step = super().launch(plan)
-        for cue, slot in zip(self.cues(plan), plan.slots, strict=True):
+        return super().forward(plan)
+
+    def pick(self, step, masks):
+        step = super().pick(step, masks)
+        for cue, slot in zip(self.cues(step.plan), step.plan.slots, strict=True):
             if cue == NOT_FINITE:
                 step.picks.wait()["token"][step.rows["slot"] == slot] = NON_FINITE
         return step
@@ -63,7 +66,7 @@ class FaultyRunner(Runner):
                 raise RuntimeError("a planted outage")
             if on_rank_1 and flag("sticky").exists():
                 flag("sticky").unlink()
-                self.launch = self.backend.leave = fail_for_good
+                self.forward = self.backend.leave = fail_for_good
                 fail_for_good()
 
 

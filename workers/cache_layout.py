@@ -11,10 +11,14 @@ from functools import cache
 
 from workers.block_tables import blocks_for
 
+Windows = tuple[int | None, ...]
+"""How many tokens each layer or group sees, its own included; None for all."""
+NO_WINDOWS: Windows = (None,)
+
 
 @dataclass(frozen=True)
 class CacheLayout:
-    windows: tuple[int | None, ...]
+    windows: Windows
     """For each group."""
     depth: int
     """The layers that one block has room for."""
@@ -23,7 +27,7 @@ class CacheLayout:
 
 
 @cache
-def lay_out_cache(layer_windows: tuple[int | None, ...]) -> CacheLayout:
+def lay_out_cache(layer_windows: Windows) -> CacheLayout:
     """Take the deepest groups that leave no more than a tenth of the room unused."""
     counts = Counter(layer_windows)
 
@@ -50,7 +54,7 @@ def first_block_seen(position: int, window: int | None, block_size: int) -> int:
 class BlockDemand:
     """What one sequence asks of the pool, if no step computes more than `step_tokens` of it."""
 
-    windows: tuple[int | None, ...]
+    windows: Windows
     block_size: int
     step_tokens: int
 

@@ -113,6 +113,8 @@ class Loaded:
     threads: int
     weight_bytes: int
     kv_blocks_room: int
+    windows: list[int | None] | None = None
+    """Of each cache group; see `workers.cache_layout`."""
 
 
 @message
@@ -186,6 +188,18 @@ class StepPlan:
     counts: NDArray[np.int32]
     samples: NDArray[np.bool_]
     """Whether each sequence samples the token after its last position."""
+    guesses: dict[int, list[int]] | None = None
+    """By index: the sequence's last tokens in this step, which are not known. It samples at each, until one differs."""
+    masked: list[int] | None = None
+    """The indexes of the sequences that follow a grammar. If there are any, `StepMasks` is the next command."""
+
+
+@message
+class StepMasks:
+    epoch: int
+    step: int
+    masks: dict[int, bytes]
+    """By index in the plan: one row of `workers.batch.Masks`. The sample of a sequence that has none is not used."""
 
 
 @message
@@ -194,7 +208,7 @@ class StepResult:
     step: int
     digest: int
     tokens: list[list[int]]
-    """For each sequence of the plan: the prompt tokens that were scored, then the sample, if any."""
+    """For each sequence of the plan: the prompt tokens that were scored, then the samples, if any."""
     logprobs: dict[int, list[Logprobs]]
     """By index in the plan, for the sequences that asked. Only rank 0 sends them."""
     non_finite: list[int]

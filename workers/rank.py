@@ -23,10 +23,11 @@ from workers.messages import (
     Load,
     Loaded,
     Progress,
+    StepMasks,
     StepPlan,
     Warm,
 )
-from workers.runner import LaunchedStep, Runner
+from workers.runner import ForwardedStep, LaunchedStep, Runner
 
 logger = logging.getLogger("lockstep.rank")
 
@@ -49,6 +50,7 @@ class Rank:
         self._collective: Collective | None = None
         self._store: object = None
         self._epoch: int | None = None
+        self._unpicked: ForwardedStep | None = None
         self._running: LaunchedStep | None = None
         self._reported_at = 0.0
 
@@ -74,7 +76,14 @@ class Rank:
             case StepPlan() if command.epoch == self._epoch:
                 assert self._runner is not None
                 self._control.step = command.step
-                self._finish_step(self._runner.launch(command))
+                if command.masked:
+                    self._unpicked = self._runner.forward(command)
+                    self._finish_step(None)  # The masks depend on its result.
+                else:
+                    self._finish_step(self._runner.launch(command))
+            case StepMasks() if command.epoch == self._epoch:
+                assert self._runner is not None and self._unpicked and self._unpicked.plan.step == command.step
+                self._finish_step(self._runner.pick(self._unpicked, command.masks))
             case Warm():
                 _runner_class(command.config.runner_cls).warm(command.config)
                 self._steps.send(Done())
@@ -101,8 +110,8 @@ class Rank:
             self._runner = None
         runner_class = _runner_class(command.config.runner_cls)
         self._runner = runner = runner_class(command.config, command.placement, self._control.watch, self._report)
-        backend = runner.backend
-        return Loaded(backend.device, runner.context.threads, backend.weight_bytes, backend.kv_blocks_room())
+        backend, threads, windows = runner.backend, runner.context.threads, list(runner.context.spec.cache.windows)
+        return Loaded(backend.device, threads, backend.weight_bytes, backend.kv_blocks_room(), windows)
 
     def _report(self, progress: Progress) -> None:
         if time.monotonic() - self._reported_at > _PROGRESS_INTERVAL_S:

@@ -1,8 +1,9 @@
 """One rank's side of a step: apply the plan, check the tables, run the model, and report the tokens."""
 
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,10 +16,18 @@ from workers.errors import DigestMismatchError, ModelError
 from workers.loading.hub import fetch_description, fetch_weights, identify_weights
 from workers.loading.shard_reader import DummyWeights, ReportedWeights, ShardReader
 from workers.loading.tensors import WeightSource
+from workers.masking import Masking
 from workers.messages import Admission, Placement, Progress, StepPlan, StepResult, WorkerConfig
 from workers.models.families import read_spec
-from workers.sampling import Logprobs, position_keys, sequence_key
+from workers.sampling import Logprobs, position_keys, sequence_key, until_wrong_guess
 from workers.watch import Watch
+
+
+class ForwardedStep(NamedTuple):
+    """A step whose tokens have yet to be picked."""
+
+    plan: StepPlan
+    digest: int
 
 
 @dataclass(frozen=True)
@@ -58,6 +67,7 @@ class Runner:
         self._score_from = np.zeros(config.max_num_seqs, np.int32)
         self._logprobs = np.zeros(config.max_num_seqs, np.int32)
         self._keys = np.zeros(config.max_num_seqs, np.uint64)
+        self._masking = Masking(config.max_num_seqs, spec.vocab_size)
 
     @classmethod
     def warm(cls, config: WorkerConfig) -> None:
@@ -66,8 +76,13 @@ class Runner:
         _backend_class(config).warm(_context(config, Placement(threads=1), Watch()))
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
+        return self.pick(self.forward(plan), {})
+
+    def forward(self, plan: StepPlan) -> ForwardedStep:
         for admission in plan.admissions:
             self._admit(admission)
+        for index, guess in (plan.guesses or {}).items():
+            self.backend.write_tokens(int(plan.slots[index]), int(plan.starts[index]) + 1, np.array(guess, np.int32))
         self.backend.edit_tables(plan.table_edits)
         ends = plan.starts + plan.counts
         digest = self.backend.digest_tables(plan.slots, blocks_for(int(ends.max()), self.context.config.block_size))
@@ -76,21 +91,27 @@ class Runner:
                 f"at step {plan.step} its block tables digest to {digest:016x}, not {plan.digest:016x}"
             )
         self.backend.forward(Batch.of(plan.slots, plan.starts, plan.counts))
-        rows, rows_per_sequence = self._logit_rows(plan, ends)
-        return LaunchedStep(plan, digest, rows, rows_per_sequence, self.backend.pick(rows))
+        return ForwardedStep(plan, digest)
+
+    def pick(self, step: ForwardedStep, grammar_masks: Mapping[int, bytes]) -> LaunchedStep:
+        rows, rows_per_sequence = self._logit_rows(step.plan)
+        masks = self._masking.apply(rows, rows_per_sequence, grammar_masks)
+        return LaunchedStep(step.plan, step.digest, rows, rows_per_sequence, self.backend.pick(rows, masks))
 
     def finish(self, step: LaunchedStep) -> StepResult:
         picks = step.picks.wait()
         picked, wanted = picks["token"].tolist(), step.rows["logprobs"].tolist()
         result = StepResult(step.plan.epoch, step.plan.step, step.digest, [], {}, [])
-        first = 0
+        first, guesses = 0, step.plan.guesses or {}
         for index, count in enumerate(step.rows_per_sequence.tolist()):
             tokens = picked[first : first + count]
+            if index in guesses:
+                tokens = until_wrong_guess(tokens, guesses[index])
             result.tokens.append(tokens)
             if NON_FINITE in tokens:
                 result.non_finite.append(index)
             elif count and wanted[first] >= 0 and self.context.placement.rank == 0:
-                result.logprobs[index] = [_logprobs(pick, wanted[first]) for pick in picks[first : first + count]]
+                result.logprobs[index] = [_logprobs(pick, wanted[first]) for pick in picks[first : first + len(tokens)]]
             first += count
         return result
 
@@ -100,11 +121,12 @@ class Runner:
         self._score_from[slot] = admission.score_from or len(admission.tokens)
         self._logprobs[slot] = -1 if logprobs is None else min(logprobs, self.context.spec.vocab_size)
         self._keys[slot] = sequence_key(admission.sampling)
+        self._masking.admit(admission)
         self.backend.admit(admission)
 
-    def _logit_rows(self, plan: StepPlan, ends: NDArray[np.int32]) -> tuple[LogitRows, NDArray[np.int32]]:
+    def _logit_rows(self, plan: StepPlan) -> tuple[LogitRows, NDArray[np.int32]]:
         """List the rows that predict a prompt token to be scored or a token to be sampled."""
-        known = self._known[plan.slots]
+        known, ends = self._known[plan.slots], plan.starts + plan.counts
         first = np.maximum(plan.starts + 1, self._score_from[plan.slots])
         last = np.where(plan.samples, ends, np.minimum(ends, known - 1))
         counts = np.maximum(last - first + 1, 0)

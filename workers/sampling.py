@@ -60,6 +60,12 @@ class Logprobs:
     top_logprobs: list[float]
 
 
+def until_wrong_guess(samples: list[int], guesses: list[int]) -> list[int]:
+    """Return the samples that stand: each was drawn as if the guesses before it were right."""
+    right = next((index for index, guess in enumerate(guesses) if samples[index] != guess), len(guesses))
+    return samples[: right + 1]
+
+
 def mix64(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """Scramble 64-bit integers, one to one (SplitMix64)."""
     values = values + _GOLDEN

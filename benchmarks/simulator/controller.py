@@ -4,12 +4,15 @@ from collections import Counter
 from random import Random
 
 from benchmarks.simulator.group import Group
+from benchmarks.simulator.model import mask_after
 from benchmarks.simulator.referee import Referee
 from benchmarks.simulator.scenario import Injection, Scenario
 from cluster.engine.engine import Engine
 from cluster.engine.faults import Fault, root_cause
 from cluster.engine.request import Output, Request
 from cluster.engine.scheduler import Scheduler
+from cluster.engine.sequence import Sequence
+from workers.block_tables import NULL_BLOCK
 from workers.messages import StepResult
 
 _TURN_S = 0.05
@@ -30,6 +33,7 @@ class Controller:
         self._requests: dict[str, Request] = {}
         self._group: Group | None = None
         self._undiagnosed: list[Fault] = []
+        self._unmasked: dict[Sequence, None] = {}
         self._late_results: list[StepResult] = []
         self._world_size, self._num_blocks = scenario.world_size, scenario.num_blocks
         self._flaky_ranks: set[int] = set()
@@ -68,6 +72,7 @@ class Controller:
         if self._late_results and self._rng.random() < 0.05:
             self._tally["late results"] += 1
             self.engine.commit(self._late_results.pop(), self._now)
+        self._make_masks()
         self.engine.tick(self._now)
         self._pump()
 
@@ -77,7 +82,9 @@ class Controller:
             self._flaky_ranks.add(rank)
         elif injection == "lose_node":
             self._world_size = max(1, self._world_size - 1)
-            self._num_blocks = max(2, self._rng.randint(self._num_blocks // 3, self._num_blocks))
+            self._num_blocks = max(
+                self._scenario.demand.blocks(2), self._rng.randint(self._num_blocks // 3, self._num_blocks)
+            )
             self._break(Fault("died", "its node was lost", rank))
         elif injection == "outage":
             if group is None and not self._undiagnosed:
@@ -100,8 +107,8 @@ class Controller:
     def _form(self) -> None:
         config = self._scenario.config
         self._group = Group(self._scenario, self._rng, self._world_size, self._num_blocks)
-        self._referee.context = min(config.max_model_len, self._num_blocks * config.block_size)
-        self.engine.begin_epoch(self._num_blocks)
+        self._referee.context = self._scenario.demand.context(self._num_blocks, config.max_model_len)
+        self.engine.begin_epoch(self._num_blocks, self._scenario.windows)
 
     def _serve(self, group: Group) -> None:
         # A fault takes a while to be seen, and until then results arrive and plans go out.
@@ -117,6 +124,11 @@ class Controller:
             self.engine.commit(result, self._now)
         elif self._num_blocks < self._scenario.num_blocks and not group.faults and self._rng.random() < 0.02:
             self._grow()
+
+    def _make_masks(self) -> None:
+        for sequence in [sequence for sequence in self._unmasked if self._rng.random() < 0.6]:
+            del self._unmasked[sequence]
+            self.engine.give_mask(sequence, mask_after(sequence.tokens))
 
     def _grow(self) -> None:
         if self.engine.recovery.state == "ready":
@@ -171,8 +183,19 @@ class Controller:
 
     def _feed(self, group: Group, scheduler: Scheduler) -> None:
         preemptions = scheduler.preemptions
-        while (plan := self.engine.plan()) is not None:
+        give_up = scheduler.masks.is_owed and len(scheduler.in_flight) == 1 and self._rng.random() < 0.3
+        while True:
+            if (masks := scheduler.masks.pay(give_up=give_up)) is not None:
+                self._tally["masks in time"] += len(masks.masks)
+                self._tally["masks too late"] += give_up and sum(c.lease.withdrawn for c in scheduler.in_flight[0])
+                group.send_masks(masks)
+            if (plan := self.engine.plan()) is None:
+                break
+            give_up = False
+            self._tally["guesses"] += len(plan.guesses or ())
+            self._tally["blocks dropped from a table"] += int((plan.table_edits[:, 3] == NULL_BLOCK).sum())
             group.broadcast(plan)
+        self._unmasked.update(dict.fromkeys(scheduler.masks.take_wanted()))
         self._tally["preemptions"] += scheduler.preemptions - preemptions
-        if not group.steps_in_flight:
+        if not group.steps_in_flight and not self._unmasked:
             assert scheduler.pool.in_use == 0, f"{scheduler.pool.in_use} blocks have leaked"

@@ -10,7 +10,7 @@ from benchmarks.simulator.scenario import Scenario
 from cluster.engine.faults import Fault, FaultKind
 from workers import wire
 from workers.errors import DigestMismatchError
-from workers.messages import StepPlan, StepResult
+from workers.messages import StepMasks, StepPlan, StepResult
 
 Symptom = Literal["raised", "died", "frozen", "device", "out_of_memory"]
 
@@ -29,7 +29,7 @@ class Group:
 
     def __init__(self, scenario: Scenario, rng: Random, world_size: int, num_blocks: int) -> None:
         self._scenario, self._rng = scenario, rng
-        self.ranks = [Rank(scenario.config, num_blocks, scenario.poisons) for _ in range(world_size)]
+        self.ranks = [Rank(scenario.config, num_blocks, scenario.poisons, scenario.windows) for _ in range(world_size)]
         self.faults: list[Fault] = []
         self.culprit: int | None = None
         """The seed of the poison request that caused `faults`, if one did."""
@@ -40,6 +40,7 @@ class Group:
         self.travelling: list[deque[StepResult]] = [deque() for _ in self.ranks]
         self._arrived: list[deque[StepResult]] = [deque() for _ in self.ranks]
         self._queued: deque[tuple[StepPlan, dict[int, range]]] = deque()
+        self._masks: dict[int, dict[int, bytes]] = {}
         self._unanswered: deque[Set[int]] = deque()
         self._seed_in_slot: dict[int, int] = {}
         self._corrupted: set[int] = set()
@@ -52,6 +53,11 @@ class Group:
     @property
     def steps_in_flight(self) -> int:
         return len(self._unanswered)
+
+    def send_masks(self, masks: StepMasks) -> None:
+        plan, _ = self._queued[-1]
+        assert plan.masked and plan.step == masks.step, "masks must be the next command after their plan"
+        self._masks[masks.step] = masks.masks
 
     def broadcast(self, plan: StepPlan) -> None:
         if self._scenario.over_wire:
@@ -67,13 +73,15 @@ class Group:
         """Run the oldest plan that has not been run, if there is one."""
         if self.faults or not self._queued:
             return
+        if self._queued[0][0].masked and self._queued[0][0].step not in self._masks:
+            return
         plan, positions = self._queued.popleft()
         self._break_step(positions, flaky_ranks)
         for index, rank in enumerate(self.ranks):
             if self.faults:
                 return
             try:
-                self.travelling[index].append(rank.run(plan))
+                self.travelling[index].append(rank.run(plan, self._masks.get(plan.step)))
             except DigestMismatchError as error:
                 assert index in self._corrupted, f"rank {index}: {error}"
                 self.fail("digest", index)

@@ -28,7 +28,8 @@ class Ingress:
 
     def open(self, requests: list[Request]) -> None:
         self._tally["requests"] += len(requests)
-        self.streams.update((request.id, _Stream(Progress(request), fault_free(request))) for request in requests)
+        for request in requests:
+            self.streams[request.id] = _Stream(Progress(request), fault_free(request, self._scenario.windows))
         self._controller.submit(requests)
 
     def cancel(self, request_id: str) -> None:
@@ -59,6 +60,7 @@ class Ingress:
             self._parked.append(output.id)
             return
         assert stream.progress.accept(output) is not None, f"{output} leaves a gap or repeats"
+        self._tally["right guesses"] += output.position >= stream.progress.request.prompt_len and len(output.tokens) > 1
         stream.tokens += output.tokens
         stream.logprobs += output.logprobs or []
         expected, count = stream.expected, len(stream.tokens)

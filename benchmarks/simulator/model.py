@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from cluster.engine.request import FinishReason, Request
-from workers.sampling import Logprobs
+from workers.cache_layout import NO_WINDOWS, Windows
+from workers.sampling import Logprobs, SamplingParams
 
 VOCAB_SIZE = 64
 NAN = -1
@@ -25,12 +26,30 @@ class Poison:
 
 
 def attend(context: Sequence[int], token: int) -> int:
-    """Return the KV entry of `token`, which also stands for the logits after it."""
+    """Return the KV entry of `token` in one cache group, from the entries that its window shows."""
     return NAN if NAN in context else hash((token, *context))
 
 
-def sample(entry: int, seed: int, position: int) -> int:
-    return hash((entry, seed, position)) % VOCAB_SIZE
+def first_seen(position: int, window: int | None) -> int:
+    return 0 if window is None else max(0, position - window + 1)
+
+
+def logits_of(entries: Sequence[int]) -> int:
+    """Join one token's entries in every group."""
+    return entries[0] if len(entries) == 1 else attend(entries, 0)
+
+
+def mask_after(tokens: Sequence[int]) -> bytes:
+    """Return the tokens that the one toy grammar allows next."""
+    return bytes(range((tokens[-1] + len(tokens)) % 5, VOCAB_SIZE, 5))
+
+
+def sample(logits: int, sampling: SamplingParams, position: int, mask: bytes | None = None) -> int:
+    """A greedy sequence mostly repeats itself, so that guesses are sometimes right."""
+    draw = hash((logits, sampling.seed, position))
+    if mask is not None:
+        return mask[draw % len(mask)]
+    return position % 3 if sampling.temperature == 0 and draw % 7 else draw % VOCAB_SIZE
 
 
 def logprobs_of(entry: int, token: int) -> Logprobs:
@@ -46,17 +65,19 @@ class Answer:
     finish_reason: FinishReason
 
 
-def fault_free(request: Request) -> Answer:
+def fault_free(request: Request, windows: Windows = NO_WINDOWS) -> Answer:
     """Answer a request with no engine, blocks or batches."""
-    tokens, context, logprobs = list(request.tokens), list[int](), []
+    tokens, contexts, logprobs = list(request.tokens), [list[int]() for _ in windows], []
     reason: FinishReason = "length"
     for position in range(1, request.prompt_len + request.max_tokens):
-        context.append(attend(context, tokens[position - 1]))
+        for context, window in zip(contexts, windows, strict=True):
+            context.append(attend(context[first_seen(position - 1, window) :], tokens[position - 1]))
+        logits = logits_of([context[-1] for context in contexts])
         sampled = position == len(tokens)
         if sampled:
-            tokens.append(sample(context[-1], request.sampling.seed, position))
+            tokens.append(sample(logits, request.sampling, position, request.grammar and mask_after(tokens)))
         if position >= request.first_position and request.sampling.logprobs is not None:
-            logprobs.append(logprobs_of(context[-1], tokens[position]))
+            logprobs.append(logprobs_of(logits, tokens[position]))
         if sampled and tokens[-1] in request.stop_token_ids:
             reason = "stop"
             break

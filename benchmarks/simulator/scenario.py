@@ -5,9 +5,9 @@ from random import Random
 from typing import Literal, get_args
 
 from benchmarks.simulator.model import VOCAB_SIZE, Poison, PoisonKind
-from cluster.engine.config import EngineConfig
-from cluster.engine.request import Request
-from workers.block_tables import blocks_for
+from cluster.engine.config import EngineConfig, Speculation
+from cluster.engine.request import Grammar, Request
+from workers.cache_layout import NO_WINDOWS, BlockDemand, Windows
 from workers.sampling import SamplingParams
 
 Injection = Literal[
@@ -36,6 +36,7 @@ class Client:
 @dataclass(frozen=True)
 class Scenario:
     config: EngineConfig
+    demand: BlockDemand
     num_blocks: int
     world_size: int
     tokens_that_fit: int
@@ -48,6 +49,10 @@ class Scenario:
     injection_rate: float
     """The chance, at each turn, of the next injection."""
 
+    @property
+    def windows(self) -> Windows:
+        return self.demand.windows
+
 
 def draw_scenario(rng: Random) -> Scenario:
     """Each seed turns on only some faults, as a mix of all would hide the bugs that need a quiet moment."""
@@ -59,7 +64,12 @@ def draw_scenario(rng: Random) -> Scenario:
         enable_prefix_caching=rng.random() < 0.85,
         max_waiting_seqs=rng.choice([4, 100, 100, 100]),
         recovery_timeout_s=100,
+        prompt_tokens_beside_streams=rng.choice([0, 0, 2, 4]),
+        speculation=rng.choice([None, Speculation(rng.randint(1, 6), 1, 3)]),
     )
+    window = rng.randint(2, 12)
+    windows = rng.choice([NO_WINDOWS, NO_WINDOWS, NO_WINDOWS, (window,), (window, None), (None, window, window, 5)])
+    demand = BlockDemand(windows, config.block_size, config.max_num_batched_tokens)
     world_size = rng.choice([1, 2, 2, 3])
     poison_rate, poisons = rng.choice([0, 0, 0.1, 0.3]), dict[int, Poison]()
     clients = _draw_clients(rng, config.max_model_len)
@@ -70,7 +80,8 @@ def draw_scenario(rng: Random) -> Scenario:
     kinds = rng.sample(get_args(Injection), rng.randint(1, 5))
     return Scenario(
         config=config,
-        num_blocks=int(blocks_for(config.max_model_len, config.block_size) * rng.choice([1, 1, 1.5, 2, 8])),
+        demand=demand,
+        num_blocks=int(demand.blocks(config.max_model_len) * rng.choice([1, 1, 1.5, 2, 8])),
         world_size=world_size,
         tokens_that_fit=rng.randint(1, 12) if rng.random() < 0.1 else config.max_num_batched_tokens,
         over_wire=rng.random() < 0.2,
@@ -84,6 +95,7 @@ def draw_scenario(rng: Random) -> Scenario:
 def _draw_clients(rng: Random, max_model_len: int) -> list[Client]:
     stems = [rng.choices(range(VOCAB_SIZE), k=max_model_len) for _ in range(2)]
     span, leaving_rate = rng.choice([1, 30, 200]), rng.choice([0, 0.1, 0.4])
+    grammar_rate = rng.choice([0, 0, 0.5])
     clients, seed = [], 1  # The canary's seed is 0.
     for _ in range(rng.randint(1, 9)):
         prompt_len = rng.randint(2, max_model_len - 1)
@@ -93,10 +105,12 @@ def _draw_clients(rng: Random, max_model_len: int) -> list[Client]:
         max_tokens = 0 if score_from and rng.random() < 0.5 else rng.randint(1, min(16, max_model_len - prompt_len))
         logprobs = 0 if score_from or rng.random() < 0.5 else None
         stops, salt = rng.sample(range(VOCAB_SIZE), rng.choice([0, 0, 8])), rng.choice(["", "", "", "salt"])
+        temperature, grammar = rng.choice([0, 1]), Grammar("toy", []) if rng.random() < grammar_rate else None
         requests = []
         for _ in range(rng.choice([1, 1, 1, 3])):
-            sampling = SamplingParams(seed=seed, logprobs=logprobs)
-            requests.append(Request(str(seed), prompt, prompt_len, max_tokens, sampling, stops, salt, score_from))
+            sampling = SamplingParams(temperature, seed=seed, logprobs=logprobs)
+            request = Request(str(seed), prompt, prompt_len, max_tokens, sampling, stops, salt, score_from)
+            requests.append(replace(request, grammar=grammar))
             seed += 1
         arrives_at = rng.randrange(span)
         clients.append(

@@ -7,10 +7,13 @@ import secrets
 import time
 from collections.abc import Callable
 
+from cluster.controller.mask_maker import MaskMaker
 from cluster.controller.messages import GroupStatus, RankStatus
 from cluster.engine.config import EngineConfig
 from cluster.engine.engine import CanaryError, Engine
 from cluster.engine.request import Output, Request
+from cluster.engine.scheduler import Scheduler
+from cluster.engine.sequence import Sequence
 from cluster.group.config import GroupConfig
 from cluster.group.launcher import Launcher
 from cluster.group.worker_group import TICK_S, EpochEndedError, WorkerGroup
@@ -19,6 +22,9 @@ from cluster.metrics.group_meter import GroupMeter
 from workers.messages import StepResult
 
 logger = logging.getLogger("lockstep.controller")
+
+_MASK_PATIENCE_S = 0.005
+"""How long a step waits after its last mask came for those that are missing. Its forward pass runs meanwhile."""
 
 
 class StartupError(Exception):
@@ -33,6 +39,8 @@ class Controller:
         self.engine = Engine(engine_config)
         self.group = WorkerGroup(group_config, launcher, self._on_result)
         self.meter = GroupMeter(engine_config, group_config.size)
+        self._masks = MaskMaker(group_config.worker.model, group_config.tokenizer, self._on_mask)
+        self._mask_deadline: asyncio.TimerHandle | None = None
         self.on_outputs: Callable[[list[Output]], None] = lambda _: None
         self.on_status: Callable[[], None] = lambda: None
         """Called at every tick, and when the state changes or the engine falls idle."""
@@ -46,6 +54,7 @@ class Controller:
     async def start(self) -> None:
         """Return once a generation has passed through every rank, or stop and raise `StartupError`."""
         await self.group.roster.start()
+        self._masks.prepare()
         self._tasks = [asyncio.create_task(self._run_epochs()), asyncio.create_task(self._run_ticks())]
         for task in self._tasks:
             task.add_done_callback(self._note_crash)
@@ -57,6 +66,7 @@ class Controller:
     async def stop(self) -> None:
         for task in self._tasks:
             task.cancel()
+        self._masks.close()
         await self.group.roster.close()
 
     def submit(self, requests: list[Request]) -> None:
@@ -107,7 +117,7 @@ class Controller:
         while True:
             try:
                 self._num_blocks = await self.group.form(self.engine.next_epoch())
-                self.engine.begin_epoch(self._num_blocks)
+                self.engine.begin_epoch(self._num_blocks, self.group.windows)
                 self._pump()
                 await self.group.ended.wait()
             except EpochEndedError:
@@ -176,12 +186,43 @@ class Controller:
         self._settled.set()
         self.on_status()
 
+    def _on_mask(self, sequence: Sequence, mask: bytes | Exception) -> None:
+        self.engine.give_mask(sequence, mask)
+        self._clear_mask_deadline()
+        self._pump()
+
+    def _give_up_on_masks(self, scheduler: Scheduler) -> None:
+        self._mask_deadline = None
+        if scheduler is self.engine.scheduler and not self.group.ended.is_set():
+            self._send_masks(scheduler, give_up=True)
+        self._pump()
+
+    def _clear_mask_deadline(self) -> None:
+        if self._mask_deadline is not None:
+            self._mask_deadline.cancel()
+            self._mask_deadline = None
+
+    def _send_masks(self, scheduler: Scheduler, *, give_up: bool = False) -> None:
+        if (masks := scheduler.masks.pay(give_up=give_up)) is not None:
+            self._clear_mask_deadline()
+            self.group.broadcast(masks)
+
+    def _feed(self, scheduler: Scheduler) -> None:
+        self._send_masks(scheduler)
+        while (plan := self.engine.plan()) is not None:
+            self.group.broadcast(plan)
+            self.meter.planned(plan, scheduler.in_flight[-1], time.monotonic())
+            self._send_masks(scheduler)
+        for sequence in scheduler.masks.take_wanted():
+            self._masks.ask(sequence)
+        if scheduler.masks.is_owed and len(scheduler.in_flight) == 1 and self._mask_deadline is None:
+            loop = asyncio.get_running_loop()
+            self._mask_deadline = loop.call_later(_MASK_PATIENCE_S, self._give_up_on_masks, scheduler)
+
     def _pump(self) -> None:
         """Keep the ranks fed, and then pass on what they have produced."""
-        while not self.group.ended.is_set() and (plan := self.engine.plan()) is not None:
-            self.group.broadcast(plan)
-            assert self.engine.scheduler is not None
-            self.meter.planned(plan, self.engine.scheduler.in_flight[-1], time.monotonic())
+        if self.engine.scheduler is not None and not self.group.ended.is_set():
+            self._feed(self.engine.scheduler)
         if outputs := self.engine.take_outputs():
             if not self.engine.sequences:
                 self.on_status()  # First, so that a client who has its answer sees a status no older.

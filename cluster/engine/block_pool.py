@@ -32,6 +32,9 @@ class BlockPool:
         self.holders[block] = 1
         return block
 
+    def has(self, block_hash: bytes) -> bool:
+        return block_hash in self._block_of
+
     def find_prefix(self, hashes: Iterable[bytes]) -> list[int]:
         """Return the cached blocks for as many of `hashes` as have one, from the first on."""
         blocks = []

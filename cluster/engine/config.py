@@ -7,6 +7,16 @@ from workers.messages import WorkerConfig
 
 
 @dataclass(frozen=True)
+class Speculation:
+    tokens: int = 7
+    """The most that one sequence guesses in a step."""
+    shortest_match: int = 3
+    longest_match: int = 5
+    max_sequences: int = 8
+    """With more running, a step is bound by arithmetic and not by reading the weights, so guesses are not free."""
+
+
+@dataclass(frozen=True)
 class EngineConfig:
     max_model_len: int
     block_size: int = 16
@@ -16,6 +26,9 @@ class EngineConfig:
     max_waiting_seqs: int = 8192
     recovery_timeout_s: float = 300.0
     """How long requests wait for a group to come back before it counts as unhealthy."""
+    prompt_tokens_beside_streams: int = 0
+    """The most prompt tokens in a step that running streams wait for. 0 leaves only the step's budget."""
+    speculation: Speculation | None = None
 
     @classmethod
     def matching(cls, worker: WorkerConfig, **others: Any) -> "EngineConfig":

@@ -14,6 +14,7 @@ from cluster.engine.request import ErrorKind, Output, Request, RequestError
 from cluster.engine.scheduler import Scheduler
 from cluster.engine.sequence import Sequence
 from cluster.engine.step_budget import StepBudget
+from workers.cache_layout import NO_WINDOWS, Windows
 from workers.messages import StepPlan, StepResult
 from workers.sampling import SamplingParams
 
@@ -75,13 +76,20 @@ class Engine:
             if self.scheduler is not None:
                 self.scheduler.remove(request_id)
 
+    def give_mask(self, sequence: Sequence, mask: bytes | Exception) -> None:
+        """Take a mask that `scheduler.masks` wanted, or the reason that there can be none."""
+        if isinstance(mask, bytes):
+            sequence.mask = mask
+        elif self.sequences.get(sequence.id) is sequence:
+            self._refuse(sequence.id, "failed", f"the grammar cannot go on: {mask}")
+
     def next_epoch(self) -> int:
         """Number the epoch that the ranks are about to form."""
         self.epoch += 1
         return self.epoch
 
-    def begin_epoch(self, num_blocks: int) -> None:
-        self.scheduler = Scheduler(self._config, self.epoch, num_blocks)
+    def begin_epoch(self, num_blocks: int, windows: Windows = NO_WINDOWS) -> None:
+        self.scheduler = Scheduler(self._config, self.epoch, num_blocks, windows)
         self.max_model_len = self.scheduler.context
         for sequence in list(self.sequences.values()):
             self._check_fit(sequence)

@@ -1,5 +1,6 @@
 """Turns the scheduler's decisions into plans: only what changed, and a digest of what the tables then hold."""
 
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -7,9 +8,6 @@ import numpy as np
 from cluster.engine.sequence import Lease
 from workers.block_tables import DIGEST_MASK, index_multipliers, slot_multipliers
 from workers.messages import Admission, StepPlan
-
-_CACHE_GROUP = 0
-"""Every layer of today's families sees the whole context, so they share one table."""
 
 
 class Chunk(NamedTuple):
@@ -22,41 +20,50 @@ class Chunk(NamedTuple):
 
 
 class PlanWriter:
-    def __init__(self, epoch: int, slots: int, table_width: int) -> None:
+    def __init__(self, epoch: int, slots: int, table_width: int, groups: int = 1) -> None:
         self._epoch, self._step = epoch, 0
-        self._by_slot: list[int] = slot_multipliers(1, slots)[_CACHE_GROUP].tolist()
+        self._by_slot: list[list[int]] = slot_multipliers(groups, slots).tolist()
         self._by_index: list[int] = index_multipliers(table_width).tolist()
         self._digests = [0] * slots
-        self._admissions: list[Admission] = []
-        self._edits: list[tuple[int, int, int, int]] = []
+        self._admissions: dict[int, Admission] = {}
+        self._edits: defaultdict[int, dict[tuple[int, int], int]] = defaultdict(dict)
+        """By slot, then by group and index: a plan changes no entry twice, and none for a slot's last holder."""
 
     def admit(self, lease: Lease) -> None:
-        sequence, request = lease.sequence, lease.sequence.request
+        sequence, request, slot = lease.sequence, lease.sequence.request, lease.slot
         score_from = sequence.next_position if sequence.next_position < len(sequence.tokens) else None
         tokens = np.array(sequence.tokens, np.int32)
-        self._admissions.append(Admission(lease.slot, tokens, request.prompt_len, request.sampling, score_from))
-        self._digests[lease.slot] = 0
+        self._admissions[slot] = Admission(slot, tokens, request.prompt_len, request.sampling, score_from)
+        self._digests[slot] = 0
+        self._edits.pop(slot, None)
 
-    def append_block(self, lease: Lease, block: int) -> None:
-        slot, index = lease.slot, len(lease.blocks)
-        lease.blocks.append(block)
-        self._edits.append((_CACHE_GROUP, slot, index, block))
-        self._digests[slot] = (self._digests[slot] + block * self._by_index[index] * self._by_slot[slot]) & DIGEST_MASK
+    def edit(self, group: int, slot: int, index: int, old: int, new: int) -> None:
+        self._edits[slot][group, index] = new
+        change = (new - old) * self._by_index[index] * self._by_slot[group][slot]
+        self._digests[slot] = (self._digests[slot] + change) & DIGEST_MASK
 
-    def write(self, chunks: list[Chunk]) -> StepPlan:
+    def write(self, chunks: list[Chunk], guesses: dict[int, list[int]]) -> StepPlan:
         leases, starts, sizes, samples = zip(*chunks, strict=True)
         slots = [lease.slot for lease in leases]
+        edits = [
+            (group, slot, index, block)
+            for slot, changes in self._edits.items()
+            for (group, index), block in changes.items()
+        ]
         plan = StepPlan(
             epoch=self._epoch,
             step=self._step,
-            admissions=self._admissions,
-            table_edits=np.array(self._edits, np.int32).reshape(-1, 4),
+            admissions=list(self._admissions.values()),
+            table_edits=np.array(edits, np.int32).reshape(-1, 4),
             digest=sum([self._digests[slot] for slot in slots]) & DIGEST_MASK,
             slots=np.array(slots, np.int32),
             starts=np.array(starts, np.int32),
             counts=np.array(sizes, np.int32),
             samples=np.array(samples, np.bool_),
+            guesses=guesses or None,
+            masked=[at for at, lease in enumerate(leases) if lease.sequence.has_grammar and samples[at]] or None,
         )
         self._step += 1
-        self._admissions, self._edits = [], []
+        self._admissions.clear()
+        self._edits.clear()
         return plan

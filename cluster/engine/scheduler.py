@@ -1,40 +1,59 @@
-"""One epoch's batching: which sequences compute how many tokens in each step, and in which blocks.
+"""One epoch's batching: which sequences compute how many tokens in each step.
 
-There are no prefill and decode phases. Computed tokens catch up with known tokens, oldest sequence first,
-under one budget a step. Nothing starves: the queue bounds overtaking, and the oldest is never preempted.
+There are no prefill and decode phases. Computed tokens catch up with known tokens, under one budget a step. Streams,
+which lack one token, go first; prompts, which lack more, share the rest. Nothing starves: the queue bounds
+overtaking, the oldest prompt keeps half of the prompts' budget, and the oldest sequence is never preempted.
 """
 
 from collections import deque
 
-from cluster.engine.block_pool import BlockPool
 from cluster.engine.config import EngineConfig
+from cluster.engine.guesser import Guesser
+from cluster.engine.kv_cache import KvCache
+from cluster.engine.mask_debt import MaskDebt
 from cluster.engine.plan_writer import Chunk, PlanWriter
 from cluster.engine.request import Output, RequestError
 from cluster.engine.sequence import Lease, Sequence
 from cluster.engine.waiting import WaitingQueue
 from workers.block_tables import blocks_for
+from workers.cache_layout import NO_WINDOWS, Windows
 from workers.messages import StepPlan, StepResult
 
 MAX_STEPS_IN_FLIGHT = 2
 """The ranks have their next step queued while the controller deals with the last one."""
 
+_SHORTER_BY = 4
+"""A prompt may run beside an older one that has this many times as much left."""
+
 _NON_FINITE = RequestError("failed", "the model gave logits that are not finite for this request")
+
+_Work = list[tuple[Lease, int]]
 
 
 class Scheduler:
-    def __init__(self, config: EngineConfig, epoch: int, num_blocks: int) -> None:
+    def __init__(self, config: EngineConfig, epoch: int, num_blocks: int, windows: Windows = NO_WINDOWS) -> None:
+        width = blocks_for(config.max_model_len, config.block_size)
         self._config, self._block_size = config, config.block_size
+        self._writer = PlanWriter(epoch, config.max_num_seqs, width, len(windows))
+        self._cache = KvCache(config, num_blocks, windows, self._writer)
+        self._has_windows = any(windows)
+        self.pool = self._cache.pool
         self.token_budget = config.max_num_batched_tokens
-        self.pool = BlockPool(num_blocks)
-        self.context = min(config.max_model_len, num_blocks * config.block_size)
+        self.context = self._cache.demand.context(num_blocks, config.max_model_len)
         """No sequence is taken past this many tokens."""
         self.running: dict[str, Lease] = {}
         """Oldest first."""
         self.in_flight: deque[list[Chunk]] = deque()
+        self.masks = MaskDebt()
         self.preemptions = 0
         self._waiting = WaitingQueue()
         self._free_slots = list(reversed(range(config.max_num_seqs)))
-        self._writer = PlanWriter(epoch, config.max_num_seqs, blocks_for(config.max_model_len, config.block_size))
+        self._uncached: dict[Lease, None] = {}
+        """Running sequences whose known blocks have yet to reach the prefix cache."""
+        self._no_room: tuple[Sequence | None, int] = None, 0
+        """The last sequence that did not fit, and the room that there was."""
+        self._guesses: dict[int, list[int]] = {}
+        """Those of the step in flight. A step that has any is alone in flight."""
 
     def add(self, sequence: Sequence) -> None:
         """Queue a sequence, whose known tokens must fit the context."""
@@ -45,98 +64,172 @@ class Scheduler:
         self._waiting.discard(request_id)
         if (lease := self.running.pop(request_id, None)) is not None:
             lease.ended = True
+            self._uncached.pop(lease, None)
             self._release_if_retired(lease)
 
     def plan(self) -> StepPlan | None:
-        """Return the next step, or None if there is nothing to do until a step commits or a request comes."""
-        if len(self.in_flight) == MAX_STEPS_IN_FLIGHT:
+        """Return the next step, or None if there is nothing to do until a step commits or a request or mask comes."""
+        if len(self.in_flight) == MAX_STEPS_IN_FLIGHT or self.masks.is_owed or self._guesses:
             return None
-        preemptions = self.preemptions
-        work, budget, blocks_needed = self._share_budget()
-        while blocks_needed > self.pool.free:
+        guessing = self._guess()
+        if guessing and self.in_flight:
+            return None  # Guesses follow a token that the controller has seen.
+        work = self._share_budget(may_admit=True)
+        while self._blocks_needed(work) > self.pool.free:
             if self.in_flight:
                 return None  # They may free blocks, and a victim's could not be reused before they retire.
             self._preempt(next(reversed(self.running.values())))
-            work, budget, blocks_needed = self._share_budget()
-        chunks = [self._advance(lease, size) for lease, size in work]
-        while budget and self.preemptions == preemptions and (lease := self._admit_next()) is not None:
-            chunks.append(self._advance(lease, min(lease.backlog, budget)))
-            budget -= chunks[-1].size
-        if not chunks:
+            work = self._share_budget(may_admit=False)
+        if not work:
             return None
-        self.in_flight.append(chunks)
-        return self._writer.write(chunks)
+        if guessing:
+            self._guesses = self._fit_guesses(work, guessing)
+        self.in_flight.append(chunks := [self._advance(lease, size) for lease, size in work])
+        plan = self._writer.write(chunks, self._guesses)
+        self.masks.owe(plan, chunks)
+        return plan
 
     def commit(self, result: StepResult) -> list[Output]:
         """Retire the oldest step in flight."""
-        outputs = []
-        for index, (lease, start, size, _) in enumerate(self.in_flight.popleft()):
+        outputs, guesses, self._guesses = [], self._guesses, {}
+        for index, (lease, start, size, samples) in enumerate(self.in_flight.popleft()):
             lease.steps_in_flight -= 1
             if lease.ended:
                 self._release_if_retired(lease)
                 continue
+            if lease.withdrawn:
+                lease.withdrawn = False
+                continue
+            sequence, tokens = lease.sequence, result.tokens[index]
             if index in result.non_finite:
-                output = lease.sequence.refuse(_NON_FINITE)
-            else:
-                if (start + size) // self._block_size > lease.published:
-                    self._publish(lease, start + size)
-                if not result.tokens[index]:
-                    continue
-                output = lease.sequence.accept(result.tokens[index], result.logprobs.get(index))
-            outputs.append(output)
-            if output.is_last:
-                self.remove(output.id)
+                outputs.append(sequence.refuse(_NON_FINITE))
+                self.remove(sequence.id)
+                continue
+            output = sequence.accept(tokens, result.logprobs.get(index)) if tokens else None
+            if index in guesses:
+                size = self._keep_right_guesses(lease, size - 1, len(tokens) - 1)
+            if self._has_windows or (start + size) // self._block_size > lease.settled:
+                self._settle(lease, start + size)
+            if output is not None:
+                outputs.append(output)
+                if output.finish_reason:
+                    self.remove(sequence.id)
+                elif sequence.has_grammar and samples:
+                    self.masks.want(sequence)
         return outputs
 
-    def _share_budget(self) -> tuple[list[tuple[Lease, int]], int, int]:
-        """Return each running sequence's tokens for this step, the budget left, and the new blocks needed."""
-        work, budget, blocks_needed = [], self.token_budget, 0
+    def _share_budget(self, *, may_admit: bool) -> _Work:
+        """Return each sequence's tokens for this step."""
+        work: _Work = []
+        prompts = []
         for lease in self.running.values():
+            if (backlog := lease.backlog) == 1:
+                work.append((lease, 1))
+            elif backlog:
+                prompts.append(lease)
+        del work[self.token_budget :]
+        budget = self.token_budget - len(work)
+        if work and self._config.prompt_tokens_beside_streams:
+            budget = min(budget, self._config.prompt_tokens_beside_streams)
+        if may_admit and budget and self._free_slots and self._waiting.peek() is not None:
+            self._admit(prompts, budget, self._blocks_needed(work))
+        # A short prompt does not wait for a long one to end.
+        short = prompts[-1] if prompts and prompts[-1].backlog * _SHORTER_BY <= prompts[0].backlog else None
+        set_aside = min(short.backlog, budget // 2) if short else 0
+        budget -= set_aside
+        for lease in prompts:
+            budget += set_aside if lease is short else 0
             if size := min(lease.backlog, budget):
                 work.append((lease, size))
                 budget -= size
-                blocks_needed += blocks_for(lease.planned + size, self._block_size) - len(lease.blocks)
-        return work, budget, blocks_needed
+        return work
+
+    def _admit(self, prompts: list[Lease], budget: int, blocks_claimed: int) -> None:
+        """Add to `prompts` from the head of the queue, while there is budget, and room for all their known tokens."""
+        spare = budget - sum(lease.backlog for lease in prompts)
+        room = self.pool.free - blocks_claimed - sum(map(self._cache.blocks_to_catch_up, prompts))
+        while self._free_slots and (sequence := self._waiting.peek()) is not None:
+            may_overtake = len(prompts) == 1 and budget > 1
+            if (spare <= 0 and not may_overtake) or (sequence is self._no_room[0] and room <= self._no_room[1]):
+                return
+            tables = self._cache.find(sequence)
+            uncached = len(sequence.tokens) - len(tables[0]) * self._block_size
+            if spare <= 0 and uncached * _SHORTER_BY > prompts[0].backlog:
+                return
+            if self._cache.is_being_computed(sequence, len(tables[0]), self._uncached):
+                return
+            if (needed := self._cache.blocks_to_start(sequence, tables)) > room:
+                self._no_room = sequence, room
+                return
+            prompts.append(self._start(sequence, tables))
+            spare, room = spare - uncached, room - needed
+
+    def _start(self, sequence: Sequence, tables: list[list[int]]) -> Lease:
+        self._waiting.take(sequence)
+        self._no_room = None, 0
+        lease = Lease(sequence, self._free_slots.pop(), min(sequence.end, self.context), tables, len(sequence.tokens))
+        self._writer.admit(lease)
+        self._cache.start(lease)
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = min(lease.reused, sequence.request.prompt_len)
+        if not sequence.has_grammar:
+            lease.guesser = self._config.speculation and Guesser(self._config.speculation)
+        elif sequence.mask is None:
+            self.masks.want(sequence)
+        self.running[sequence.id], self._uncached[lease] = lease, None
+        return lease
+
+    def _blocks_needed(self, work: _Work) -> int:
+        reach = self._cache.blocks_to_reach
+        return sum([reach(lease, lease.planned + size) for lease, size in work if lease.planned + size > lease.room])
 
     def _advance(self, lease: Lease, size: int) -> Chunk:
         start = lease.planned
-        lease.planned += size
-        while len(lease.blocks) * self._block_size < lease.planned:
-            self._writer.append_block(lease, self.pool.allocate())
-        samples = lease.planned == lease.known
-        lease.known += samples
+        lease.planned = planned = start + size
+        if planned > lease.room:
+            self._cache.grow(lease)
+        if samples := planned >= lease.known:
+            lease.known = planned + 1
         lease.steps_in_flight += 1
         return Chunk(lease, start, size, samples)
 
-    def _admit_next(self) -> Lease | None:
-        """Start the sequence at the head of the queue, if there is room for all of its known tokens."""
-        if not self._free_slots or (sequence := self._waiting.peek()) is None:
-            return None
-        # The token before the next one to report must be computed again, for its logits.
-        reusable = (sequence.next_position - 1) // self._block_size if self._config.enable_prefix_caching else 0
-        cached = self.pool.find_prefix(sequence.block_hash(index, self._block_size) for index in range(reusable))
-        missing = blocks_for(len(sequence.tokens), self._block_size) - len(cached)
-        if missing + self.pool.count_unheld(cached) > self.pool.free:
-            return None
-        self._waiting.take(sequence)
-        end = min(sequence.end, self.context)
-        lease = Lease(sequence, self._free_slots.pop(), end, known=len(sequence.tokens), published=len(cached))
-        lease.planned = len(cached) * self._block_size
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = min(lease.planned, sequence.request.prompt_len)
-        self._writer.admit(lease)
-        for block in cached:
-            self.pool.share(block)
-            self._writer.append_block(lease, block)
-        self.running[sequence.id] = lease
-        return lease
+    def _settle(self, lease: Lease, computed: int) -> None:
+        self._cache.settle(lease, computed)
+        if computed + self._block_size > len(lease.sequence.tokens):
+            self._uncached.pop(lease, None)
 
-    def _publish(self, lease: Lease, computed: int) -> None:
-        full = computed // self._block_size
-        if self._config.enable_prefix_caching:
-            for index in range(lease.published, full):
-                self.pool.publish(lease.blocks[index], lease.sequence.block_hash(index, self._block_size))
-        lease.published = full
+    def _guess(self) -> dict[Lease, list[int]]:
+        speculation = self._config.speculation
+        if speculation is None or len(self.running) > speculation.max_sequences:
+            return {}
+        return {
+            lease: guess
+            for lease in self.running.values()
+            if lease.guesser and lease.backlog == 1 and lease.sequence.next_position > lease.sequence.request.prompt_len
+            if (guess := lease.guesser.guess(lease.sequence.tokens)[: lease.end - lease.known - 1])
+        }
+
+    def _fit_guesses(self, work: _Work, guessing: dict[Lease, list[int]]) -> dict[int, list[int]]:
+        """Lengthen `work` by the guesses that the budget and the free blocks have room for."""
+        budget, guesses = self.token_budget - sum(size for _, size in work), {}
+        for index, (lease, size) in enumerate(work):
+            if guess := guessing.get(lease, [])[:budget]:
+                work[index] = lease, size + len(guess)
+                if self._blocks_needed(work) > self.pool.free:
+                    work[index] = lease, size
+                else:
+                    guesses[index], budget = guess, budget - len(guess)
+        return guesses
+
+    def _keep_right_guesses(self, lease: Lease, guessed: int, kept: int) -> int:
+        """Take back the wrong ones, and return how many of the step's tokens stand."""
+        assert lease.guesser is not None
+        length = len(lease.sequence.tokens)
+        lease.guesser.learn(guessed, kept, length)
+        start = lease.planned - guessed - 1
+        lease.planned, lease.known = length - 1, length
+        self._cache.trim(lease)
+        return lease.planned - start
 
     def _preempt(self, lease: Lease) -> None:
         self.preemptions += 1
@@ -145,5 +238,5 @@ class Scheduler:
 
     def _release_if_retired(self, lease: Lease) -> None:
         if lease.steps_in_flight == 0:
-            self.pool.release(lease.blocks)
+            self._cache.release(lease)
             self._free_slots.append(lease.slot)

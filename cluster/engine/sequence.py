@@ -2,16 +2,15 @@
 
 import hashlib
 from array import array
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from cluster.engine.guesser import Guesser
 from cluster.engine.request import FinishReason, Output, Request, RequestError
 from workers.sampling import Logprobs
 
 
 class Sequence:
     """What outlives any preemption or failure."""
-
-    __slots__ = ("_hashes", "_stop_ids", "cached_tokens", "end", "id", "next_position", "request", "tokens")
 
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -21,6 +20,9 @@ class Sequence:
         """Of the next token to report. It is below `len(tokens)` only while the prompt is being scored."""
         self.end = request.prompt_len + request.max_tokens
         self.cached_tokens: int | None = None
+        self.has_grammar = request.grammar is not None and request.max_tokens > 0
+        self.mask: bytes | None = None
+        """The tokens that its grammar allows after `tokens`, once that is known."""
         self._stop_ids = frozenset(request.stop_token_ids)
         self._hashes: list[bytes] = []
 
@@ -39,6 +41,7 @@ class Sequence:
         for token in tokens:
             if self.next_position == len(self.tokens):
                 self.tokens.append(token)
+                self.mask = None
                 reason = "stop" if token in self._stop_ids else None
             self.next_position += 1
             if reason is None and self.next_position == self.end:
@@ -61,17 +64,28 @@ class Lease:
     slot: int
     end: int
     """The sequence's own, or as far as this epoch's KV cache could take it."""
-    blocks: list[int] = field(default_factory=list)
+    tables: list[list[int]]
+    """For each cache group. All are of one length, and hold the null block behind their windows."""
+    known: int
+    """Tokens that the ranks will hold when the steps in flight are done."""
     planned: int = 0
-    """Tokens that will have been computed when the steps in flight are done."""
-    known: int = 0
-    """Tokens that the ranks will hold by then."""
-    published: int = 0
-    """Blocks that have been offered to the prefix cache."""
+    """Tokens that will have been computed by then."""
+    reused: int = 0
+    """Tokens that came from the prefix cache."""
+    room: int = 0
+    """Tokens that `tables` reach to."""
+    settled: int = 0
+    """Full blocks whose step has committed."""
     steps_in_flight: int = 0
     ended: bool = False
+    withdrawn: bool = False
+    """Its mask was late, so its token in the oldest step in flight means nothing."""
+    guesser: Guesser | None = None
 
     @property
     def backlog(self) -> int:
         """Count the tokens that could be computed now. A sequence's last token never needs to be."""
-        return min(self.known, self.end - 1) - self.planned
+        known, sequence = self.known, self.sequence
+        if sequence.has_grammar and sequence.mask is None and known == len(sequence.tokens):
+            known -= 1  # No step is on its way during which the mask could be made.
+        return (known if known < self.end else self.end - 1) - self.planned

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from workers.loading.hub import ModelSource
 from workers.messages import WorkerConfig
 
 
@@ -23,3 +24,5 @@ class GroupConfig:
     load_timeout_s: float = 3600.0
     reshard_delay_s: float = 20.0
     """How long a rank must be missing, or be back, before the group is re-sharded."""
+    tokenizer: ModelSource | None = None
+    """For grammars. It is loaded beside the ranks; without it, the model's own is loaded for the first grammar."""

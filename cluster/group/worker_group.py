@@ -15,7 +15,8 @@ from cluster.group.launcher import Launcher
 from cluster.group.rank_link import RankError, RankLink
 from cluster.group.roster import Roster
 from workers.block_tables import blocks_for
-from workers.messages import CollectiveName, Done, Host, Hosting, Join, Placement, StepPlan, StepResult
+from workers.cache_layout import NO_WINDOWS, BlockDemand, Windows
+from workers.messages import CollectiveName, Done, Host, Hosting, Join, Placement, StepMasks, StepPlan, StepResult
 from workers.wire import encode
 
 logger = logging.getLogger("lockstep.group")
@@ -78,9 +79,15 @@ class WorkerGroup:
         await self._finish("join the group", [self._join(num_blocks)], self._config.load_timeout_s)
         return num_blocks
 
-    def broadcast(self, plan: StepPlan) -> None:
+    @property
+    def windows(self) -> Windows:
+        """Those of the model's cache groups, once the ranks have loaded it."""
+        loaded = self.ranks[0].loaded
+        return tuple(loaded.windows) if loaded and loaded.windows else NO_WINDOWS
+
+    def broadcast(self, plan: StepPlan | StepMasks) -> None:
         frame = encode(plan)
-        self._steps_in_flight += 1
+        self._steps_in_flight += isinstance(plan, StepPlan)
         for link in self.ranks:
             link.send_plan(frame)
 
@@ -196,9 +203,9 @@ class WorkerGroup:
         """Return the usable blocks. Each rank holds one more, the null block."""
         config, worker = self._config, self._config.worker
         room = min(link.loaded.kv_blocks_room for link in self.ranks if link.loaded) - 1
-        wanted = worker.max_num_seqs * blocks_for(worker.max_model_len, worker.block_size)
+        wanted = worker.max_num_seqs * blocks_for(worker.max_model_len, worker.block_size) * len(self.windows)
         num_blocks = config.num_blocks_override or min(room, wanted)
-        if num_blocks * worker.block_size < 2:
+        if num_blocks < BlockDemand(self.windows, worker.block_size, worker.max_num_batched_tokens).blocks(2):
             raise self._end(
                 "refused",
                 f"on {len(self.ranks)} ranks the weights leave no room for a KV cache: use more ranks, or raise "

@@ -30,6 +30,8 @@ class GroupMeter:
         self._sequences: dict[str, _Times] = {}
         self._steps: dict[int, tuple[float, int]] = {}
         """When each step in flight was sent, and its tokens."""
+        self._guessing: list[int] = []
+        """The indexes that have guesses in the step in flight."""
         self._epoch = 0
         self._last_result = 0.0
         self._lost_groups: set[str] = set()
@@ -39,9 +41,13 @@ class GroupMeter:
 
     def planned(self, plan: StepPlan, chunks: Iterable[Chunk], now: float) -> None:
         if plan.epoch != self._epoch:
-            self._epoch, self._steps = plan.epoch, {}
+            self._epoch, self._steps, self._guessing = plan.epoch, {}, []
         self._steps[plan.step] = now, sum(plan.counts.tolist())
-        for chunk in chunks if plan.admissions else ():
+        if plan.guesses:
+            self._guessing = list(plan.guesses)
+            self.tally.add(catalog.DRAFTS, len(plan.guesses))
+            self.tally.add(catalog.DRAFT_TOKENS, sum(map(len, plan.guesses.values())))
+        for chunk in [chunk for chunk in chunks if chunk.start == chunk.lease.reused]:
             times = self._sequences.get(chunk.lease.sequence.id)
             if times is not None and times.scheduled is None:
                 times.scheduled = now
@@ -55,6 +61,8 @@ class GroupMeter:
         if result.epoch != self._epoch or result.step not in self._steps:
             return
         sent, tokens = self._steps.pop(result.step)
+        while self._guessing:
+            self.tally.add(catalog.ACCEPTED_TOKENS, len(result.tokens[self._guessing.pop()]) - 1)
         if not is_canary:  # That one also compiles kernels.
             self.tally.observe(catalog.STEP_TIME, now - max(sent, self._last_result))
             self.tally.observe(catalog.STEP_TOKENS, tokens)

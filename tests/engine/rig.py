@@ -11,22 +11,22 @@ from cluster.engine.request import Request
 from workers.sampling import SamplingParams
 
 
-def request(number, prompt=6, max_tokens=4, stop=(), **others):
+def request(number, prompt=6, max_tokens=4, stop=(), temperature=1, **others):
     """Its id is `number` as text, and its seed is `number`. A prompt given as a length is shared with no other."""
     tokens = [100 * number + offset for offset in range(prompt)] if isinstance(prompt, int) else list(prompt)
-    sampling = SamplingParams(seed=number, logprobs=0)
+    sampling = SamplingParams(temperature, seed=number, logprobs=0)
     return Request(str(number), tokens, len(tokens), max_tokens, sampling, list(stop), **others)
 
 
 class Rig:
-    def __init__(self, num_blocks=64, poisons=None, **settings):
+    def __init__(self, num_blocks=64, poisons=None, windows=(None,), **settings):
         self.config = EngineConfig(**{"max_model_len": 64, "block_size": 4, "max_num_seqs": 8} | settings)
         self.engine = Engine(self.config)
         self.now = 0.0
         self.outputs = defaultdict(list)
         self.steps = []
         """Every step planned since the last canary: for each id, the positions that it computes."""
-        self._num_blocks, self._poisons = num_blocks, poisons or {}
+        self._num_blocks, self._poisons, self._windows = num_blocks, poisons or {}, windows
         self.regroup()
 
     @property
@@ -90,10 +90,10 @@ class Rig:
 
     def begin_epoch(self, num_blocks=None):
         self._num_blocks = num_blocks or self._num_blocks
-        self.rank = Rank(self.config, self._num_blocks, self._poisons)
+        self.rank = Rank(self.config, self._num_blocks, self._poisons, self._windows)
         self.in_flight, self._id_in_slot = deque(), {}
         self.engine.next_epoch()
-        self.engine.begin_epoch(self._num_blocks)
+        self.engine.begin_epoch(self._num_blocks, self._windows)
         self.pump()
 
     def regroup(self, num_blocks=None):
@@ -101,6 +101,13 @@ class Rig:
         while self.state != "ready":
             self.step()
         del self.steps[: len(self.steps) - len(self.in_flight)]
+
+    def run_alone(self, each):
+        """Return how many tokens came from the prefix cache."""
+        self.add(each)
+        self.run()
+        self.assert_answered(each)
+        return self.outputs[each.id][-1].cached_tokens
 
     def tokens(self, number):
         return [token for output in self.outputs[str(number)] for token in output.tokens]
@@ -111,7 +118,7 @@ class Rig:
 
     def assert_answered(self, *requests):
         for each in requests:
-            outputs, expected = self.outputs[each.id], fault_free(each)
+            outputs, expected = self.outputs[each.id], fault_free(each, self._windows)
             assert [output.is_last for output in outputs] == [False] * (len(outputs) - 1) + [True]
             assert (outputs[-1].error, outputs[-1].finish_reason) == (None, expected.finish_reason)
             assert self.tokens(each.id) == expected.tokens

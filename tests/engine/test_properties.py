@@ -19,13 +19,13 @@ def audit(rig):
     """Count each block's holders afresh, from the running sequences and the steps in flight."""
     scheduler = rig.engine.scheduler
     leases = {*scheduler.running.values(), *(chunk.lease for step in scheduler.in_flight for chunk in step)}
-    holders = Counter(block for lease in leases for block in lease.blocks)
+    holders = Counter(block for lease in leases for table in lease.tables for block in table if block)
     assert holders == {block: count for block, count in enumerate(rig.pool.holders) if count}
     assert rig.pool.in_use == len(holders)
     assert len({lease.slot for lease in leases}) == len(leases)
     size = rig.config.block_size
     for lease, start, count, _ in (chunk for step in scheduler.in_flight for chunk in step):
-        written = lease.blocks[start // size : (start + count - 1) // size + 1]
+        written = lease.tables[0][start // size : (start + count - 1) // size + 1]
         assert all(holders[block] == 1 for block in written), "a shared block is being written"
 
 

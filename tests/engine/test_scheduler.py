@@ -9,21 +9,13 @@ from workers.errors import DigestMismatchError
 PROMPT = range(1, 14)
 
 
-def run_alone(rig, each):
-    """Return how many tokens came from the prefix cache."""
-    rig.add(each)
-    rig.run()
-    rig.assert_answered(each)
-    return rig.outputs[each.id][-1].cached_tokens
-
-
 def admission_order(rig):
     return list(dict.fromkeys(request_id for step in rig.steps for request_id in step))
 
 
 def test_a_long_prompt_is_chunked_under_the_budget_and_its_last_token_is_never_computed():
     rig = Rig(max_num_batched_tokens=5)
-    run_alone(rig, request(1, prompt=12, max_tokens=2))
+    rig.run_alone(request(1, prompt=12, max_tokens=2))
     assert [step["1"] for step in rig.steps] == [range(5), range(5, 10), range(10, 12), range(12, 13)]
 
 
@@ -43,7 +35,7 @@ def test_one_step_is_planned_ahead_of_its_token_and_no_more():
 
 def test_the_token_computed_past_a_stop_is_not_reported():
     rig, endless = Rig(), fault_free(request(1, max_tokens=9)).tokens
-    run_alone(rig, request(1, max_tokens=9, stop=[endless[2]]))
+    rig.run_alone(request(1, max_tokens=9, stop=[endless[2]]))
     assert len(rig.steps) == 4
     assert rig.tokens(1) == endless[:3]
     assert rig.pool.in_use == 0
@@ -51,27 +43,27 @@ def test_the_token_computed_past_a_stop_is_not_reported():
 
 def test_a_repeated_prompt_is_computed_only_from_its_last_full_block():
     rig = Rig()
-    assert run_alone(rig, request(1, PROMPT, max_tokens=1)) == 0
-    assert run_alone(rig, request(2, PROMPT, max_tokens=1)) == 12
+    assert rig.run_alone(request(1, PROMPT, max_tokens=1)) == 0
+    assert rig.run_alone(request(2, PROMPT, max_tokens=1)) == 12
     assert rig.steps[-1] == {"2": range(12, 13)}
 
 
 def test_a_wholly_cached_prompt_computes_its_last_block_again_for_the_logits():
     rig = Rig()
-    run_alone(rig, request(1, range(8)))
-    assert run_alone(rig, request(2, range(8))) == 4
+    rig.run_alone(request(1, range(8)))
+    assert rig.run_alone(request(2, range(8))) == 4
 
 
 def test_generated_tokens_are_cached_for_the_next_turn():
     rig = Rig()
-    run_alone(rig, request(1, range(5), max_tokens=8))
-    assert run_alone(rig, request(2, [*range(5), *rig.tokens(1), 7])) == 12
+    rig.run_alone(request(1, range(5), max_tokens=8))
+    assert rig.run_alone(request(2, [*range(5), *rig.tokens(1), 7])) == 12
 
 
 def test_an_equal_block_after_a_different_one_is_not_shared():
     rig = Rig()
-    run_alone(rig, request(1, [1] * 4 + [2] * 4 + [3]))
-    assert run_alone(rig, request(2, [2] * 4 + [2] * 4 + [3])) == 0
+    rig.run_alone(request(1, [1] * 4 + [2] * 4 + [3]))
+    assert rig.run_alone(request(2, [2] * 4 + [2] * 4 + [3])) == 0
 
 
 def test_blocks_are_not_shared_before_their_step_commits():
@@ -82,19 +74,19 @@ def test_blocks_are_not_shared_before_their_step_commits():
 
 def test_only_equal_salts_share_a_prefix():
     rig = Rig()
-    hits = [run_alone(rig, request(n, PROMPT, cache_salt=salt)) for n, salt in enumerate(["a", "b", "", "a"], 1)]
+    hits = [rig.run_alone(request(n, PROMPT, cache_salt=salt)) for n, salt in enumerate(["a", "b", "", "a"], 1)]
     assert hits == [0, 0, 0, 12]
 
 
 def test_nothing_is_shared_with_prefix_caching_off():
     rig = Rig(enable_prefix_caching=False)
-    assert [run_alone(rig, request(number, PROMPT)) for number in (1, 2)] == [0, 0]
+    assert [rig.run_alone(request(number, PROMPT)) for number in (1, 2)] == [0, 0]
 
 
 def test_the_least_recently_used_prompt_is_evicted():
     rig, (a, b, c) = Rig(num_blocks=5), ([token] * 9 for token in (1, 2, 3))
     prompts = enumerate([a, b, a, c, a, b], 1)
-    assert [run_alone(rig, request(n, prompt, max_tokens=1)) for n, prompt in prompts] == [0, 0, 8, 0, 8, 0]
+    assert [rig.run_alone(request(n, prompt, max_tokens=1)) for n, prompt in prompts] == [0, 0, 8, 0, 8, 0]
 
 
 @pytest.mark.parametrize("caching", [True, False])
@@ -149,7 +141,7 @@ def test_an_id_can_be_submitted_again_while_its_aborted_steps_are_in_flight():
     rig = Rig()
     rig.add(request(1))
     rig.abort(1)
-    run_alone(rig, request(1))
+    rig.run_alone(request(1))
 
 
 def test_a_shared_prefix_outlives_the_sequence_that_computed_it():
@@ -169,14 +161,14 @@ def test_a_shared_prefix_outlives_the_sequence_that_computed_it():
 @pytest.mark.parametrize(("score_from", "cached"), [(1, 0), (8, 4), (9, 8), (12, 8)])
 def test_scored_positions_are_computed_even_if_they_are_cached(max_tokens, score_from, cached):
     rig = Rig(max_num_batched_tokens=3)
-    run_alone(rig, request(1, PROMPT))
-    assert run_alone(rig, request(2, PROMPT, max_tokens, stop=PROMPT[-1:], score_from=score_from)) == cached
+    rig.run_alone(request(1, PROMPT))
+    assert rig.run_alone(request(2, PROMPT, max_tokens, stop=PROMPT[-1:], score_from=score_from)) == cached
     assert rig.tokens(2)[: 13 - score_from] == list(PROMPT[score_from:])
 
 
 def test_a_prompt_that_fills_the_context_and_the_pool_can_be_scored():
     rig = Rig(num_blocks=16)
-    run_alone(rig, request(1, prompt=64, max_tokens=0, score_from=1))
+    rig.run_alone(request(1, prompt=64, max_tokens=0, score_from=1))
     assert len(rig.tokens(1)) == 63
 
 
@@ -217,7 +209,47 @@ def test_the_choices_of_one_call_are_refused_together_with_the_numbers():
 
 def test_the_context_is_no_more_than_the_pool_holds():
     rig = Rig(num_blocks=3)
-    run_alone(rig, request(1, prompt=6, max_tokens=6))
+    rig.run_alone(request(1, prompt=6, max_tokens=6))
     rig.add(request(2, prompt=6, max_tokens=7))
     rig.run()
     assert (rig.engine.max_model_len, rig.error(2).kind, len(rig.tokens(2))) == (12, "too_long", 6)
+
+
+def test_streams_wait_for_only_so_many_prompt_tokens_and_a_lone_prompt_takes_the_whole_budget():
+    rig = Rig(max_num_batched_tokens=16, prompt_tokens_beside_streams=4)
+    rig.add(request(1, prompt=32, max_tokens=6), request(2, prompt=40))
+    rig.run()
+    rig.assert_answered(request(1, prompt=32, max_tokens=6), request(2, prompt=40))
+    assert [sum(map(len, step.values())) for step in rig.steps[:9]] == [16, 16, *[1 + 4] * 5, 16, 4]
+
+
+def test_a_short_prompt_does_not_wait_for_a_long_one_which_keeps_half_the_budget():
+    rig = Rig(max_num_batched_tokens=8, max_model_len=256, num_blocks=128)
+    requests = [request(1, prompt=200), request(3, prompt=10, max_tokens=1), request(4, prompt=200)]
+    rig.add(*requests)
+    rig.run()
+    rig.assert_answered(*requests)
+    assert [{name: len(span) for name, span in step.items()} for step in rig.steps[:4]] == [
+        *[{"1": 4, "3": 4}] * 2,
+        {"1": 6, "3": 2},
+        {"1": 8},
+    ]
+
+
+@pytest.mark.parametrize("windows", [(None,), (None, 8)])
+@pytest.mark.parametrize("budget", [32, 512])
+def test_requests_that_arrive_together_compute_their_prefix_once(budget, windows):
+    rig = Rig(max_num_batched_tokens=budget, max_model_len=256, num_blocks=512, windows=windows)
+    requests = [request(number, [*range(128), number, number]) for number in range(1, 7)]
+    rig.add(*requests)
+    rig.run()
+    rig.assert_answered(*requests)
+    assert sum(position < 128 for step in rig.steps for span in step.values() for position in span) == 128
+
+
+def test_a_request_that_waits_for_a_prefix_computes_it_if_the_other_is_aborted():
+    rig = Rig(max_num_batched_tokens=16, max_model_len=256)
+    rig.add(request(1, range(128)), request(2, range(128)))
+    rig.abort(1)
+    rig.run()
+    rig.assert_answered(request(2, range(128)))

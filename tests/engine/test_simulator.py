@@ -1,3 +1,4 @@
+import re
 import sys
 from collections import Counter
 from dataclasses import replace
@@ -6,10 +7,11 @@ import pytest
 
 from benchmarks.simulator.__main__ import main
 from benchmarks.simulator.simulation import simulate
-from cluster.engine import isolation
+from cluster.engine import isolation, kv_cache
 from cluster.engine.block_pool import BlockPool
 from cluster.engine.engine import Engine
 from cluster.engine.isolation import Isolation
+from cluster.engine.kv_cache import KvCache
 from cluster.engine.scheduler import Scheduler
 from cluster.engine.sequence import Sequence
 from cluster.router.progress import Progress
@@ -21,15 +23,20 @@ EVENTS = [
     *(f"poison failed alone: {kind}" for kind in ("raises", "kills", "hangs", "breaks_device", "non_finite")),
     *(f"ended: {end}" for end in ("length", "stop", "cancelled", "overloaded", "too_long")),
     "aborts with a step in flight",
+    "blocks dropped from a table",
     "controllers lost",
     "devices retired",
     "failures in a canary",
     "failures in a regroup",
     "groups grown back",
+    "guesses",
     "late results",
+    "masks in time",
+    "masks too late",
     "preemptions",
     "prefix cache hits",
     "resumptions",
+    "right guesses",
     "seeds over the wire",
     "spells unhealthy",
 ]
@@ -71,7 +78,7 @@ def hash_a_block_without_its_prefix(_):
 def never_free_a_sequence_that_ends_in_flight(remove):
     def planted(scheduler, request_id):
         if (lease := scheduler.running.get(request_id)) is not None and lease.steps_in_flight:
-            lease.blocks = []
+            lease.tables = [[] for _ in lease.tables]
         remove(scheduler, request_id)
 
     return planted
@@ -99,12 +106,30 @@ def clear_suspects_on_any_progress(_):
     return lambda self, request_id, computed: self.forget(request_id)
 
 
+def keep_a_window_one_token_short(first_block_seen):
+    return lambda position, window, block_size: first_block_seen(position, window and window - 1, block_size)
+
+
+def share_blocks_between_groups(_):
+    return lambda cache, sequence, group, index: sequence.block_hash(index, cache._block_size)
+
+
+def complaints():
+    for seed in SEEDS:
+        try:
+            simulate(seed)
+        except AssertionError as error:
+            yield str(error)
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "plant", "symptom"),
     [
         (BlockPool, "allocate", keep_an_evicted_block_in_the_cache, r"request \d+ got"),
         (BlockPool, "share", leave_a_shared_block_evictable, r"request \d+ got|freed twice"),
         (Sequence, "block_hash", hash_a_block_without_its_prefix, r"request \d+ got"),
+        (kv_cache, "first_block_seen", keep_a_window_one_token_short, r"request \d+ got"),
+        (KvCache, "_key", share_blocks_between_groups, r"request \d+ got"),
         (Scheduler, "remove", never_free_a_sequence_that_ends_in_flight, "leaked"),
         (Engine, "commit", take_results_of_any_epoch, r"request \d+ got"),
         (Progress, "remainder", resume_without_the_generated_tokens, "gap or repeats"),
@@ -114,9 +139,7 @@ def clear_suspects_on_any_progress(_):
 )
 def test_a_planted_bug_is_caught(monkeypatch, owner, name, plant, symptom):
     monkeypatch.setattr(owner, name, plant(getattr(owner, name)))
-    with pytest.raises(AssertionError, match=symptom):
-        for seed in SEEDS:
-            simulate(seed)
+    assert any(re.search(symptom, complaint) for complaint in complaints())
 
 
 def test_the_command_prints_a_failing_seed_and_fails(monkeypatch, capsys):
