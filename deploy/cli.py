@@ -10,9 +10,11 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from cluster.logs import configure_logging
 from deploy.errors import ServeError, SettingsError
-from deploy.settings import Settings, flag_of, make_settings, read_settings_file
+from deploy.settings import Count, Settings, flag_of, make_settings, read_settings_file
 from deploy.vllm_flags import HARMLESS, UNSUPPORTED, without_vllm_flags
 from workers.errors import ModelError
 
@@ -68,6 +70,15 @@ def _batch(flags: Flags) -> int:
     return run_batch(options, Remote(find_server(url, keys[0]), model))
 
 
+def _plan(flags: Flags) -> int:
+    gpu_bytes, as_json = flags.pop("gpu_memory"), flags.pop("json")
+    settings = _settings(flags)
+    from deploy.plan import plan
+
+    plan(settings, gpu_bytes, as_json=as_json)
+    return 0
+
+
 def _status(flags: Flags) -> int:
     from deploy.clients.server import find_server
     from deploy.clients.status import status
@@ -98,6 +109,7 @@ def _parse(arguments: Sequence[str]) -> tuple[Callable[[Flags], int], Flags]:
     for name, text, command, adders in (
         ("serve", "serve a model", _serve, [_add_settings]),
         ("batch", "answer a file of requests in OpenAI's Batch format", _batch, [_add_batch_flags, _add_settings]),
+        ("plan", "show what each rank would hold, and whether it fits", _plan, [_add_plan_flags, _add_settings]),
         ("status", "show a server's groups, ranks, speed and incidents", _status, [_add_server, _add_status_flags]),
         ("chat", "talk to a server's model", _chat, [_add_server, _add_chat_flags]),
     ):
@@ -144,6 +156,12 @@ def _add_batch_flags(parser: argparse.ArgumentParser) -> None:
     add("--request-timeout", type=_seconds, default=3600.0, metavar="S", help=text)
 
 
+def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
+    text = "The memory of each GPU, such as 24GiB. The default is this machine's GPUs, or else its host."
+    parser.add_argument("--gpu-memory", type=_memory, metavar="SIZE", help=text)
+    parser.add_argument("--json", action="store_true", help="Print the plan as JSON.")
+
+
 def _add_server(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--url", default="http://127.0.0.1:8000", help="The server. [%(default)s]")
     parser.add_argument("--api-key", metavar="KEY", help="Also read from LOCKSTEP_API_KEY or VLLM_API_KEY.")
@@ -171,6 +189,16 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"it must be a whole number from 1 up, not {text!r}")
     return int(text)
+
+
+def _memory(text: str) -> int:
+    try:
+        size: int = TypeAdapter(Count).validate_python(text)
+    except (ValueError, OverflowError):
+        size = 0
+    if size < 2**20:  # A bare 24 would be bytes.
+        raise argparse.ArgumentTypeError(f"it must be a size with a unit, such as 24GiB, not {text!r}")
+    return size
 
 
 def _seconds(text: str) -> float:

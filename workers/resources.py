@@ -22,6 +22,12 @@ def available_memory_bytes() -> int:
     return min([int(psutil.virtual_memory().available), *memory_headrooms()])
 
 
+def memory_capacity_bytes() -> int:
+    """Return the most that this process could hold if nothing else ran, with swap."""
+    limits = [limit for _, limit in _memory_limits(_CGROUP_ROOT, _MEMBERSHIP)]
+    return min([int(psutil.virtual_memory().total), *limits]) + int(psutil.swap_memory().total)
+
+
 def cpu_quotas(root: Path = _CGROUP_ROOT, membership: Path = _MEMBERSHIP) -> Iterator[float]:
     """Yield each limit, in cores, that cgroups v2 or v1 put on this process."""
     for folder in _cgroups(root, membership, "cpu"):
@@ -34,14 +40,19 @@ def cpu_quotas(root: Path = _CGROUP_ROOT, membership: Path = _MEMBERSHIP) -> Ite
 
 def memory_headrooms(root: Path = _CGROUP_ROOT, membership: Path = _MEMBERSHIP) -> Iterator[int]:
     """Yield the bytes left under each memory limit. Cached files do not count, as they can be dropped."""
+    for folder, limit in _memory_limits(root, membership):
+        words = _words(folder / "memory.stat")
+        stat = dict(zip(words[::2], words[1::2], strict=True))
+        # Shared memory, such as Ray's object store, is filed under the cache but cannot be dropped.
+        held = ("total_rss", "total_shmem") if "total_rss" in stat else ("anon", "shmem")
+        yield max(0, limit - sum(int(stat.get(key, 0)) for key in held))
+
+
+def _memory_limits(root: Path, membership: Path) -> Iterator[tuple[Path, int]]:
     for folder in _cgroups(root, membership, "memory"):
         limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
         if limit and limit[0].isdigit():
-            words = _words(folder / "memory.stat")
-            stat = dict(zip(words[::2], words[1::2], strict=True))
-            # Shared memory, such as Ray's object store, is filed under the cache but cannot be dropped.
-            held = ("total_rss", "total_shmem") if "total_rss" in stat else ("anon", "shmem")
-            yield max(0, int(limit[0]) - sum(int(stat.get(key, 0)) for key in held))
+            yield folder, int(limit[0])
 
 
 def _cgroups(root: Path, membership: Path, controller: str) -> Iterator[Path]:

@@ -14,6 +14,7 @@ from workers.collectives.interface import Collective
 from workers.loading.tensors import Weight, WeightSource
 from workers.messages import Admission, Placement, WorkerConfig
 from workers.models.spec import ModelSpec
+from workers.planning.room import host_room_bytes
 from workers.resources import available_memory_bytes, usable_cores
 from workers.sharding import Shard, kv_values_per_block, plan_shards
 from workers.watch import Watch
@@ -24,8 +25,6 @@ Matrix = TypeVar("Matrix")
 Norm = TypeVar("Norm")
 Experts = TypeVar("Experts")
 """One matrix for each expert of a layer, all of one shape."""
-
-_MAX_DEFAULT_HOST_CACHE_BYTES = 4 * 2**30
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ class RankContext:
 
     def host_cache_bytes(self) -> int:
         """Return this rank's share of the host memory that may go to KV caches."""
-        return min(_MAX_DEFAULT_HOST_CACHE_BYTES, available_memory_bytes() // 2 // self.placement.ranks_on_host)
+        return host_room_bytes(available_memory_bytes(), self.placement.ranks_on_host)
 
 
 class Ops(Protocol[Rows, Matrix, Norm, Experts]):

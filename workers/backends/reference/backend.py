@@ -13,17 +13,13 @@ from workers.collectives.interface import Collective
 from workers.errors import ModelError
 from workers.loading.tensors import WeightSource
 from workers.models.decoder import Decoder
+from workers.planning.footprint import compute_dtype_name
 
 _LOGIT_ROWS_AT_ONCE = 64
 
 
 def compute_dtype(context: RankContext) -> torch.dtype:
-    name = context.config.dtype
-    if name == "auto" and context.config.device == "cpu":
-        name = "float32"
-    elif name == "auto":
-        name = "bfloat16" if context.spec.dtype == "bfloat16" or context.spec.overflows_float16 else "float16"
-    dtype: torch.dtype = getattr(torch, name)
+    dtype: torch.dtype = getattr(torch, compute_dtype_name(context.spec, context.config))
     return dtype
 
 

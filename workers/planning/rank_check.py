@@ -1,0 +1,18 @@
+"""A rank's look at its own GPU or host, before it fetches or loads any weights."""
+
+from workers.messages import Placement, WorkerConfig
+from workers.models.spec import ModelSpec
+from workers.planning.fit import Fit
+from workers.resources import memory_capacity_bytes
+
+
+def require_rank_room(spec: ModelSpec, config: WorkerConfig, placement: Placement) -> None:
+    """Compare with all the memory there is, not with what is free: a refusal is final, and a dead rank's returns."""
+    memory_bytes = memory_capacity_bytes()
+    if config.device == "cuda":
+        import torch
+
+        if placement.device_index >= torch.cuda.device_count() or not torch.cuda.is_available():
+            return  # The back end says what is wrong with the machine.
+        memory_bytes = torch.cuda.get_device_properties(placement.device_index).total_memory
+    Fit(spec, config, placement.world_size, memory_bytes).require_room()
