@@ -130,4 +130,5 @@ def _verdict(report: Report) -> Iterator[str]:
     else:
         yield f"It fits, with the whole context of {whole:,} tokens."
     for remedy in remedies:
-        yield f"  {remedy['flags']}" + f"  (a context of {remedy['context']:,})" * (remedy["context"] < whole)
+        shortened = remedy["context"] not in (whole, context)
+        yield f"  {remedy['flags']}" + (f"  (a context of {remedy['context']:,})" if shortened else "")

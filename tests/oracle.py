@@ -107,7 +107,8 @@ def save_random_gpt2(folder, **config):
 @functools.lru_cache(maxsize=3)
 def _load(folder, saved_at):
     """`saved_at` keeps a folder that is saved again from being answered by its old model."""
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    plainly = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **plainly)
 
 
 def _save(folder, config):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +24,7 @@ class Rope(NamedTuple):
     """The positions that the scaling says it reaches, if it says."""
 
 
-def _floats(frequencies: NDArray[np.floating]) -> tuple[float, ...]:
+def _floats(frequencies: NDArray[Any]) -> tuple[float, ...]:
     return tuple(frequencies.astype(np.float32).tolist())
 
 
@@ -70,7 +70,7 @@ def _yarn(frequencies: Frequencies, rope: Config) -> Rope:
 def _longrope(frequencies: Frequencies, rope: Config) -> Rope:
     """Slow each wave by its own factor, from one list for short contexts and another for long ones."""
     short, long = (
-        _floats(frequencies / np.array([item.number(key) for item in rope.each(key, len(frequencies))], np.float32))
+        _floats(frequencies / np.asarray([item.number(key) for item in rope.each(key, len(frequencies))], np.float32))
         for key in ("short_factor", "long_factor")
     )
     original = rope.size(_ORIGINAL)
@@ -149,4 +149,4 @@ def rotation_table(frequencies: Sequence[float], length: int, scale: float = 1.0
     The angle is rounded to float32 first, as it was when the model was trained.
     """
     angles = np.outer(np.arange(length, dtype=np.float32), np.array(frequencies, np.float32)).astype(np.float64)
-    return (scale * np.concatenate([np.cos(angles), np.sin(angles)], axis=1)).astype(np.float32)
+    return np.asarray(scale * np.concatenate([np.cos(angles), np.sin(angles)], axis=1), np.float32)

@@ -84,9 +84,11 @@ class Fit:
         if self.config.device == "cpu":
             reason = f"the weights take {show_bytes(weights)} of a host that has {memory} for them"
             return reason if weights > self.memory_bytes else None
-        needs = f"on {self.size} GPU{'s' * (self.size > 1)} the weights take {show_bytes(weights)} of each"
+        needs = f"the weights take {show_bytes(weights)} of " + (
+            f"each of {self.size} GPUs" if self.size > 1 else "one GPU"
+        )
         if self.config.kv_cache_memory_bytes or self.num_blocks_override:
-            return f"{needs}, and each has {memory}" if weights > self.memory_bytes else None
+            return f"{needs}, but a GPU has {memory}" if weights > self.memory_bytes else None
         share = self.config.gpu_memory_utilization
         allowed = max(0, int(self.memory_bytes * share) - self.reserve_bytes)
         limit = f"--gpu-memory-utilization {share:g} of {memory}, less {show_bytes(self.reserve_bytes)} in reserve"

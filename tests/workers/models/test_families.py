@@ -2,7 +2,6 @@
 
 import pytest
 
-from tests import oracle
 from tests.workers.accuracy import FLOAT32_TOLERANCE, measure, random_prompts
 from tests.workers.driving import worker_config
 from tests.workers.thread_ranks import ThreadRanks

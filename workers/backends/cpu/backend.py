@@ -50,7 +50,7 @@ class CpuBackend(HostSlots):
     @classmethod
     def warm(cls, context: RankContext) -> None:
         """Record the programs of a toy with the model's types, which brings in every kernel it will use."""
-        toy = replace(context, spec=replace(context.spec, num_layers=1, vocab_size=64, hidden_size=64, mlp_size=64))
+        toy = replace(context, spec=context.spec.miniature())
         backend = cls(toy, DummyWeights(toy.spec, toy.shard))
         backend.join(cls.attach(toy, new_segment_path()), num_blocks=1)
         backend.close()

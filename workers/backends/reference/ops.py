@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from workers.backends.host_slots import HostSlots
 from workers.backends.interface import RankContext
+from workers.backends.reference.packed import PackedCodes
 from workers.batch import Batch
 from workers.collectives.distributed import DistributedCollective
 from workers.loading.tensors import BFLOAT16, Array, Weight
@@ -28,6 +29,14 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 class Parameters(NamedTuple):
     weight: Tensor
     bias: Tensor | None
+
+
+class PackedParameters(NamedTuple):
+    weight: PackedCodes
+    bias: Tensor | None
+
+
+Matrix = Parameters | PackedParameters
 
 
 def to_torch(array: Array, device: torch.device, dtype: torch.dtype) -> Tensor:
@@ -51,16 +60,20 @@ class ReferenceOps:
         on_device = [torch.from_numpy(table).to(device) for table in tables]
         self._rotations = [on_device[index] for index in table_of_layer]
 
-    def load_matrix(self, weight: Weight) -> Parameters:
-        return self._load(weight, self._dtype)
+    def load_matrix(self, weight: Weight) -> Matrix:
+        if weight.grid is None:
+            return self._load(weight, self._dtype)
+        codes = PackedCodes(weight.values, weight.grid, self._device)
+        self.weight_bytes += codes.nbytes
+        return PackedParameters(codes, None if weight.bias is None else self._hold(weight.bias, self._dtype))
 
     def load_norm(self, weight: Weight) -> Parameters:
         return self._load(weight, torch.float32)
 
-    def load_experts(self, weights: Iterable[Weight]) -> list[Parameters]:
+    def load_experts(self, weights: Iterable[Weight]) -> list[Matrix]:
         return [self.load_matrix(weight) for weight in weights]
 
-    def embed(self, tokens: Parameters, positions: Parameters | None) -> Tensor:
+    def embed(self, tokens: Matrix, positions: Matrix | None) -> Tensor:
         ids = self._slots.tokens[self.batch.token_slots, self.batch.positions]
         x = self._look_up(tokens.weight, ids, self._shard.vocab) * self._spec.embedding_scale
         if positions is not None:
@@ -74,9 +87,9 @@ class ReferenceOps:
         residual = x if residual is None else x + residual
         return self._norm(residual, norm), residual
 
-    def linear(self, x: Tensor, matrix: Parameters) -> Tensor:
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         self._context.watch.advance()
-        return functional.linear(x, *matrix)
+        return functional.linear(x, matrix.weight[:].to(x.dtype), matrix.bias)
 
     def attend(self, qkv: Tensor, layer: int, head_norms: tuple[Parameters, Parameters] | None = None) -> Tensor:
         heads, kv_heads = len(self._shard.heads), len(self._shard.kv_heads)
@@ -104,7 +117,7 @@ class ReferenceOps:
         gate, up = x.chunk(2, dim=1) if self._spec.gated_mlp else (x, 1)
         return _ACTIVATIONS[self._spec.activation](gate) * up
 
-    def mix_experts(self, x: Tensor, scores: Tensor, mlp_in: list[Parameters], mlp_out: list[Parameters]) -> Tensor:
+    def mix_experts(self, x: Tensor, scores: Tensor, mlp_in: list[Matrix], mlp_out: list[Matrix]) -> Tensor:
         mixture = self._spec.mixture
         assert mixture is not None
         chosen = scores.argsort(dim=1, descending=True, stable=True)[:, : mixture.experts_per_token]
@@ -130,10 +143,13 @@ class ReferenceOps:
         return self.collective.gather_columns(x, [len(shard.vocab) for shard in self._context.shards])
 
     def _load(self, weight: Weight, dtype: torch.dtype) -> Parameters:
-        values = to_torch(weight.values, self._device, dtype)
-        bias = None if weight.bias is None else to_torch(weight.bias, self._device, dtype)
-        self.weight_bytes += values.nbytes + (0 if bias is None else bias.nbytes)
-        return Parameters(values, bias)
+        bias = None if weight.bias is None else self._hold(weight.bias, dtype)
+        return Parameters(self._hold(weight.values, dtype), bias)
+
+    def _hold(self, array: Array, dtype: torch.dtype) -> Tensor:
+        tensor = to_torch(array, self._device, dtype)
+        self.weight_bytes += tensor.nbytes
+        return tensor
 
     def _norm(self, x: Tensor, norm: Parameters) -> Tensor:
         shape, weight, eps = x.shape[-1:], norm.weight.float(), self._spec.norm_eps
@@ -142,11 +158,11 @@ class ReferenceOps:
         bias = None if norm.bias is None else norm.bias.float()
         return functional.layer_norm(x.float(), shape, weight, bias, eps).to(x.dtype)
 
-    def _look_up(self, table: Tensor, ids: Array, held: range) -> Tensor:
+    def _look_up(self, table: Tensor | PackedCodes, ids: Array, held: range) -> Tensor:
         rows = torch.tensor(ids - held.start, device=self._device)
         mine = (rows >= 0) & (rows < len(held))
-        x = table.new_zeros(len(rows), table.shape[1])
-        x[mine] = table[rows[mine]]
+        x = torch.zeros(len(rows), self._spec.hidden_size, dtype=self._dtype, device=self._device)
+        x[mine] = table[rows[mine]].to(self._dtype)
         return x
 
     def _rotate(self, x: Tensor, layer: int) -> Tensor:
