@@ -12,6 +12,7 @@ from cluster.router.router import RouterConfig
 from deploy.errors import SettingsError
 from deploy.settings import Settings
 from workers.loading.hub import ModelSource, fetch_description, fetch_weights, identify_weights, pin
+from workers.loading.schemes import own_mode
 from workers.loading.shard_reader import ShardReader
 from workers.messages import BackendName, Device, WorkerConfig
 from workers.models.families import read_spec
@@ -49,21 +50,25 @@ def inspect_model(settings: Settings, *, download_weights: bool) -> Model:
     template = None if settings.chat_template is None else _checked_template(settings.chat_template)
     source = pin(settings.model, settings.revision, settings.download_dir)
     spec = read_spec(fetch_description(source))
+    own_mode(spec, settings.quantization)
     shard = plan_shards(spec, 1 if settings.tensor_parallel_size == "auto" else settings.tensor_parallel_size)[0]
     max_model_len = settings.max_model_len or spec.max_positions
     if max_model_len > spec.max_positions:
         raise SettingsError(f"--max-model-len is {max_model_len}, but the model has {spec.max_positions} positions")
+    if settings.disable_sliding_window:
+        max_model_len = min([max_model_len, *filter(None, spec.windows)])
     generation_config = _checked_generation_config(settings.generation_config, fetch_description(source))
     tokenizer = pin(settings.tokenizer, None, settings.download_dir) if settings.tokenizer else source
     if settings.load_format != "dummy" and (download_weights or source.commit is None):
-        ShardReader(fetch_weights(source), spec, shard).check()
+        ShardReader(fetch_weights(source, settings.load_format), spec, shard, settings.load_format).check()
     return Model(source, tokenizer, spec, max_model_len, template, generation_config)
 
 
 def draw_blueprint(settings: Settings, model: Model, gpus: int, *, one_host: bool = False) -> Blueprint:
     """Settle each `auto`, for a cluster with `gpus` GPUs."""
     device, backend = _settle_device(settings, gpus)
-    weights = "dummy" if settings.load_format == "dummy" else identify_weights(model.source)
+    weights = "dummy" if settings.load_format == "dummy" else identify_weights(model.source, settings.load_format)
+    speculation = settings.speculative_config and settings.speculative_config.settle()
     worker = WorkerConfig(
         model=model.source,
         weights=weights,
@@ -72,7 +77,8 @@ def draw_blueprint(settings: Settings, model: Model, gpus: int, *, one_host: boo
         backend=backend,
         dtype=settings.dtype,
         load_format=settings.load_format,
-        quantization=settings.quantization,
+        quantization=own_mode(model.spec, settings.quantization),
+        max_guesses=speculation.tokens if speculation else 0,
         block_size=settings.block_size,
         max_num_seqs=settings.max_num_seqs,
         max_num_batched_tokens=settings.max_num_batched_tokens or _BATCHED_TOKENS[device],
@@ -112,10 +118,10 @@ def draw_blueprint(settings: Settings, model: Model, gpus: int, *, one_host: boo
         prompt_tokens_beside_streams=-(-worker.max_num_batched_tokens // 4)
         if beside_streams is None
         else beside_streams,
-        speculation=settings.speculative_config and settings.speculative_config.settle(),
+        speculation=speculation,
     )
     router = RouterConfig(
-        weights=weights,
+        weights=worker.identity,
         max_model_len=model.max_model_len,
         max_waiting_seqs=settings.max_waiting_seqs,
         max_unread_bytes=settings.max_unread_bytes,

@@ -39,6 +39,8 @@ class WorkerConfig:
     block_size: int = 16
     max_num_seqs: int = 256
     max_num_batched_tokens: int = 512
+    max_guesses: int = 0
+    """The most that one sequence has in a step."""
     gpu_memory_utilization: float = 0.9
     kv_cache_memory_bytes: int | None = None
     kv_cache_dtype: str = "auto"
@@ -47,6 +49,11 @@ class WorkerConfig:
     collective_timeout_s: float = 120.0
     """A backstop. The controller notices a stuck group sooner, and aborts it."""
     runner_cls: str = "workers.runner:Runner"
+
+    @property
+    def identity(self) -> str | None:
+        """A request resumes only on a group with the same."""
+        return f"{self.weights} {self.quantization}" if self.quantization else self.weights
 
 
 @message

@@ -12,10 +12,9 @@ from workers.backends import BACKENDS
 from workers.backends.interface import Backend, PendingPicks, RankContext
 from workers.batch import LOGIT_ROW, NON_FINITE, Batch, LogitRows, expand_runs
 from workers.block_tables import blocks_for
-from workers.errors import DigestMismatchError, ModelError
-from workers.loading.hub import fetch_description, fetch_weights, identify_weights
-from workers.loading.shard_reader import DummyWeights, ReportedWeights, ShardReader
-from workers.loading.tensors import WeightSource
+from workers.errors import DigestMismatchError
+from workers.loading.hub import fetch_description, fetch_weights
+from workers.loading.opening import open_weights
 from workers.masking import Masking
 from workers.messages import Admission, Placement, Progress, StepPlan, StepResult, WorkerConfig
 from workers.models.families import read_spec
@@ -53,15 +52,7 @@ class Runner:
     ) -> None:
         self.context = context = _context(config, placement, watch)
         spec, shard = context.spec, context.shard
-        weights: WeightSource
-        if config.load_format == "dummy":
-            weights = DummyWeights(spec, shard)
-        else:
-            report(Progress("fetching weights", 0))
-            weights = ShardReader(fetch_weights(config.model), spec, shard)
-            if config.weights not in (None, identify_weights(config.model)):
-                raise ModelError(f"{config.model.name} is not the checkpoint that the server started with: restart it")
-        weights = ReportedWeights(weights, spec, shard, lambda done: report(Progress("loading weights", done)))
+        weights = open_weights(config, spec, shard, context.threads, report)
         self.backend = _backend_class(config)(context, weights)
         self._known = np.zeros(config.max_num_seqs, np.int32)
         self._score_from = np.zeros(config.max_num_seqs, np.int32)
@@ -72,7 +63,7 @@ class Runner:
     @classmethod
     def warm(cls, config: WorkerConfig) -> None:
         if config.load_format != "dummy":
-            fetch_weights(config.model)
+            fetch_weights(config.model, config.load_format)
         _backend_class(config).warm(_context(config, Placement(threads=1), Watch()))
 
     def launch(self, plan: StepPlan) -> LaunchedStep:

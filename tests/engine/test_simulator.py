@@ -128,7 +128,7 @@ def complaints():
         (BlockPool, "allocate", keep_an_evicted_block_in_the_cache, r"request \d+ got"),
         (BlockPool, "share", leave_a_shared_block_evictable, r"request \d+ got|freed twice"),
         (Sequence, "block_hash", hash_a_block_without_its_prefix, r"request \d+ got"),
-        (kv_cache, "first_block_seen", keep_a_window_one_token_short, r"request \d+ got"),
+        (kv_cache, "first_block_seen", keep_a_window_one_token_short, "not finite"),
         (KvCache, "_key", share_blocks_between_groups, r"request \d+ got"),
         (Scheduler, "remove", never_free_a_sequence_that_ends_in_flight, "leaked"),
         (Engine, "commit", take_results_of_any_epoch, r"request \d+ got"),
