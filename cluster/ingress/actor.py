@@ -1,22 +1,31 @@
 """An ingress as one replica of a Serve deployment."""
 
 import asyncio
-from collections.abc import Callable
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ray import serve
+from ray.serve.grpc_util import RayServegRPCContext
 
 from cluster.directory import RayDirectory
 from cluster.ingress.app import create_app
 from cluster.ingress.config import IngressConfig
+from cluster.ingress.grpc.service import Inference
+from cluster.ingress.grpc.v1 import inference_pb2 as pb
+from cluster.ingress.preparer import Preparer
 from cluster.logs import configure_logging
 from cluster.router.router import Router, RouterConfig
 from workers.loading.hub import ModelSource, fetch_description
 
+T = TypeVar("T")
+
 
 class IngressActor:
+    """Serve sends HTTP only to the app, and gRPC only to the methods of the `.proto`. The rest need a Ray handle."""
+
     async def __init__(  # type: ignore[misc]  # Serve awaits it.
         self,
         config: IngressConfig,
@@ -27,16 +36,18 @@ class IngressActor:
     ) -> None:
         """The last argument is Serve's handle to the controllers. Passing it is what deploys them."""
         configure_logging()
+        logging.getLogger("ray.serve").addFilter(_is_news)
         self._router = Router(router, RayDirectory(serve.get_replica_context().app_name))
         self._router.start()
 
-        def build() -> Callable[..., Any]:
+        def build() -> tuple[Callable[..., Any], Inference]:
             # The folders in `config` are the builder's. This node may keep the hub's files elsewhere.
-            folders: tuple[Path, Path] = fetch_description(model), fetch_description(tokenizer)
-            here = replace(config, model_folder=folders[0], tokenizer_folder=folders[1])
-            return create_app(here, self._router, proxy_sends_id=True)
+            here = replace(config, model_folder=fetch_description(model), tokenizer_folder=fetch_description(tokenizer))
+            preparer = Preparer(here)
+            app = create_app(here, self._router, proxy_sends_id=True, preparer=preparer)
+            return app, Inference(preparer, self._router)
 
-        self._app = await asyncio.to_thread(build)
+        self._app, self._inference = await asyncio.to_thread(build)
         while not self._router.may_take_over:  # noqa: ASYNC110 (once, at start)
             await asyncio.sleep(0.05)
 
@@ -49,3 +60,40 @@ class IngressActor:
 
     async def drain(self, timeout_s: float) -> None:
         await self._router.drain(timeout_s)
+
+    async def Generate(self, request: pb.GenerateRequest, grpc_context: RayServegRPCContext) -> pb.GenerateReply:
+        return await self._inference.Generate(request, grpc_context)
+
+    async def GenerateStream(
+        self, request: pb.GenerateRequest, grpc_context: RayServegRPCContext
+    ) -> AsyncIterator[pb.GenerateReply]:
+        return _with_status(self._inference.GenerateStream(request, grpc_context), grpc_context)
+
+    async def Chat(self, request: pb.ChatRequest, grpc_context: RayServegRPCContext) -> pb.ChatReply:
+        return await self._inference.Chat(request, grpc_context)
+
+    async def ChatStream(
+        self, request: pb.ChatRequest, grpc_context: RayServegRPCContext
+    ) -> AsyncIterator[pb.ChatReply]:
+        return _with_status(self._inference.ChatStream(request, grpc_context), grpc_context)
+
+    async def ListModels(self, request: pb.ListModelsRequest, grpc_context: RayServegRPCContext) -> pb.ListModelsReply:
+        return await self._inference.ListModels(request, grpc_context)
+
+
+class StreamFailedError(Exception):
+    """Serve's Python proxy learns of a status only with a message or an exception."""
+
+
+async def _with_status(replies: AsyncGenerator[T, None], context: RayServegRPCContext) -> AsyncIterator[T]:
+    async with aclosing(replies):
+        async for reply in replies:
+            yield reply
+    if context.code():
+        raise StreamFailedError(context.code().name)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Serve would log two tracebacks for each stream that is refused, which the request log has already."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(getattr(error, "original_exception", error), StreamFailedError)

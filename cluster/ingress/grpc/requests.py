@@ -1,0 +1,81 @@
+"""A gRPC request as the JSON of its HTTP route, so that the two have one set of checks and defaults."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from google.protobuf.message import Message
+
+from cluster.ingress.body import JsonReader, TooManyItemsError
+from cluster.ingress.config import IngressConfig
+from cluster.ingress.errors import ApiError
+from cluster.ingress.grpc.v1.inference_pb2 import ChatRequest, GenerateRequest
+from cluster.ingress.wording import Json
+
+_PROMPT_FIELDS = ("prompt", "prompt_token_ids", "prompts", "prompts_token_ids")
+_JSON_TEXT = {
+    "lockstep.v1.ChatRequest.chat_template_kwargs",
+    "lockstep.v1.Function.parameters",
+    "lockstep.v1.StructuredOutputs.json",
+}
+
+
+def completion_body(request: GenerateRequest, config: IngressConfig) -> Json:
+    body = _Reader(config).read(request)
+    prompts = {name: body.pop(name) for name in _PROMPT_FIELDS if name in body}
+    if len(prompts) > 1:
+        raise ApiError("`{}` and `{}` are both set. Set only one.".format(*prompts), param="prompt")
+    if "prompts_token_ids" in prompts:
+        return body | {"prompt": [each.get("ids", []) for each in prompts["prompts_token_ids"]]}
+    return body | {"prompt": next(iter(prompts.values()), "")}
+
+
+def chat_body(request: ChatRequest, config: IngressConfig) -> Json:
+    body = _Reader(config).read(request)
+    if "named_tool" in body:
+        body["tool_choice"] = {"type": "function", "function": {"name": body.pop("named_tool")}}
+    for tool in body.get("tools", []):
+        tool.setdefault("type", "function")
+    return body
+
+
+class _Reader:
+    """Takes the fields that are set. Protobuf's own `MessageToDict` has no limits, and makes text of 64-bit numbers."""
+
+    def __init__(self, config: IngressConfig) -> None:
+        self._json = JsonReader(config.max_json_depth, config.max_json_items)
+        self._max_items = self._items_left = config.max_json_items
+
+    def read(self, message: Message) -> Json:
+        return {
+            field.name: self._parse(field.name, value) if field.full_name in _JSON_TEXT else self._plain(value)
+            for field, value in message.ListFields()
+        }
+
+    def _plain(self, value: Any) -> Any:
+        if isinstance(value, str | int | float):
+            return value
+        if isinstance(value, Message):
+            return self.read(value)
+        if isinstance(value, Mapping):
+            self._take(len(value))
+            return {str(key): item for key, item in value.items()}
+        if not isinstance(value[0], int):
+            self._take(len(value))
+        # Token ids come in millions. Unlike `list`, a loop in Python lets other threads run.
+        return [self._plain(item) for item in value]
+
+    def _parse(self, name: str, text: str) -> Json:
+        try:
+            return self._json.parse_object(text.encode())
+        except TooManyItemsError:
+            raise
+        except ApiError as error:
+            raise ApiError(error.message.replace("The body", f"`{name}`", 1), param=name) from None
+
+    def _take(self, items: int) -> None:
+        self._items_left -= items
+        if self._items_left < 0:
+            raise ApiError(
+                f"The request has more than {self._max_items} repeated messages and strings, the limit "
+                "(--max-json-items). Split the request."
+            )

@@ -1,0 +1,1 @@
+"""`inference.proto`, and the stubs that are generated from it."""

@@ -1,0 +1,245 @@
+"""The gRPC service on a real grpcio server, before a scripted engine. Serve's part is tested end to end."""
+
+import asyncio
+import logging
+import math
+import threading
+from dataclasses import replace
+from types import SimpleNamespace
+
+import grpc
+import pytest
+from grpc import StatusCode
+
+from cluster.engine.request import RequestError
+from cluster.ingress import request_log
+from cluster.ingress.grpc.service import Inference
+from cluster.ingress.grpc.v1 import inference_pb2 as pb
+from cluster.ingress.grpc.v1.inference_pb2_grpc import InferenceStub, add_InferenceServicer_to_server
+from cluster.ingress.preparer import Preparer
+from tests.ingress.scripted import ScriptedSource
+from tests.ingress.serving import CHAT, COMPLETIONS, HELLO, config_for, wait_until
+
+KEY = [("authorization", "Bearer first")]
+GENERATING = ["Generate", "GenerateStream", "Chat", "ChatStream"]
+METHODS = pb.DESCRIPTOR.services_by_name["Inference"].methods_by_name
+LIMITS = {"max_body_bytes": 20_000, "max_json_items": 100, "max_json_depth": 8}
+
+
+class Servicer(Inference):
+    """grpcio knows a streaming method only by its being a generator function."""
+
+    async def GenerateStream(self, request, context):
+        async for reply in super().GenerateStream(request, context):
+            yield reply
+
+    async def ChatStream(self, request, context):
+        async for reply in super().ChatStream(request, context):
+            yield reply
+
+
+@pytest.fixture(scope="module")
+def running(folders):
+    source, loop = ScriptedSource(), asyncio.new_event_loop()
+    preparer = Preparer(config_for(folders["smol"], api_keys=["first", "second"], **LIMITS))
+
+    async def start():
+        server = grpc.aio.server()
+        add_InferenceServicer_to_server(Servicer(preparer, source), server)
+        port = server.add_insecure_port("127.0.0.1:0")
+        await server.start()
+        return server, port
+
+    server, port = loop.run_until_complete(start())
+    (thread := threading.Thread(target=loop.run_forever)).start()
+    with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+        yield SimpleNamespace(stub=InferenceStub(channel), source=source)
+    asyncio.run_coroutine_threadsafe(server.stop(None), loop).result()
+    loop.call_soon_threadsafe(loop.stop)
+    thread.join()
+    loop.close()
+
+
+@pytest.fixture
+def source(running):
+    running.source.reset()
+    return running.source
+
+
+@pytest.fixture
+def call(running, source):
+    """Return a function that calls a method, by default with a short prompt, and returns its replies."""
+
+    def call(method, metadata=KEY, timeout=30, **fields):
+        kind = getattr(pb, METHODS[method].input_type.name)
+        if kind is pb.ChatRequest:
+            fields = {"messages": HELLO} | fields
+        elif kind is pb.GenerateRequest and not any(name.startswith("prompt") for name in fields):
+            fields["prompt"] = "Hello"
+        answer = getattr(running.stub, method)(kind(**fields), metadata=metadata, timeout=timeout)
+        return list(answer) if method.endswith("Stream") else [answer]
+
+    return call
+
+
+@pytest.fixture
+def log(monkeypatch, caplog):
+    monkeypatch.setattr(request_log, "logger", logging.getLogger(__name__))
+    caplog.set_level(logging.INFO, __name__)
+    return caplog
+
+
+def failure(call, *arguments, **fields):
+    with pytest.raises(grpc.RpcError) as caught:
+        call(*arguments, **fields)
+    return caught.value.code(), caught.value.details()
+
+
+def joined(replies):
+    """Return a stream's choices whole."""
+    choices = {}
+    for piece in (choice for reply in replies for choice in reply.choices):
+        whole = choices.setdefault(piece.index, pb.Choice())
+        text = whole.text + piece.text
+        whole.MergeFrom(piece)
+        whole.text = text
+    return [choices[index] for index in sorted(choices)]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_needs_one_of_the_keys(call, source, method):
+    for metadata in ([], [("authorization", "Bearer third")], [("authorization", "first")], [("x-api-key", "")]):
+        assert failure(call, method, metadata)[0] == StatusCode.UNAUTHENTICATED
+    assert source.requests == []
+    for metadata in (KEY, [("authorization", "bearer second")], [("x-api-key", "second"), ("trace-bin", b"\xff")]):
+        assert call(method, metadata)
+
+
+def test_the_models_are_listed_with_their_context(call):
+    assert [(each.id, each.max_model_len) for each in call("ListModels")[0].models] == [("model", 64), ("alias", 64)]
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "prompt"), [("Generate", COMPLETIONS, {"prompt": "Hi"}), ("Chat", CHAT, {"messages": HELLO})]
+)
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"temperature": 0, "max_tokens": 3, "ignore_eos": True, "add_special_tokens": False},
+        {"temperature": 0.7, "top_k": 5, "top_p": 0.9, "min_p": 0.1, "repetition_penalty": 1.1},
+        {"frequency_penalty": 0.5, "presence_penalty": -1, "logit_bias": {7: 2.5}, "stop_token_ids": [9]},
+        {"cache_salt": "tenant", "priority": -(2**62), "model": "alias", "seed": 2**62 + 1},
+    ],
+)
+def test_the_engine_is_asked_and_the_client_told_what_http_would(call, source, smol, method, path, prompt, fields):
+    fields = {"seed": 0, **prompt, **fields}
+    (reply,), expected = call(method, **fields), smol.reply(path, **fields)
+    ours, theirs = source.requests[-1], smol.source.requests[-1]
+    assert replace(ours, id=theirs.id) == theirs
+    (choice,) = expected["choices"]
+    assert reply.text == reply.choices[0].text == choice.get("message", {"content": choice.get("text")})["content"]
+    assert (reply.model, reply.choices[0].finish_reason) == (expected["model"], choice["finish_reason"])
+    assert reply.usage.total_tokens == expected["usage"]["total_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "tokens"),
+    [
+        ({"prompt_token_ids": [5, 6]}, [[5, 6]]),
+        ({"prompts_token_ids": [{"ids": [5]}, {"ids": [0, 6]}]}, [[5], [0, 6]]),
+        ({"prompts": ["<|im_start|>", "<|im_end|>"]}, [[1], [2]]),
+    ],
+)
+def test_prompts_come_as_text_or_tokens_and_one_or_several(call, fields, tokens):
+    (reply,) = call("Generate", return_token_ids=True, **fields)
+    assert [choice.prompt_token_ids for choice in reply.choices] == tokens
+
+
+@pytest.mark.parametrize(
+    ("method", "fields"),
+    [
+        ("Generate", {}),
+        ("Generate", {"prompts": ["Café", "☕"], "echo": True, "logprobs": 2, "stop": ["🍐 t"]}),
+        ("Generate", {"max_tokens": 0, "echo": True, "logprobs": 0, "prompt": "Only to score"}),
+        ("Chat", {"logprobs": True, "top_logprobs": 1, "return_token_ids": True, "stop": ["🍐 t"]}),
+    ],
+)
+def test_a_stream_joins_to_the_whole_reply_and_ends_with_the_usage(call, source, smol, method, fields):
+    smol.will_say("A 🍐 tree, naïve", "日本語")
+    source.scripts = smol.source.scripts
+    (whole,), pieces = call(method, n=2, **fields), call(f"{method}Stream", n=2, **fields)
+    assert joined(pieces) == list(whole.choices)
+    assert "".join(piece.text for piece in pieces) == whole.text
+    assert [piece.usage for piece in pieces if piece.HasField("usage")] == [whole.usage] == [pieces[-1].usage]
+
+
+def test_scores_are_those_of_http_and_the_first_prompt_token_has_none(call, smol):
+    fields = {"prompt": "Hello there", "echo": True, "logprobs": 2, "max_tokens": 2}
+    scores = call("Generate", **fields)[0].choices[0].logprobs
+    expected = smol.reply(COMPLETIONS, **fields)["choices"][0]["logprobs"]
+    assert [each.token.decode() for each in scores] == expected["tokens"]
+    assert [each.logprob if each.HasField("logprob") else None for each in scores] == expected["token_logprobs"]
+    assert [each.text_offset for each in scores] == expected["text_offset"]
+    assert [(each.id, each.logprob) for each in scores[1].top_logprobs] == [(100, 0), (101, -1 / 8)]
+
+
+@pytest.mark.parametrize(
+    ("method", "fields", "code", "named"),
+    [
+        ("Generate", {"prompt": ""}, "INVALID_ARGUMENT", "empty"),
+        ("Generate", {"prompt": "a", "prompts": ["b"]}, "INVALID_ARGUMENT", "`prompt` and `prompts`"),
+        ("Generate", {"prompt_token_ids": [-3]}, "INVALID_ARGUMENT", "token id -3"),
+        ("Generate", {"temperature": math.nan}, "INVALID_ARGUMENT", "`temperature`"),
+        ("Generate", {"n": 0}, "INVALID_ARGUMENT", "`n`"),
+        ("Generate", {"n": 10**6}, "INVALID_ARGUMENT", "limit of 2048"),
+        ("GenerateStream", {"max_tokens": 64}, "INVALID_ARGUMENT", "maximum context length is 64"),
+        ("GenerateStream", {"model": "梨" * 5000}, "NOT_FOUND", "is not served here"),
+        ("Generate", {"prompt": "a" * 20_000}, "RESOURCE_EXHAUSTED", "--max-body-bytes"),
+        ("Generate", {"structured_outputs": {"json": "{oops"}}, "INVALID_ARGUMENT", "`json` is not valid JSON"),
+        ("Chat", {"messages": []}, "INVALID_ARGUMENT", "`messages`"),
+        ("Chat", {"messages": [{"content": "a"}]}, "INVALID_ARGUMENT", "`messages[0].role`"),
+        ("Chat", {"messages": HELLO * 101}, "INVALID_ARGUMENT", "--max-json-items"),
+        ("ChatStream", {"chat_template_kwargs": '{"a":' * 9 + "1" + "}" * 9}, "INVALID_ARGUMENT", "8 levels"),
+    ],
+)
+def test_a_bad_request_gets_its_status_and_starts_nothing(call, source, method, fields, code, named):
+    status, details = failure(call, method, **fields)
+    assert (status.name, named in details, source.requests) == (code, True, []), details
+
+
+@pytest.mark.parametrize(("kind", "code"), [("overloaded", "RESOURCE_EXHAUSTED"), ("unavailable", "UNAVAILABLE")])
+@pytest.mark.parametrize("method", GENERATING)
+def test_the_engines_refusal_is_the_status(call, source, method, kind, code):
+    source.refusal = RequestError(kind, "é" * 9000)
+    assert failure(call, method) == (StatusCode[code], "é" * 1024)
+
+
+def test_a_stream_that_fails_gives_what_came_before_and_then_the_status(running, source):
+    source.scripts, source.error = [[300, 301]], RequestError("failed", "a step broke")
+    stream = running.stub.GenerateStream(pb.GenerateRequest(prompt="a", return_token_ids=True), metadata=KEY)
+    assert [next(stream).choices[0].token_ids for _ in range(2)] == [[300], [301]]
+    assert failure(next, stream) == (StatusCode.INTERNAL, "a step broke")
+
+
+def test_a_bug_is_internal_and_its_details_are_not_sent(call, source, monkeypatch):
+    monkeypatch.setattr(source, "open", lambda _: {}["a secret"])
+    code, details = failure(call, "Generate")
+    assert (code, "secret" in details) == (StatusCode.INTERNAL, False)
+
+
+def test_a_cancelled_call_ends_its_sequences_and_is_logged_as_499(running, source, log):
+    source.scripts = [[300]]
+    pending = running.stub.Generate.future(pb.GenerateRequest(prompt="a", n=2), metadata=KEY)
+    wait_until(lambda: source.streams)
+    pending.cancel()
+    wait_until(lambda: "status=499" in log.text)
+    assert len(source.streams[0].cancelled) == 2
+
+
+def test_a_call_is_logged_by_its_ids_and_without_its_text(call, log):
+    (reply,) = call("Chat", [*KEY, ("x-request-id", "mine")], max_tokens=2)
+    failure(call, "Generate", model="Confidential")
+    first, second = log.messages
+    assert f"{reply.id} POST /lockstep.v1.Inference/Chat x_request_id=mine status=200 finish=length" in first
+    assert ("status=404" in second, "Confidential" in second) == (True, False)
