@@ -1,10 +1,13 @@
 """The Ray Serve application: ingresses in front, and one controller for each group."""
 
 import logging
-from typing import Any
+from typing import Any, NamedTuple
 
+import ray
 from ray import serve
 from ray.serve import Application
+from ray.serve.config import HTTPOptions, gRPCOptions
+from ray.serve.context import _get_global_client
 
 from cluster.controller.actor import ControllerActor
 from cluster.controller.autoscaling import groups_needed
@@ -13,6 +16,7 @@ from cluster.ingress.actor import IngressActor
 from cluster.ingress.intake import Intake
 from deploy.blueprint import Blueprint, Model, draw_blueprint, inspect_model
 from deploy.errors import SettingsError
+from deploy.listening import check_same_grpc
 from deploy.ray_driver import count_gpus
 from deploy.settings import Settings, field_of, make_settings
 from deploy.vllm_flags import without_vllm_flags
@@ -28,12 +32,31 @@ _REQUESTS_AT_ONCE = 100_000
 """Serve's own queue is unbounded and blind. Requests go past it, to a limit that answers 429."""
 
 
+class RunningOptions(NamedTuple):
+    http: HTTPOptions
+    grpc: gRPCOptions
+
+
+def running_options() -> RunningOptions | None:
+    """Return how this cluster's Serve listens, if it has one."""
+    client: Any = _get_global_client(raise_if_no_controller_running=False) if ray.is_initialized() else None
+    return (
+        None
+        if client is None
+        else RunningOptions(client.http_config, ray.get(client._controller.get_grpc_config.remote()))
+    )
+
+
 def build(args: dict[str, Any]) -> Application:
     """The builder for `serve run` and `serve deploy`. `args` are settings, by flag or field name."""
     values = without_vllm_flags({field_of(name): value for name, value in args.items()})
     if misplaced := sorted(values.keys() & {"host", "port", "address"}):
         raise SettingsError(f"`{misplaced[0]}` cannot be in `args`: Serve listens where the file's `http_options` say")
     settings = make_settings(values)
+    if settings.ssl_certfile is not None or settings.ssl_keyfile is not None:
+        raise SettingsError("TLS cannot be set in `args` or by LOCKSTEP_SSL_*: put it in the file's `http_options`")
+    if settings.grpc_port is not None and (running := running_options()) is not None:
+        check_same_grpc(running.grpc, settings)
     if not settings.api_key:
         logger.warning("there is no API key in `args`, or in LOCKSTEP_API_KEY on this node: the server is open")
     # In an update a new group may have to wait for the room of an old one that is still draining.

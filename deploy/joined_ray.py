@@ -1,18 +1,19 @@
 """Serving on a Ray cluster that was there before, and will be there after."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, cast
 
 import ray
 from ray import serve
-from ray.serve.context import _get_global_client
 
-from deploy.app import APPLICATION, ON_THE_HEAD
+from deploy.app import APPLICATION, ON_THE_HEAD, running_options
 from deploy.custodian import Custodian
 from deploy.errors import ServeError, SettingsError
+from deploy.listening import HAPROXY_HAS_NO_TLS, check_same_grpc, check_same_http
 from deploy.ray_driver import join_cluster
-from deploy.settings import LOOPBACK, Settings
+from deploy.settings import Settings
 
 
 @contextmanager
@@ -20,8 +21,11 @@ def joined_ray(address: str, settings: Settings) -> Iterator[None]:
     """Whatever is deployed inside is taken down at the end, or when this process dies."""
     join_cluster(address)
     taken = ServeError(f"the cluster at {address} already has a {APPLICATION} server: stop it, or let it drain")
-    if (running := _get_global_client(raise_if_no_controller_running=False)) is not None:
-        _check_same_address(running.http_config.host, running.http_config.port, settings)
+    if settings.ssl_certfile and _head_has_haproxy():
+        raise SettingsError(HAPROXY_HAS_NO_TLS)
+    if (running := running_options()) is not None:
+        check_same_http(running.http, settings)
+        check_same_grpc(running.grpc, settings)
         if APPLICATION in serve.status().applications:
             raise taken
     name = {"name": "custodian", "namespace": APPLICATION, "lifetime": "detached"}
@@ -42,10 +46,7 @@ def joined_ray(address: str, settings: Settings) -> Iterator[None]:
         ray.shutdown()
 
 
-def _check_same_address(host: str | None, port: int, settings: Settings) -> None:
-    """A Serve that is already running keeps its own address, which may be more public than the one asked for."""
-    if port != settings.port or (host != settings.host and not {host, settings.host} <= LOOPBACK):
-        raise SettingsError(
-            f"Ray Serve already listens on {host}:{port} in this cluster, not on {settings.host}:{settings.port}: "
-            f"pass --host {host} --port {port}, or run `serve shutdown` first"
-        )
+def _head_has_haproxy() -> bool:
+    """Serve's controller takes its mode from the head's variables, which need not be this process's."""
+    read = ray.remote(num_cpus=0, resources=ON_THE_HEAD)(lambda: os.getenv("RAY_SERVE_ENABLE_HA_PROXY"))
+    return bool(ray.get(read.remote()) == "1")

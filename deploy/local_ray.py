@@ -21,9 +21,15 @@ from pathlib import Path
 
 import psutil
 
+from deploy.errors import SettingsError
+from deploy.listening import HAPROXY_HAS_NO_TLS
+from deploy.settings import Settings
+
 _OBJECT_STORE_BYTES = 100 * 2**20
 """Nothing large passes through it, and Ray's default would claim a third of the memory in /dev/shm."""
 _EXIT_TIMEOUT_S = 5
+_GRPC_MESSAGE_BYTES = (64 * 2**20, 2**31 - 1)
+"""The least and the most that Serve's limit is set to. It holds for replies too."""
 _QUIET_PORTS = range(20_000, 30_000)
 """Between Ray's own ranges, and below those that the system hands out, which Ray could take before they are used."""
 
@@ -34,12 +40,26 @@ def proxy_environment(given: Mapping[str, str]) -> dict[str, str]:
     return {name: given.get(name, "3600")}
 
 
+def listening_environment(settings: Settings, given: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that TLS and gRPC need of a private Ray."""
+    variables = {}
+    if settings.ssl_certfile:
+        if given.get("RAY_SERVE_ENABLE_HA_PROXY") == "1":
+            raise SettingsError(HAPROXY_HAS_NO_TLS)
+        variables["RAY_SERVE_ENABLE_HA_PROXY"] = "0"
+    if settings.grpc_port:
+        # Serve parses a whole message, by default of up to 2 GB, before the key or the size can be checked.
+        name, (least, most) = "RAY_SERVE_GRPC_MAX_MESSAGE_SIZE", _GRPC_MESSAGE_BYTES
+        variables[name] = given.get(name, str(min(max(2 * settings.max_body_bytes, least), most)))
+    return variables
+
+
 def private_environment(folder: Path, given: Mapping[str, str]) -> dict[str, str]:
     """Prepare `folder` as the home of a Ray on this machine, and return the variables to add to those `given`."""
     # A head asks the clouds' metadata addresses where it is, unless it finds this file in its home.
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
     cache = given.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
-    stats_port, metrics_port, fallback_port = free_ports(3)
+    stats_port, metrics_port, fallback_port, fallback_grpc_port = free_ports(4)
     defaults = {
         # What would be found through the real home.
         "XDG_CACHE_HOME": cache,
@@ -68,6 +88,7 @@ def private_environment(folder: Path, given: Mapping[str, str]) -> dict[str, str
         "RAY_SERVE_HAPROXY_STATS_PORT": str(stats_port),
         "RAY_SERVE_HAPROXY_METRICS_PORT": str(metrics_port),
         "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": str(fallback_port),
+        "RAY_SERVE_FALLBACK_PROXY_GRPC_PORT": str(fallback_grpc_port),
         "RAY_SERVE_HAPROXY_SERVER_STATE_BASE": str(folder),
     }
     defaults |= proxy_environment(given)

@@ -5,7 +5,6 @@ import logging
 import os
 import re
 import signal
-import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,8 +13,9 @@ from typing import Any
 
 from deploy.blueprint import CPU_RANKS, Model, draw_blueprint, inspect_model
 from deploy.errors import ServeError, SettingsError
-from deploy.local_ray import local_ray, proxy_environment
-from deploy.settings import LOOPBACK, Settings
+from deploy.listening import check_grpc, check_ports, describe_address, serve_options, settle_tls
+from deploy.local_ray import listening_environment, local_ray, proxy_environment
+from deploy.settings import Settings
 
 logger = logging.getLogger("lockstep")
 
@@ -25,8 +25,11 @@ def serve(settings: Settings) -> None:
     began = time.monotonic()
     address = settings.cluster_address
     private = address is None
+    settings = settle_tls(settings)
+    check_grpc(settings)
     if private:
-        _check_port(settings.host, settings.port)
+        check_ports(settings)
+        os.environ.update(listening_environment(settings, os.environ))
     model = inspect_model(settings, download_weights=private)
     if private:
         cluster = local_ray(_cpus_needed(settings), preload="deploy.app")
@@ -86,8 +89,7 @@ def _deploy(settings: Settings, model: Model, private: bool) -> Any:
         raise SettingsError(f"{ranks} ranks need {ranks} GPUs, but this machine has {gpus}")
     try:
         ray.serve.start(
-            proxy_location="HeadOnly" if settings.host in LOOPBACK else "EveryNode",
-            http_options={"host": settings.host, "port": settings.port},
+            **serve_options(settings),
             logging_config={"enable_access_log": False, "log_level": "WARNING"},
             controller_options=None if private else {"runtime_env": {"env_vars": proxy_environment(os.environ)}},
         )
@@ -110,24 +112,12 @@ def _deployment_failure() -> str | None:
 
 async def _announce(ingress: Any, settings: Settings, began: float) -> None:
     await ingress.wait_until_ready.remote()
-    host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    logger.info(
-        "serving %s at http://%s:%d after %.1f s", settings.model, host, settings.port, time.monotonic() - began
-    )
+    logger.info("serving %s at %s after %.1f s", settings.model, describe_address(settings), time.monotonic() - began)
 
 
 def _cpus_needed(settings: Settings) -> int:
     ranks = CPU_RANKS if settings.tensor_parallel_size == "auto" else settings.tensor_parallel_size
     return ranks * settings.most_groups * (settings.threads_per_rank or 1)
-
-
-def _check_port(host: str, port: int) -> None:
-    """HAProxy would share a busy port without a word."""
-    try:
-        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        socket.create_server((str(address[0]), port), family=family).close()
-    except OSError as error:
-        raise SettingsError(f"cannot listen on {host}:{port} ({error.strerror}): change --host or --port") from None
 
 
 def _last_cause(error: str) -> str:

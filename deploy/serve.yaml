@@ -4,6 +4,9 @@ proxy_location: HeadOnly
 http_options:
   host: 127.0.0.1
   port: 8000
+# grpc_options:
+#   port: 9000
+#   grpc_servicer_functions: [cluster.ingress.grpc.v1.inference_pb2_grpc.add_InferenceServicer_to_server]
 logging_config:
   enable_access_log: false
 applications:

@@ -34,7 +34,7 @@ class Conversation:
         try:
             self.model = server.choose_model(server.read_models(client.get("/v1/models")), options.model)
         except httpx.RequestError as error:
-            raise ServeError(f"{server.describe_failure(error)}: start the server, or change --url") from None
+            raise ServeError(server.explain_silence(error)) from None
         fields = {"model": self.model, "max_tokens": options.max_tokens, "temperature": options.temperature}
         self._fields = {name: value for name, value in fields.items() if value is not None} | {"stream": True}
         self._opening = [{"role": "system", "content": options.system_prompt}] if options.system_prompt else []

@@ -37,6 +37,15 @@ class Server:
     def describe_failure(self, error: httpx.RequestError) -> str:
         return f"no answer from {self.name or self.url} ({plain_line(str(error) or type(error).__name__)})"
 
+    def explain_silence(self, error: httpx.RequestError) -> str:
+        """Describe the failure, with its remedy."""
+        remedy = "start the server, or change --url"
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            remedy = "use a host that its certificate names, and put the authority's certificate in SSL_CERT_FILE"
+        elif self.url.startswith("http:") and isinstance(error, httpx.RemoteProtocolError | httpx.ReadError):
+            remedy = "if the server has --ssl-certfile, begin --url with https://"
+        return f"{self.describe_failure(error)}: {remedy}"
+
     def describe_refusal(self, response: httpx.Response) -> str:
         said = f"{self.name or self.url} answered {response.status_code}"
         if response.status_code == 401:

@@ -33,7 +33,7 @@ class Observer:
             if not isinstance(body.get("groups"), list):
                 raise ServeError(f"{self._server.url}/cluster is not a Lockstep's: check --url")
         except httpx.RequestError as error:
-            raise ServeError(f"{self._server.describe_failure(error)}: start the server, or change --url") from None
+            raise ServeError(self._server.explain_silence(error)) from None
         why_not_ready = None if ready.status_code == 200 else error_message(ready)
         why_no_metrics = self._read_metrics()
         return Snapshot(self._server.url, why_not_ready, body, list(self._readings), why_no_metrics)

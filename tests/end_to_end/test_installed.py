@@ -1,21 +1,27 @@
-"""The built wheel, run from another folder: SmolLM2 over gloo, and then SIGTERM."""
+"""The built wheel, run from another folder: SmolLM2 over gloo, behind TLS and so Serve's Python proxy, then SIGTERM."""
 
 import os
 import shutil
 import signal
+import ssl
 import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import pytest
 
 from benchmarks.server import Server, is_running, wait_for
 from benchmarks.streams import Stream
-from tests.end_to_end.checks import largest_logprob_error
+from cluster.ingress.grpc.v1 import inference_pb2 as pb
+from tests.certificates import write_certificate
+from tests.end_to_end.checks import largest_logprob_error, wait_until_idle
+from tests.end_to_end.grpc_client import GrpcClient, code_of
 from tests.oracle import SMOLLM
 
 CHECKOUT = Path(__file__).parents[2]
 PACKAGES = ("cluster", "deploy", "workers")
+GRPC = GrpcClient()
 
 
 @pytest.fixture(scope="module")
@@ -32,14 +38,23 @@ def installed(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(installed, environment, tmp_path_factory):
+def certificate(tmp_path_factory):
+    return write_certificate(tmp_path_factory.mktemp("elsewhere"))[0]
+
+
+@pytest.fixture(scope="module")
+def server(installed, environment, certificate):
     path = environment["PYTHONPATH"].split(os.pathsep)[0] + os.pathsep + str(installed)
-    with Server(
-        *f"{SMOLLM} -tp 2 --dtype float32 --collective gloo".split(),
+    server = Server(
+        *f"{SMOLLM} -tp 2 --dtype float32 --collective gloo --grpc-port {GRPC.port} --root-path /llm".split(),
+        *("--ssl-certfile", certificate.name, "--ssl-keyfile", certificate.with_suffix(".key").name),
         command=[str(installed / "bin" / "lockstep")],
-        environment=environment | {"PYTHONPATH": path, "RAY_SERVE_ENABLE_HA_PROXY": "0"},
-        folder=tmp_path_factory.mktemp("elsewhere"),
-    ) as server:
+        environment=environment | {"PYTHONPATH": path},
+        folder=certificate.parent,
+    )
+    server.url, trusted = server.url.replace("http:", "https:"), ssl.create_default_context(cafile=certificate)
+    server.http = httpx.Client(base_url=f"{server.url}/llm", timeout=180, trust_env=False, verify=trusted)
+    with server:
         yield server
 
 
@@ -48,6 +63,7 @@ def test_the_wheel_holds_every_module(installed):
         return {path.relative_to(root) for name in PACKAGES for path in (root / name).rglob("*.py")}
 
     assert modules(installed) == modules(CHECKOUT)
+    assert (installed / pb.DESCRIPTOR.name).is_file()
 
 
 def test_logprobs_over_gloo_and_serves_python_proxy_are_those_of_transformers(server):
@@ -56,14 +72,42 @@ def test_logprobs_over_gloo_and_serves_python_proxy_are_those_of_transformers(se
     assert largest_logprob_error(server, SMOLLM) < 0.002
 
 
+def test_the_port_speaks_only_tls_and_the_log_says_that_grpc_does_not(server):
+    with pytest.raises(httpx.TransportError):
+        httpx.get(server.url.replace("https:", "http:") + "/health", trust_env=False)
+    assert f"gRPC on port {GRPC.port} is not encrypted" in server.log
+
+
+def test_the_status_command_checks_the_certificate(server, certificate, environment):
+    def status(**variables):
+        command = [sys.executable, "-m", "deploy", "status", "--url", f"{server.url}/llm"]
+        return subprocess.run(command, env=environment | variables, capture_output=True, text=True)
+
+    assert "SSL_CERT_FILE" in status().stderr
+    assert server.groups()[0]["id"] in status(SSL_CERT_FILE=str(certificate)).stdout
+
+
+def test_a_grpc_chat_answers_and_its_deadline_frees_its_blocks(server):
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    assert "Paris" in GRPC.Chat(pb.ChatRequest(messages=question, temperature=0, max_tokens=8)).text
+    endless = pb.ChatRequest(messages=question, ignore_eos=True)
+    assert code_of(GRPC.Chat, endless, timeout=0.5) == "DEADLINE_EXCEEDED"
+    next(stream := GRPC.ChatStream(endless))
+    stream.cancel()
+    wait_until_idle(server)
+
+
 def test_sigterm_fails_readiness_first_and_lets_a_stream_finish(server):
     processes = server.processes()
     stream = Stream(server.http, {"prompt": "Once", "max_tokens": 40, "ignore_eos": True})
+    next(replies := GRPC.GenerateStream(pb.GenerateRequest(prompt="Once", max_tokens=40, ignore_eos=True)))
     wait_for(lambda: stream.arrivals, "a token")
     server.process.send_signal(signal.SIGTERM)
     wait_for(lambda: server.status("/ready") == 503, "readiness to fail")
     assert stream.is_alive()
     assert server.http.post("/v1/completions", json={"prompt": "Too late"}).status_code == 503
+    assert code_of(GRPC.GenerateStream, pb.GenerateRequest(prompt="Too late")) == "UNAVAILABLE"
+    assert list(replies)[-1].usage.completion_tokens == 40
     assert (stream.wait().done, stream.error, len(stream.tokens[0])) == (True, None, 40)
     assert server.process.wait(60) == 0
     assert not list(filter(is_running, processes))

@@ -5,14 +5,22 @@ import socket
 
 import httpx
 import pytest
+from google.protobuf import descriptor_pool, json_format, message_factory
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from benchmarks.server import wait_for
 from benchmarks.streams import Stream
+from cluster.ingress.grpc.v1 import inference_pb2 as pb
 from tests.end_to_end.checks import complete, largest_logprob_error, wait_until_idle
+from tests.end_to_end.grpc_client import GrpcClient, code_of
 from tests.oracle import DISTILGPT2
 
-ARGUMENTS = f"{DISTILGPT2} -tp 2 --dtype float32 --collective gloo --num-gpu-blocks-override 4 --max-num-seqs 4"
 API_KEY = "a secret"
+GRPC = GrpcClient(API_KEY)
+ARGUMENTS = (
+    f"{DISTILGPT2} -tp 2 --dtype float32 --collective gloo --num-gpu-blocks-override 4 --max-num-seqs 4 "
+    f"--grpc-port {GRPC.port} --root-path /llm"
+)
 NEIGHBOUR = {"prompt": "Next door", "max_tokens": 8, "seed": 4, "ignore_eos": True}
 GREEDY = {"prompt": "The sky is", "max_tokens": 4, "temperature": 0}
 
@@ -98,7 +106,9 @@ def test_a_request_as_clients_really_send_it_reads_as_the_clean_one(server):
 
 def test_only_health_and_readiness_are_open_without_the_key(server):
     paths = ("/health", "/ready", "/cluster", "/v1/models")
-    assert [httpx.get(server.url + path, trust_env=False).status_code for path in paths] == [200, 200, 401, 401]
+    for url in (server.url, f"{server.url}/llm"):
+        assert [httpx.get(url + path, trust_env=False).status_code for path in paths] == [200, 200, 401, 401]
+    assert httpx.get(f"{server.url}/llm/v1/models", headers={"x-api-key": API_KEY}, trust_env=False).status_code == 200
 
 
 @pytest.mark.parametrize("stream", [True, False])
@@ -110,5 +120,54 @@ def test_a_disconnect_stops_running_and_queued_sequences(server, neighbour, stre
         connection.sendall(f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n{body}".encode())
         wait_for(lambda: server.groups()[0]["kv_blocks_in_use"] and server.groups()[0]["waiting"] > 100, "a queue")
         steps = server.groups()[0]["steps"]
+    wait_until_idle(server)
+    assert server.groups()[0]["steps"] - steps < 40
+
+
+def test_grpc_is_found_by_reflection_and_says_what_http_does(server):
+    database = ProtoReflectionDescriptorDatabase(GRPC.channel)
+    assert "lockstep.v1.Inference" in database.get_services()
+    service = descriptor_pool.DescriptorPool(database).FindServiceByName("lockstep.v1.Inference")
+    method = service.methods_by_name["Generate"]
+    request, reply = map(message_factory.GetMessageClass, (method.input_type, method.output_type))
+    call = GRPC.channel.unary_unary("/lockstep.v1.Inference/Generate", request.SerializeToString, reply.FromString)
+    expected = text(complete(server, **GREEDY))
+    assert call(json_format.ParseDict(GREEDY, request()), metadata=GRPC.metadata).text == expected
+    assert "".join(each.text for each in GRPC.GenerateStream(pb.GenerateRequest(**GREEDY))) == expected
+
+
+def test_every_grpc_method_needs_the_key_and_a_refusal_logs_no_traceback(server):
+    for method in pb.DESCRIPTOR.services_by_name["Inference"].methods:
+        request = getattr(pb, method.input_type.name)()
+        assert code_of(getattr(GRPC, method.name), request, metadata=[]) == "UNAUTHENTICATED"
+    wait_for(lambda: "/ChatStream status=401" in server.log, "the line of the last refusal")
+    assert "Traceback" not in server.log
+
+
+def test_no_port_reaches_the_other_methods_of_the_ingress(server):
+    for name in ("drain", "wait_until_ready", "__call__"):
+        for service in ("lockstep.v1.Inference", "ray.serve.RayServeAPIService"):
+            call = GRPC.channel.unary_unary(f"/{service}/{name}")
+            assert code_of(call, b"", metadata=GRPC.metadata) == "UNIMPLEMENTED"
+        assert server.http.post(f"/{name}", json={"timeout_s": 0}).status_code == 404
+    assert server.status("/ready") == 200
+
+
+@pytest.mark.parametrize("ending", ["cancel", "cancel a stream", "deadline"])
+def test_a_grpc_call_that_ends_early_stops_running_and_queued_sequences(server, neighbour, ending):
+    neighbour.wait()
+    request = pb.GenerateRequest(prompt="A", n=1000, max_tokens=60, ignore_eos=True)
+    if ending == "deadline":
+        assert code_of(GRPC.Generate, request, timeout=0.5) == "DEADLINE_EXCEEDED"
+        steps = server.groups()[0]["steps"]
+    else:
+        call = (
+            GRPC.Generate.func.future(request, metadata=GRPC.metadata)
+            if ending == "cancel"
+            else GRPC.GenerateStream(request)
+        )
+        wait_for(lambda: server.groups()[0]["kv_blocks_in_use"] and server.groups()[0]["waiting"] > 100, "a queue")
+        steps = server.groups()[0]["steps"]
+        call.cancel()
     wait_until_idle(server)
     assert server.groups()[0]["steps"] - steps < 40
