@@ -130,7 +130,7 @@ service:
   port: 8000
   annotations: {}
 
-# This release has no gRPC server, and refuses to enable it.
+# lockstep.v1.Inference, without TLS. It needs the same API key.
 grpc:
   enabled: false
   port: 9000

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -22,12 +21,12 @@ class RefusedError(Exception):
     pass
 
 
-def render(*layers, chart=CHART):
+def render(*layers):
     """Return the objects of a release named llm.
 
     Each layer is an example's name, the path of a values file, or a dict of values. Later ones win.
     """
-    text = helm(["template", "llm", chart], *layers)
+    text = helm(["template", "llm", CHART], *layers)
     return [each for each in yaml.load_all(text, LOADER) if each]
 
 
@@ -50,11 +49,6 @@ def _run(command, values):
     if done.returncode:
         raise RefusedError(done.stdout + done.stderr)
     return done.stdout
-
-
-def chart_with_grpc(folder):
-    """Return a copy of the chart that does not refuse `grpc.enabled`."""
-    return shutil.copytree(CHART, folder / "lockstep", ignore=shutil.ignore_patterns("unsupported.yaml"))
 
 
 def of_kind(objects, kind):

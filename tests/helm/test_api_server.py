@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 
 from tests.helm.api_server import api_server
-from tests.helm.rendering import EVERYTHING, EXAMPLES, LOADER, ROOT, chart_with_grpc, container, only, pods, render
+from tests.helm.rendering import EVERYTHING, EXAMPLES, LOADER, ROOT, container, only, pods, render
 from tests.programs import unavailable
 
 NAMESPACE = "restricted"
@@ -17,14 +17,13 @@ REDIS = {"redisAddress": "redis:6379", "redisPassword": {"valueFrom": {"secretKe
 def test_kubernetes_accepts_every_release_and_refuses_broken_objects(tmp_path):
     """One test, as each process that got a part of it would start an API server of its own."""
     definitions = [_read(_rayservice_crd()), _read(Path(__file__).with_name("pod_monitor_crd.yaml"))]
-    grpc = chart_with_grpc(tmp_path)
     releases = {name: render(name) for name in EXAMPLES} | {
         "defaults": render(),
         "suspended": render({"suspend": True, "rayService": {"upgradeStrategy": "None"}}),
         "full RayService": render(EVERYTHING, {"rayService": {"gcsFaultToleranceOptions": REDIS}}),
         "full Deployment": render(EVERYTHING, {"mode": "deployment"}),
-        "gRPC RayService": render({"grpc": {"enabled": True}}, chart=grpc),
-        "gRPC Deployment": render({"grpc": {"enabled": True}, "mode": "deployment"}, chart=grpc),
+        "gRPC RayService": render({"grpc": {"enabled": True}}),
+        "gRPC Deployment": render({"grpc": {"enabled": True}, "mode": "deployment"}),
     }
     with api_server(tmp_path) as server:
         server.define(*definitions)

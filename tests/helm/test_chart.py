@@ -5,6 +5,7 @@ import re
 import pytest
 import yaml
 
+from cluster.ingress.grpc import SERVICER_FUNCTIONS
 from deploy.cli import parse_settings
 from deploy.settings import Settings, field_of, make_settings
 from tests.helm.rendering import (
@@ -14,7 +15,6 @@ from tests.helm.rendering import (
     NAME,
     ROOT,
     RefusedError,
-    chart_with_grpc,
     container,
     environment,
     helm,
@@ -288,14 +288,18 @@ def test_public_metrics_are_scraped_without_the_key():
     assert "authorization" not in monitor["spec"]["podMetricsEndpoints"][0]
 
 
-def test_grpc_has_a_service_once_it_is_allowed(tmp_path):
-    chart, values = chart_with_grpc(tmp_path), {"grpc": {"enabled": True}}
-    assert {"name": "serve-grpc", "containerPort": 9000} in container(pods(render(values, chart=chart))["head"])[
-        "ports"
-    ]
-    services = of_kind(render(values | DEPLOYMENT, chart=chart), "Service")
-    ports = {each["metadata"]["name"]: each["spec"]["ports"][0]["port"] for each in services}
+def test_a_rayservice_gives_serve_the_grpc_service_and_kuberay_its_port():
+    objects = render({"grpc": {"enabled": True}})
+    assert serve_config(objects)["grpc_options"] == {"port": 9000, "grpc_servicer_functions": SERVICER_FUNCTIONS}
+    assert {"name": "serve-grpc", "containerPort": 9000} in container(pods(objects)["head"])["ports"]
+    assert "grpc_options" not in serve_config(render())
+
+
+def test_a_deployment_has_a_second_service_for_grpc():
+    objects = render({"grpc": {"enabled": True}} | DEPLOYMENT)
+    ports = {each["metadata"]["name"]: each["spec"]["ports"][0]["port"] for each in of_kind(objects, "Service")}
     assert ports == {NAME: 8000, f"{NAME}-grpc": 9000}
+    assert parse_settings(container(pods(objects)["server"])["args"][1:]).grpc_port == 9000
 
 
 def test_the_notes_warn_of_an_open_server_and_never_show_the_key():
@@ -325,7 +329,9 @@ def test_the_notes_warn_of_an_open_server_and_never_show_the_key():
         ({"secrets": {"apiKey": {"value": 123}}}, "apiKey"),
         ({"modelCache": {"createClaim": True, "existingClaim": "a"}}, "modelCache has both"),
         ({"resources": {"limits": {"nvidia.com/gpu": 2}}}, "GPUs follow from"),
-        ({"grpc": {"enabled": True}}, "has no gRPC server"),
+        ({"grpc": {"enabled": True, "port": 8000}}, "are both 8000"),
+        ({"grpc": {"enabled": True, "port": 50051}}, "grpc.port is 50051, but Ray uses"),
+        ({"settings": {"ssl-certfile": "/tls/a.pem"}}, "set ingress.tls"),
         ({"ingress": {"enabled": True}}, "ingress.hosts is empty"),
         ({"service": {"port": 8080}}, "Ray uses"),
         ({"fullnameOverride": "70b"}, "starts with a letter"),

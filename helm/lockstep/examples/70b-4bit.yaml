@@ -1,6 +1,7 @@
 # A 4-bit Llama 3.1 70B on four 24 GB GPUs of one node: about 10 GB of weights on each.
 #
-# This release cannot load quantized weights yet. These values install, but the server refuses the checkpoint.
+# An AWQ or GPTQ checkpoint needs no setting. To pack a 16-bit one as it loads, name it and add `quantization: int4`,
+# with a cache that holds its 141 GB.
 settings:
   model: hugging-quants/Meta-Llama-3.1-70B-Instruct-AWQ-INT4
   served-model-name: llama-70b

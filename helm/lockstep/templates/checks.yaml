@@ -8,6 +8,8 @@
   "port" "set service.port"
   "grpc-port" "set grpc.port"
   "host" "the pods listen on every address"
+  "ssl-certfile" "the probes speak plain HTTP, so set ingress.tls"
+  "ssl-keyfile" "the probes speak plain HTTP, so set ingress.tls"
   "address" "the chart starts its own Ray"
   "config" "put that file's lines under settings"
 -}}
@@ -46,10 +48,19 @@
   {{- fail (printf "%s cannot name a Service, which starts with a letter and has no dots: set fullnameOverride" (include "lockstep.fullname" .)) -}}
 {{- end -}}
 
+{{- $ports := dict "service.port" (int .Values.service.port) -}}
+{{- if .Values.grpc.enabled -}}
+  {{- $_ := set $ports "grpc.port" (int .Values.grpc.port) -}}
+  {{- if eq (int .Values.grpc.port) (int .Values.service.port) -}}
+    {{- fail (printf "grpc.port and service.port are both %d: change one" (int .Values.grpc.port)) -}}
+  {{- end -}}
+{{- end -}}
+
 {{- if $ray -}}
-  {{- $port := int .Values.service.port -}}
-  {{- if or (has $port (list 6379 8080 8265 8404 9101)) (ge $port 10001) -}}
-    {{- fail (printf "service.port is %d, but Ray uses 6379, 8080, 8265, 8404, 9101 and ports above 10000: choose another" $port) -}}
+  {{- range $name, $port := $ports -}}
+    {{- if or (has $port (list 6379 8080 8265 8404 9101)) (ge $port 10001) -}}
+      {{- fail (printf "%s is %d, but Ray uses 6379, 8080, 8265, 8404, 9101 and ports above 10000: choose another" $name $port) -}}
+    {{- end -}}
   {{- end -}}
   {{- if hasKey .Values.podLabels "app.kubernetes.io/name" -}}
     {{- fail "podLabels cannot set app.kubernetes.io/name: KubeRay finds the head by it" -}}

@@ -45,6 +45,8 @@ spec:
     {{- if .Values.grpc.enabled }}
     grpc_options:
       port: {{ int .Values.grpc.port }}
+      grpc_servicer_functions:
+        - cluster.ingress.grpc.v1.inference_pb2_grpc.add_InferenceServicer_to_server
     {{- end }}
     logging_config:
       enable_access_log: false
