@@ -30,12 +30,12 @@ def largest_error(model, requests, generations):
     errors = []
     for asked, generation in zip(requests, generations, strict=True):
         assert (generation.error, generation.finish_reason) == (None, "length")
-        tokens = asked.tokens[:1] + generation.tokens
+        first = asked.score_from or asked.prompt_len
+        tokens = asked.tokens[:first] + generation.tokens
         assert tokens[: asked.prompt_len] == asked.tokens
         assert len(tokens) == asked.prompt_len + asked.max_tokens
-        for token, got, wanted in zip(
-            tokens[1:], generation.logprobs, oracle.logprobs(model, tokens[:-1]), strict=True
-        ):
+        rows = oracle.logprobs(model, tokens[:-1])[first - 1 :]
+        for token, got, wanted in zip(tokens[first:], generation.logprobs, rows, strict=True):
             assert len(set(got.top_ids)) == ALTERNATIVES
             likeliest = -np.sort(np.partition(-wanted, ALTERNATIVES)[:ALTERNATIVES])
             errors += [

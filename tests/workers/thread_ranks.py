@@ -46,7 +46,8 @@ class ThreadRanks(LoneRank):
         collectives = list(self._threads.map(connect, self.runners)) if size > 1 else [None]
         for runner, collective in zip(self.runners, collectives, strict=True):
             runner.backend.join(collective, num_blocks + 1)
-        self.scheduler = Scheduler(EngineConfig.matching(worker, **engine_options), 0, num_blocks)
+        windows = self.runners[0].context.spec.cache.windows
+        self.scheduler = Scheduler(EngineConfig.matching(worker, **engine_options), 0, num_blocks, windows)
 
     def __exit__(self, *_):
         self._threads.shutdown()

@@ -42,9 +42,7 @@ class Attention(Generic[Rows, Matrix, Norm, Experts]):
 
     def __call__(self, x: Rows) -> Rows:
         ops = self._ops
-        x = ops.linear(x, self._qkv)
-        x = ops.attend(x, self._layer, self._head_norms) if self._head_norms else ops.attend(x, self._layer)
-        return ops.linear(x, self._out)
+        return ops.linear(ops.attend(ops.linear(x, self._qkv), self._layer, self._head_norms), self._out)
 
 
 class Mlp(Generic[Rows, Matrix, Norm, Experts]):
