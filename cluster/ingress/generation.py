@@ -62,13 +62,13 @@ class Generation:
         return not (self._running or self._changed)
 
     async def read(self) -> list[Delta]:
-        """Wait for progress, and return one delta for each choice that made some.
+        """Wait for progress, and return the deltas of the choices that made some.
 
         What came before a failure is returned first, and the next call raises.
         """
         while self._running and not self._changed:
             await self._advance()
-        deltas = [choice.drain() for choice in self._changed]
+        deltas = [delta for choice in self._changed for delta in _in_order(choice.drain())]
         self._changed.clear()
         return deltas
 
@@ -85,6 +85,7 @@ class Generation:
             prompt_tokens=sum(len(prompt.tokens) for prompt in self._job.prompts),
             cached_tokens=sum(choice.cached_tokens for choice in self._choices[:: self._job.options.n]),
             completion_tokens=sum(choice.completion_tokens for choice in self._choices),
+            reasoning_tokens=sum(choice.reasoning_tokens for choice in self._choices),
         )
 
     async def _advance(self) -> None:
@@ -111,3 +112,11 @@ class Generation:
                 self.error = ApiError.from_engine(output.error)
                 self._stream.close()
                 return
+
+
+def _in_order(delta: Delta) -> tuple[Delta, ...]:
+    """A delta's text is read before its calls, so the end of a call that came before the text goes ahead alone."""
+    if not (delta.text and delta.calls and delta.calls[0].id is None):
+        return (delta,)
+    ending, delta.calls = delta.calls[:1], delta.calls[1:]
+    return Delta(delta.index, False, "", [], None if delta.scores is None else [], None, None, calls=ending), delta

@@ -7,23 +7,29 @@ import random
 import reprlib
 import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from cluster.ingress import prompter
+from cluster.engine.request import Grammar
 from cluster.ingress.config import IngressConfig
-from cluster.ingress.conversation import Constraint, Conversation
+from cluster.ingress.conversation import Constraint, Conversation, Tool
 from cluster.ingress.defaults import load_defaults
+from cluster.ingress.echo import echo_of
 from cluster.ingress.errors import ApiError
-from cluster.ingress.job import Echo, Job, Prompt
+from cluster.ingress.grammar.checker import GrammarChecker
+from cluster.ingress.grammar.writing import write_grammar
+from cluster.ingress.job import Job, Prompt
 from cluster.ingress.options import Options, SamplingOptions
+from cluster.ingress.prompter import Prompter
 from cluster.ingress.text.chat_template import ChatTemplate
-from cluster.ingress.text.detokenizer import Detokenizer, has_text
+from cluster.ingress.text.detokenizer import has_text
 from cluster.ingress.text.loading import load_tokenizer
+from cluster.ingress.tools.formats import Layout
 from workers.sampling import GREEDY_BELOW, SamplingParams
 
 MAX_LOGIT_BIAS = 100.0
+MAX_GRAMMAR_CHARS_PER_REQUEST = 2**25
 _TINY_PROBABILITY = 1e-30
 """Cuts off what any smaller one would, and is still a normal number in float32."""
 
@@ -42,26 +48,26 @@ class Draft:
     """Used, as far as it fits, without `max_tokens`. None fills the context."""
     logprobs: int | None = None
     echo: bool = False
+    prompt_logprobs: int | None = None
     constraint: Constraint | None = None
+    layout: Layout = field(default_factory=Layout)
+    tools: Sequence[Tool] = ()
+    """Those that the layout names."""
 
 
 class Intake:
     def __init__(self, config: IngressConfig) -> None:
         self.config = config
         self.tokenizer = load_tokenizer(config.tokenizer_folder)
-        template = config.chat_template or self.tokenizer.chat_template
-        self._chat_template = ChatTemplate(template, self.tokenizer) if template else None
+        self.prompter = Prompter(config, self.tokenizer)
+        self._added_tokens = {text: id_ for text, id_ in self.tokenizer.added_tokens.items() if id_ < config.vocab_size}
+        self._checker = GrammarChecker(config.vocab_size, self._added_tokens)
         self._defaults = load_defaults(config, self.tokenizer.named_token_id("eos_token"))
         self._seeds = random.Random(config.seed)
 
     @property
     def chat_template(self) -> ChatTemplate:
-        if self._chat_template is None:
-            raise ApiError(
-                "This model has no chat template. Start the server with --chat-template FILE, or use /v1/completions.",
-                param="messages",
-            )
-        return self._chat_template
+        return self.prompter.template()
 
     def check_model(self, name: str | None) -> None:
         served = self.config.served_model_names
@@ -77,24 +83,28 @@ class Intake:
         *,
         max_tokens: int | None,
         logprobs: int | None = None,
+        prompt_logprobs: int | None = None,
         constraint: Constraint | None = None,
     ) -> Job:
-        template = self.chat_template
+        rendered = self.prompter.render(conversation)
         draft = Draft(
-            prompts=[prompter.render(conversation, template, self.config)],
+            prompts=[rendered.text],
             prompt_field=conversation.field,
-            encode=partial(template.encode, add_special_tokens=conversation.add_special_tokens),
+            encode=partial(rendered.template.encode, add_special_tokens=conversation.add_special_tokens),
             options=options,
             max_tokens=max_tokens,
             logprobs=logprobs,
+            prompt_logprobs=prompt_logprobs,
             constraint=constraint,
+            layout=rendered.layout,
+            tools=rendered.tools,
         )
         return self.admit(draft, max_model_len)
 
     def chat_tokens(self, conversation: Conversation) -> list[int]:
         """Return the prompt that `admit_chat` would make, whether or not it fits the context."""
-        rendered = prompter.render(conversation, self.chat_template, self.config)
-        return self.chat_template.encode(rendered, add_special_tokens=conversation.add_special_tokens)
+        rendered = self.prompter.render(conversation)
+        return rendered.template.encode(rendered.text, add_special_tokens=conversation.add_special_tokens)
 
     def admit(self, draft: Draft, max_model_len: int) -> Job:
         options, limit = draft.options, self.config.max_sequences_per_request
@@ -104,17 +114,56 @@ class Intake:
                 f"{limit} sequences in one request. Split the request.",
                 param="n" if options.n > 1 else draft.prompt_field,
             )
-        self._check_tokens(options.stop_token_ids, "stop_token_ids")
-        ends = frozenset() if options.ignore_eos else self._defaults.end_tokens
-        sampling = self._sampling(options, draft.logprobs)
-        prompts = []
-        for given, tokens in zip(draft.prompts, self._all_tokens(draft, max_model_len), strict=True):
-            max_tokens = _max_tokens(len(tokens), draft, max_model_len)
-            seed = self._seeds.getrandbits(64) if options.seed is None else options.seed % 2**64
-            echo = self._echo(given, tokens, options) if draft.echo else None
-            is_text = has_text(self.tokenizer, tokens, skip_special_tokens=options.skip_special_tokens)
-            prompts.append(Prompt(tokens, max_tokens, replace(sampling, seed=seed), echo, is_text))
-        return Job(uuid.uuid4().hex, prompts, options, ends.union(options.stop_token_ids))
+        self.check_tokens(options.stop_token_ids, "stop_token_ids")
+        markers = {text: self._added_tokens[text] for text in draft.layout.markers if text in self._added_tokens}
+        grammar = self._grammar(draft, markers)
+        ends = self._defaults.end_tokens if grammar or not options.ignore_eos else frozenset()
+        stops = ends.union(options.stop_token_ids)
+        alternatives = [count for count in (draft.logprobs, draft.prompt_logprobs) if count is not None]
+        sampling = self._sampling(options, max(alternatives, default=None))
+        if options.min_tokens:
+            sampling = replace(sampling, min_tokens=options.min_tokens, end_tokens=sorted(stops))
+        pairs = zip(draft.prompts, self._all_tokens(draft, max_model_len), strict=True)
+        return Job(
+            uuid.uuid4().hex,
+            [self._prompt(given, tokens, draft, sampling, max_model_len) for given, tokens in pairs],
+            options,
+            stops,
+            logprobs=draft.logprobs,
+            prompt_logprobs=draft.prompt_logprobs,
+            grammar=grammar,
+            layout=draft.layout,
+            marker_tokens=frozenset(markers.values()),
+        )
+
+    def _prompt(
+        self, given: str | list[int], tokens: list[int], draft: Draft, sampling: SamplingParams, max_model_len: int
+    ) -> Prompt:
+        options, skip = draft.options, draft.options.skip_special_tokens
+        max_tokens = _max_tokens(len(tokens), draft, max_model_len)
+        if options.min_tokens > max_tokens:
+            message = f"`min_tokens` is {reprlib.repr(options.min_tokens)}, but the reply can have only {max_tokens}."
+            raise ApiError(f"{message} Lower it, or raise `max_tokens`.", param="min_tokens")
+        seed = self._seeds.getrandbits(64) if options.seed is None else options.seed % 2**64
+        shown = given if options.truncate_prompt_tokens is None else tokens
+        echo = echo_of(shown, tokens, self.tokenizer, skip_special_tokens=skip) if draft.echo else None
+        is_text = has_text(self.tokenizer, tokens, skip_special_tokens=skip)
+        return Prompt(tokens, max_tokens, replace(sampling, seed=seed), echo, is_text)
+
+    def _grammar(self, draft: Draft, markers: dict[str, int]) -> Grammar | None:
+        if not (parts := write_grammar(draft.constraint, draft.layout, draft.tools, markers)):
+            return None
+        if not (ends := self._defaults.end_tokens or draft.options.stop_token_ids):
+            message = "This model has no end token to close a structured reply with. Name one in `stop_token_ids`."
+            raise ApiError(message, param=parts[0].field)
+        source, sequences = self._checker.check(parts), len(draft.prompts) * draft.options.n
+        if len(source) * sequences > MAX_GRAMMAR_CHARS_PER_REQUEST:
+            raise ApiError(
+                f"A grammar of {len(source)} characters times {sequences} sequences is more than the limit of "
+                f"{MAX_GRAMMAR_CHARS_PER_REQUEST} in one request. Split the request.",
+                param=parts[0].field,
+            )
+        return Grammar(source, sorted(ends))
 
     def _sampling(self, options: Options, logprobs: int | None) -> SamplingParams:
         chosen: dict[str, Any] = options.model_dump(include=set(SamplingOptions.model_fields), exclude_none=True)
@@ -139,7 +188,7 @@ class Intake:
             except ValueError:
                 message = f"`logit_bias` has the key {reprlib.repr(key)}. Its keys must be token ids."
                 raise ApiError(message, param="logit_bias") from None
-        self._check_tokens(list(biases), "logit_bias")
+        self.check_tokens(list(biases), "logit_bias")
         return biases
 
     def _all_tokens(self, draft: Draft, max_model_len: int) -> list[list[int]]:
@@ -158,19 +207,24 @@ class Intake:
         return prompts
 
     def _tokens(self, given: str | list[int], draft: Draft, max_model_len: int) -> list[int]:
-        field = draft.prompt_field
+        field, kept = draft.prompt_field, _kept_tokens(draft, max_model_len)
+        most_chars = max_model_len * self.tokenizer.longest_token_chars
+        if kept:
+            given = given[-most_chars:]
         # Tokenizing takes seconds and a gigabyte for the largest body, so hopeless text is spared it.
-        if isinstance(given, str) and len(given) > max_model_len * self.tokenizer.longest_token_chars:
+        if isinstance(given, str) and len(given) > most_chars:
             raise _too_long(max_model_len, f"the prompt has {len(given)} characters", "Shorten it.", field)
         tokens = draft.encode(given) if isinstance(given, str) else given
+        if kept:
+            tokens = tokens[-kept:]
         if not tokens:
             raise ApiError("A prompt is empty. The model needs at least one token.", param=field)
         if len(tokens) > max_model_len:
             raise _too_long(max_model_len, f"the prompt has {len(tokens)} tokens", "Shorten it.", field)
-        self._check_tokens(tokens, field)
+        self.check_tokens(tokens, field)
         return tokens
 
-    def _check_tokens(self, tokens: list[int], field: str) -> None:
+    def check_tokens(self, tokens: list[int], field: str) -> None:
         for token in (min(tokens), max(tokens)) if tokens else ():
             if not 0 <= token < self.config.vocab_size:
                 raise ApiError(
@@ -179,21 +233,16 @@ class Intake:
                     param=field,
                 )
 
-    def _echo(self, given: str | list[int], tokens: list[int], options: Options) -> Echo:
-        is_text = isinstance(given, str)
-        skip = is_text or options.skip_special_tokens
-        detokenizer = Detokenizer(self.tokenizer, follows_text=False, skip_special_tokens=skip)
-        pieces, offsets, offset = [], [], 0
-        for token in tokens:
-            piece = detokenizer.push(token)
-            # Text is repeated as it came: with the special tokens that it spells, not those that were added.
-            special = self.tokenizer.special_tokens.get(token)
-            if special and isinstance(given, str) and given.startswith(special, offset):
-                piece = special
-            pieces.append(piece)
-            offsets.append(offset)
-            offset += len(piece)
-        return Echo(given if isinstance(given, str) else "".join(pieces) + detokenizer.flush(), offsets)
+
+def _kept_tokens(draft: Draft, max_model_len: int) -> int | None:
+    """Return how many of a prompt's last tokens are kept, or None for all."""
+    asked = draft.options.truncate_prompt_tokens
+    if asked == -1:
+        return max(max_model_len - (1 if draft.max_tokens is None else draft.max_tokens), 1)
+    if asked is not None and not 0 < asked <= max_model_len:
+        message = f"`truncate_prompt_tokens` cannot be {reprlib.repr(asked)}. Use -1, or 1 to {max_model_len}."
+        raise ApiError(message, param="truncate_prompt_tokens")
+    return asked
 
 
 def _max_tokens(prompt_len: int, draft: Draft, max_model_len: int) -> int:

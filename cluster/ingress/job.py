@@ -1,12 +1,13 @@
 """The one request that every protocol translates to, and the one event that each translates from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from cluster.engine.request import FinishReason
+from cluster.engine.request import FinishReason, Grammar
 from cluster.ingress.options import Options
+from cluster.ingress.tools.formats import Layout
 from workers.sampling import Logprobs, SamplingParams
 
 
@@ -39,6 +40,14 @@ class Job:
     options: Options
     stop_token_ids: frozenset[int]
     """The client's own and, unless it ignores them, the checkpoint's."""
+    logprobs: int | None = None
+    """How many alternatives to report with each token of the reply. None reports nothing."""
+    prompt_logprobs: int | None = None
+    """The same for the prompt, apart from any echo."""
+    grammar: Grammar | None = None
+    layout: Layout = field(default_factory=Layout)
+    marker_tokens: frozenset[int] = frozenset()
+    """The layout's markers that are tokens. They are read even if special tokens are skipped."""
 
     @cached_property
     def sorted_stop_token_ids(self) -> list[int]:
@@ -90,6 +99,8 @@ class Delta:
     reasoning: str = ""
     calls: Sequence[CallDelta] = ()
     """At most one for each call."""
+    prompt_scores: Sequence[Logprobs] = ()
+    """For the prompt's tokens after the first, if `prompt_logprobs` were asked for."""
 
 
 class Usage(NamedTuple):

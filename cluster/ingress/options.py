@@ -19,7 +19,7 @@ StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_STRING_CHARS
 class Checked(BaseModel):
     """Data from outside. A null is an absent field, and unknown fields are ignored."""
 
-    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
     @classmethod
     def check(cls, data: dict[str, Any]) -> Self:
@@ -71,9 +71,11 @@ class Options(SamplingOptions):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     cache_salt: str = Field("", max_length=MAX_CACHE_SALT_CHARS)
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    """Keeps this many of a prompt's last tokens, or with -1 as many as fit."""
     priority: int = Field(0, ge=-(2**63), lt=2**63)
 
-    @field_validator("stop", mode="before")
+    @field_validator("stop", mode="before", json_schema_input_type=StopString | list[StopString])
     @classmethod
     def _list_stops(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop

@@ -7,7 +7,7 @@ from pydantic import Field, field_validator
 
 from cluster.ingress.intake import Draft, Intake
 from cluster.ingress.job import Delta, Score
-from cluster.ingress.openai.fields import SharedFields
+from cluster.ingress.openai.fields import UNSUPPORTED, SharedFields
 from cluster.ingress.openai.reply import Json, Reply
 from workers.sampling import MAX_LOGPROBS
 
@@ -15,12 +15,14 @@ DEFAULT_MAX_TOKENS = 16
 
 
 class CompletionFields(SharedFields):
+    unsupported = UNSUPPORTED | {"reasoning_effort": ("none",), "tool_choice": ("none", "auto"), "tools": ([],)}
+
     prompt: list[str] | list[list[int]]
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     echo: bool = False
     add_special_tokens: bool = True
 
-    @field_validator("prompt", mode="plain")
+    @field_validator("prompt", mode="plain", json_schema_input_type=str | list[int] | list[str] | list[list[int]])
     @classmethod
     def _list_prompts(cls, prompt: Any) -> Any:
         """Tell the four forms apart here: a union would build an error for every token that it tried."""
@@ -47,6 +49,8 @@ def prepare(data: Json, intake: Intake, max_model_len: int) -> Reply:
         default_max_tokens=DEFAULT_MAX_TOKENS,
         logprobs=fields.logprobs,
         echo=fields.echo,
+        prompt_logprobs=fields.prompt_logprobs,
+        constraint=fields.constraint(intake.config),
     )
     return CompletionReply(intake.admit(draft, max_model_len), fields, intake)
 
@@ -66,6 +70,8 @@ class CompletionReply(Reply):
             }
         if self.fields.return_token_ids and delta.is_first:
             content["prompt_token_ids"] = self.job.prompts[delta.index // self.fields.n].tokens
+        if self.fields.prompt_logprobs is not None:
+            content["prompt_logprobs"] = self._prompt_logprobs(delta)
         return content
 
     def _alternatives(self, score: Score) -> dict[str, float] | None:

@@ -1,12 +1,14 @@
 """The fields that completions and chat share, and those that neither supports."""
 
 import reprlib
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import Field
 
 from cluster.ingress.errors import ApiError
+from cluster.ingress.openai.constraints import ConstraintFields
 from cluster.ingress.options import Checked, Options
+from workers.sampling import MAX_LOGPROBS
 
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
     # OpenAI's
@@ -16,12 +18,8 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "functions": ([],),
     "modalities": (["text"],),
     "prediction": (),
-    "reasoning_effort": ("none",),
-    "response_format": ({"type": "text"},),
     "store": (False,),
     "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
     "verbosity": ("medium",),
     "web_search_options": (),
     # vLLM's
@@ -29,21 +27,18 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "bad_words": ([],),
     "chat_template": (),
     "documents": ([],),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
+    "guided_whitespace_pattern": (),
     "kv_transfer_params": ({},),
     "length_penalty": (1,),
     "logits_processors": ([],),
-    "min_tokens": (0,),
+    "logprob_token_ids": ([],),
     "mm_processor_kwargs": ({},),
     "prompt_embeds": (),
-    "prompt_logprobs": (),
+    "repetition_detection": (),
     "spaces_between_special_tokens": (True,),
     "structural_tag": (),
-    "structured_outputs": ({},),
-    "truncate_prompt_tokens": (),
+    "thinking_token_budget": (),
+    "truncation_side": ("left",),
     "use_beam_search": (False,),
     "vllm_xargs": ({},),
 }
@@ -55,9 +50,12 @@ class StreamOptions(Checked):
     continuous_usage_stats: bool = False
 
 
-class SharedFields(Options):
+class SharedFields(Options, ConstraintFields):
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = UNSUPPORTED
+
     model: str | None = None
     max_completion_tokens: int | None = Field(None, ge=0)
+    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
@@ -65,11 +63,14 @@ class SharedFields(Options):
 
     @classmethod
     def check(cls, data: dict[str, Any]) -> Self:
-        for name, neutral in UNSUPPORTED.items():
+        for name, neutral in cls.unsupported.items():
             if (value := data.get(name)) is not None and value not in neutral:
                 message = f"`{name}` is not supported, so it cannot be {reprlib.repr(value)}. Leave it out."
                 raise ApiError(message, param=name, code="unsupported_parameter")
-        return super().check(data)
+        fields = super().check(data)
+        if fields.stream and fields.prompt_logprobs is not None:
+            raise ApiError("`prompt_logprobs` cannot be streamed. Leave out one of the two.", param="prompt_logprobs")
+        return fields
 
     @property
     def token_limit(self) -> int | None:

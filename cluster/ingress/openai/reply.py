@@ -38,7 +38,8 @@ class Reply(ABC):
         """Return an event for each delta that shows anything: many clients read one choice a chunk."""
         events = []
         for delta in deltas:
-            if delta.text or delta.is_first or delta.finish_reason or delta.scores or self.fields.return_token_ids:
+            has_content = delta.text or delta.reasoning or delta.calls or delta.scores
+            if has_content or delta.is_first or delta.finish_reason or self.fields.return_token_ids:
                 chunk = self._envelope([delta])
                 if self.fields.stream_options.include_usage:
                     chunk["usage"] = usage and _usage(usage)
@@ -63,6 +64,20 @@ class Reply(ABC):
             choice["token_ids"] = delta.tokens
         return choice
 
+    def _prompt_logprobs(self, delta: Delta) -> list[Json | None]:
+        """Return vLLM's form. A token that is not among the likeliest has no known rank."""
+        tokens = self.job.prompts[delta.index // self.fields.n].tokens
+        positions: list[Json | None] = [None]
+        for token, logprobs in zip(tokens[1:], delta.prompt_scores, strict=True):
+            ranked = enumerate(zip(logprobs.top_ids, logprobs.top_logprobs, strict=True), start=1)
+            positions.append(
+                {
+                    str(id_): {"logprob": logprob, "rank": rank, "decoded_token": self._token_name(id_)}
+                    for rank, (id_, logprob) in [(None, (token, logprobs.logprob)), *ranked]
+                }
+            )
+        return positions
+
     def _token_name(self, token: int) -> str:
         return f"token_id:{token}" if self.fields.return_tokens_as_token_ids else self._tokenizer.spell(token)[0]
 
@@ -72,9 +87,12 @@ def event(data: Json) -> bytes:
 
 
 def _usage(usage: Usage) -> Json:
-    return {
+    counts: Json = {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
     }
+    if usage.reasoning_tokens:
+        counts["completion_tokens_details"] = {"reasoning_tokens": usage.reasoning_tokens}
+    return counts

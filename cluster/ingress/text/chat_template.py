@@ -10,6 +10,8 @@ from cluster.ingress.text.template_dialect import compile_template
 from cluster.ingress.text.tokenizer import Tokenizer
 
 RESERVED_VARIABLES = frozenset({"messages", "tools", "documents", "add_generation_prompt"})
+_THINKING_TAGS = ("<think>", "</think>")
+"""In the assistant's turns these are the model's own, and templates look for them there."""
 
 Message = dict[str, Any]
 
@@ -20,10 +22,11 @@ class ChatTemplate:
             self._template = compile_template(source)
         except ValueError as error:
             raise ValueError(f"The chat template is {error}. Supply another with --chat-template.") from error
+        self.source = source
         self._knows_developer = re.search("""["']developer["']""", source) is not None
         self._named_tokens = tokenizer.named_tokens
         self._bos = tokenizer.named_token_id("bos_token")
-        self._guard = ControlTokenGuard(tokenizer)
+        self._guard = ControlTokenGuard(tokenizer, source)
 
     def render(
         self,
@@ -32,13 +35,21 @@ class ChatTemplate:
         *,
         add_generation_prompt: bool,
         continue_final_message: bool,
+        tools: list[dict[str, Any]] | None = None,
     ) -> str:
         """Return text for `encode`, which alone can tell the template's control tokens from a client's."""
         messages = self._guard.hide(messages)
+        for message in messages:
+            if message["role"] == "assistant":
+                message["content"] = self._guard.restore(message["content"], _THINKING_TAGS)
         if not self._knows_developer:
             messages = [one | {"role": "system"} if one["role"] == "developer" else one for one in messages]
         variables = self._named_tokens | self._guard.hide(variables)
-        variables |= {"tools": None, "documents": None, "add_generation_prompt": add_generation_prompt}
+        variables |= {
+            "tools": self._guard.hide(tools),
+            "documents": None,
+            "add_generation_prompt": add_generation_prompt,
+        }
         if continue_final_message:
             return self._run_until_final_content_ends(messages, variables)
         return self._run(messages, variables)

@@ -17,11 +17,18 @@ import tokenizers
 from cluster.ingress.text.substitution import substitute
 from cluster.ingress.text.tokenizer import Tokenizer
 
+_TAG = re.compile(r"<.+>|\[.+\]")
+
 
 class ControlTokenGuard:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, template: str = "") -> None:
+        """Control tokens are the special ones, and any added tag that `template` writes, such as `<tool_call>`."""
         self._tokenizer = tokenizer
         self._ids = {text: token for token, text in tokenizer.special_tokens.items()}
+        self._ids |= {
+            text: token for text, token in tokenizer.added_tokens.items() if _TAG.fullmatch(text) and text in template
+        }
+        self._texts = {token: text for text, token in self._ids.items()}
         longest_first = sorted(self._ids, key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._longest = max(map(len, self._ids), default=0)
@@ -41,8 +48,15 @@ class ControlTokenGuard:
             return {self.hide(key): self.hide(item) for key, item in value.items()}
         return value
 
+    def restore(self, text: str, control_tokens: tuple[str, ...]) -> str:
+        """Undo `hide` for some control tokens, which then count as the template's own."""
+        for control in control_tokens:
+            if control in self._ids:
+                text = text.replace(f"{self._secret}:{self._ids[control]};", control)
+        return text
+
     def reveal(self, text: str) -> str:
-        return self._placeholder.sub(lambda match: self._tokenizer.special_tokens[int(match[1])], text)
+        return self._placeholder.sub(lambda match: self._texts[int(match[1])], text)
 
     def encode(self, rendered: str, *, add_special_tokens: bool) -> list[int]:
         """Encode text that was rendered from the results of `hide`."""
@@ -64,7 +78,7 @@ class ControlTokenGuard:
         definition = orjson.loads(self._tokenizer.pipeline.to_str())
         added = definition["added_tokens"]
         for token in added:
-            if token["special"]:
+            if token["content"] in self._ids:
                 token["content"] = self._alias(token["content"])
         pipeline = tokenizers.Tokenizer.from_str(orjson.dumps(definition).decode())
         return pipeline, {pipeline.token_to_id(token["content"]): token["id"] for token in added}

@@ -17,7 +17,10 @@ def has_text(tokenizer: Tokenizer, tokens: list[int], *, skip_special_tokens: bo
 class Detokenizer:
     """Gives the text that tokens add to a context. `follows_text` is whether the context `has_text`."""
 
-    def __init__(self, tokenizer: Tokenizer, *, follows_text: bool, skip_special_tokens: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, *, follows_text: bool, skip_special_tokens: bool, never_skipped: Container[int] = ()
+    ) -> None:
+        self._never_skipped = never_skipped
         self._tokenizer = tokenizer
         self._skipped: Container[int] = tokenizer.special_tokens if skip_special_tokens else ()
         self._pending: list[int] = []
@@ -26,7 +29,7 @@ class Detokenizer:
 
     def push(self, token: int) -> str:
         """Return the text that `token` completes, which may be none."""
-        if token in self._skipped:
+        if token in self._skipped and token not in self._never_skipped:
             return ""
         self._pending.append(token)
         try:

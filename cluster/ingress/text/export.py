@@ -26,6 +26,7 @@ def describe(folder: str) -> dict[str, Any]:
         "split_special_tokens": tokenizer.split_special_tokens,
         "named_tokens": tokenizer.special_tokens_map,
         "chat_template": template.get("default") if isinstance(template, dict) else template,
+        "tool_template": template.get("tool_use") if isinstance(template, dict) else None,
     }
 
 

@@ -25,6 +25,7 @@ class Tokenizer:
         split_special_tokens: bool,
         named_tokens: dict[str, str],
         chat_template: str | None,
+        tool_template: str | None = None,
     ) -> None:
         self.pipeline = tokenizers.Tokenizer.from_str(pipeline)
         self.pipeline.encode_special_tokens = split_special_tokens
@@ -32,7 +33,10 @@ class Tokenizer:
         self.named_tokens = named_tokens
         """The text of `bos_token`, `eos_token` and the like."""
         self.chat_template = chat_template
+        self.tool_template = tool_template
+        """The template named `tool_use`."""
         added = self.pipeline.get_added_tokens_decoder()
+        self.added_tokens: dict[str, int] = {one.content: id_ for id_, one in added.items()}
         self.special_tokens: dict[int, str] = {id_: one.content for id_, one in added.items() if one.special}
         self.anchor = self.encode("a", add_special_tokens=False)
         """Stands for earlier text: a SentencePiece decoder drops the leading space of whatever is first."""

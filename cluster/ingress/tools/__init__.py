@@ -1,0 +1,1 @@
+"""How models write tool calls and reasoning, and how both are read back from a reply."""
