@@ -1,7 +1,7 @@
 """`/v1/completions`."""
 
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field, field_validator
 
@@ -9,13 +9,19 @@ from cluster.ingress.intake import Draft, Intake
 from cluster.ingress.job import Delta, Score
 from cluster.ingress.openai.fields import UNSUPPORTED, SharedFields
 from cluster.ingress.openai.reply import Json, Reply
+from cluster.ingress.unsupported import Unsupported
 from workers.sampling import MAX_LOGPROBS
 
 DEFAULT_MAX_TOKENS = 16
 
 
 class CompletionFields(SharedFields):
-    unsupported = UNSUPPORTED | {"reasoning_effort": ("none",), "tool_choice": ("none", "auto"), "tools": ([],)}
+    unsupported: ClassVar[Unsupported] = {
+        **UNSUPPORTED,
+        "reasoning_effort": ("none",),
+        "tool_choice": ("none", "auto"),
+        "tools": ([],),
+    }
 
     prompt: list[str] | list[list[int]]
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)

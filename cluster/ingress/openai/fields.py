@@ -1,6 +1,5 @@
 """The fields that completions and chat share, and those that neither supports."""
 
-import reprlib
 from typing import Any, ClassVar, Self
 
 from pydantic import Field
@@ -8,9 +7,10 @@ from pydantic import Field
 from cluster.ingress.errors import ApiError
 from cluster.ingress.openai.constraints import ConstraintFields
 from cluster.ingress.options import Checked, Options
+from cluster.ingress.unsupported import Unsupported, refuse_unsupported
 from workers.sampling import MAX_LOGPROBS
 
-UNSUPPORTED: dict[str, tuple[object, ...]] = {
+UNSUPPORTED: Unsupported = {
     # OpenAI's
     "audio": (),
     "best_of": (1,),
@@ -51,7 +51,7 @@ class StreamOptions(Checked):
 
 
 class SharedFields(Options, ConstraintFields):
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = UNSUPPORTED
+    unsupported: ClassVar[Unsupported] = UNSUPPORTED
 
     model: str | None = None
     max_completion_tokens: int | None = Field(None, ge=0)
@@ -63,10 +63,7 @@ class SharedFields(Options, ConstraintFields):
 
     @classmethod
     def check(cls, data: dict[str, Any]) -> Self:
-        for name, neutral in cls.unsupported.items():
-            if (value := data.get(name)) is not None and value not in neutral:
-                message = f"`{name}` is not supported, so it cannot be {reprlib.repr(value)}. Leave it out."
-                raise ApiError(message, param=name, code="unsupported_parameter")
+        refuse_unsupported(data, cls.unsupported)
         fields = super().check(data)
         if fields.stream and fields.prompt_logprobs is not None:
             raise ApiError("`prompt_logprobs` cannot be streamed. Leave out one of the two.", param="prompt_logprobs")
