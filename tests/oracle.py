@@ -88,10 +88,14 @@ def logprobs(name_or_folder, tokens):
         return model(torch.tensor([list(tokens)]), use_cache=False).logits[0].log_softmax(-1).numpy()
 
 
+def small_config(model_type, **config):
+    values = copy.deepcopy(SMALL_MODELS[model_type] | _NO_SPECIAL_TOKENS | {"pad_token_id": None} | config)
+    return transformers.AutoConfig.for_model(model_type, **values)
+
+
 def save_random(folder, model_type, **config):
     """Save one of `SMALL_MODELS` and return its folder. `config` overrides it; its `dtype` is what is stored."""
-    values = copy.deepcopy(SMALL_MODELS[model_type] | _NO_SPECIAL_TOKENS | {"pad_token_id": None} | config)
-    return _save(folder, transformers.AutoConfig.for_model(model_type, **values))
+    return _save(folder, small_config(model_type, **config))
 
 
 def save_random_llama(folder, **config):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from workers.errors import ModelError
-from workers.models.spec import ModelSpec
+from workers.models.spec import Mixture, ModelSpec
 from workers.sharding import count_parameters, plan_shards, slice_weights
 
 
@@ -43,6 +43,10 @@ def plans(draw):
         rope_frequencies=draw(st.sampled_from([None, (1.0,)])),
         gated_mlp=draw(st.booleans()),
         tied_embeddings=draw(st.booleans()),
+        mixture=draw(
+            st.none()
+            | st.builds(Mixture, st.just(4), st.just(2), st.integers(heads, 20_000), st.just(True), st.just((1, 3)))
+        ),
         biased=frozenset({"query", "attention_out", "up", "down"}),
     )
     return spec, plan_shards(spec, draw(st.integers(1, heads)))
@@ -57,6 +61,8 @@ def assert_tiles(parts, total):
 def test_every_split_dimension_is_covered_once_and_about_evenly(plan):
     spec, shards = plan
     totals = {"heads": spec.num_heads, "mlp": spec.mlp_size, "vocab": spec.vocab_size, "positions": spec.max_positions}
+    if spec.mixture:
+        totals["expert_mlp"] = spec.mixture.mlp_size
     for name, total in totals.items():
         parts = [getattr(shard, name) for shard in shards]
         assert_tiles(parts, total)
@@ -75,10 +81,10 @@ def test_a_rank_holds_just_the_kv_heads_that_its_query_heads_use(plan):
 
 
 @given(plans())
-def test_only_norms_and_kv_heads_are_ever_held_twice(plan):
+def test_only_norms_routers_and_kv_heads_are_ever_held_twice(plan):
     spec, shards = plan
     slices = [slice_weights(spec, shard) for shard in shards]
-    for role in slices[0].keys() - {"key", "value", "attention_norm", "mlp_norm", "final_norm"}:
+    for role in slices[0].keys() - {"key", "value", "router", "attention_norm", "mlp_norm", "final_norm"}:
         shape = slices[0][role].shape
         assert sum(each[role].size for each in slices) == math.prod(shape) + (role in spec.biased) * shape[0]
 
