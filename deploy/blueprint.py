@@ -10,6 +10,7 @@ from cluster.ingress.config import IngressConfig
 from cluster.ingress.defaults import read_defaults
 from cluster.router.router import RouterConfig
 from deploy.errors import SettingsError
+from deploy.machine import local_gpus, require_local_room
 from deploy.settings import Settings
 from workers.loading.hub import ModelSource, fetch_description, fetch_weights, identify_weights, pin
 from workers.loading.schemes import own_mode
@@ -59,16 +60,48 @@ def inspect_model(settings: Settings, *, download_weights: bool) -> Model:
         max_model_len = min([max_model_len, *filter(None, spec.windows)])
     generation_config = _checked_generation_config(settings.generation_config, fetch_description(source))
     tokenizer = pin(settings.tokenizer, None, settings.download_dir) if settings.tokenizer else source
+    model = Model(source, tokenizer, spec, max_model_len, template, generation_config)
+    if download_weights:  # They are for this machine.
+        gpus = local_gpus()
+        group = _group_config(settings, model, gpus.number, weights=None, one_host=True)
+        require_local_room(spec, group, gpus, settings.data_parallel_size)
     if settings.load_format != "dummy" and (download_weights or source.commit is None):
         ShardReader(fetch_weights(source, settings.load_format), spec, shard, settings.load_format).check()
-    return Model(source, tokenizer, spec, max_model_len, template, generation_config)
+    return model
 
 
 def draw_blueprint(settings: Settings, model: Model, gpus: int, *, one_host: bool = False) -> Blueprint:
     """Settle each `auto`, for a cluster with `gpus` GPUs."""
-    device, backend = _settle_device(settings, gpus)
     weights = "dummy" if settings.load_format == "dummy" else identify_weights(model.source, settings.load_format)
-    speculation = settings.speculative_config and settings.speculative_config.settle()
+    group = _group_config(settings, model, gpus, weights=weights, one_host=one_host)
+    worker = group.worker
+    beside_streams = settings.long_prefill_token_threshold
+    engine = EngineConfig.matching(
+        worker,
+        enable_prefix_caching=settings.enable_prefix_caching,
+        max_waiting_seqs=settings.max_waiting_seqs,
+        recovery_timeout_s=settings.recovery_timeout,
+        prompt_tokens_beside_streams=-(-worker.max_num_batched_tokens // 4)
+        if beside_streams is None
+        else beside_streams,
+        speculation=settings.speculative_config and settings.speculative_config.settle(),
+        stream_period_s=settings.stream_period,
+    )
+    router = RouterConfig(
+        weights=worker.identity,
+        max_model_len=model.max_model_len,
+        max_waiting_seqs=settings.max_waiting_seqs,
+        max_unread_bytes=settings.max_unread_bytes,
+        block_size=settings.block_size,
+        routing=settings.routing,
+        controller_timeout_s=settings.controller_timeout,
+        recovery_timeout_s=settings.recovery_timeout,
+    )
+    return Blueprint(engine, group, router, _ingress_config(settings, model))
+
+
+def _group_config(settings: Settings, model: Model, gpus: int, *, weights: str | None, one_host: bool) -> GroupConfig:
+    device, backend = _settle_device(settings, gpus)
     worker = WorkerConfig(
         model=model.source,
         weights=weights,
@@ -78,7 +111,7 @@ def draw_blueprint(settings: Settings, model: Model, gpus: int, *, one_host: boo
         dtype=settings.dtype,
         load_format=settings.load_format,
         quantization=own_mode(model.spec, settings.quantization),
-        max_guesses=speculation.tokens if speculation else 0,
+        max_guesses=settings.speculative_config.num_speculative_tokens if settings.speculative_config else 0,
         block_size=settings.block_size,
         max_num_seqs=settings.max_num_seqs,
         max_num_batched_tokens=settings.max_num_batched_tokens or _BATCHED_TOKENS[device],
@@ -94,7 +127,7 @@ def draw_blueprint(settings: Settings, model: Model, gpus: int, *, one_host: boo
     if size == "auto":
         size = max(1, gpus // settings.most_groups) if device == "cuda" else CPU_RANKS
         size = min(size, model.spec.num_heads)
-    group = GroupConfig(
+    return GroupConfig(
         worker=worker,
         size=size,
         min_size=settings.min_tensor_parallel_size and min(size, settings.min_tensor_parallel_size),
@@ -109,28 +142,6 @@ def draw_blueprint(settings: Settings, model: Model, gpus: int, *, one_host: boo
         reshard_delay_s=settings.reshard_delay,
         tokenizer=model.tokenizer,
     )
-    beside_streams = settings.long_prefill_token_threshold
-    engine = EngineConfig.matching(
-        worker,
-        enable_prefix_caching=settings.enable_prefix_caching,
-        max_waiting_seqs=settings.max_waiting_seqs,
-        recovery_timeout_s=settings.recovery_timeout,
-        prompt_tokens_beside_streams=-(-worker.max_num_batched_tokens // 4)
-        if beside_streams is None
-        else beside_streams,
-        speculation=speculation,
-    )
-    router = RouterConfig(
-        weights=worker.identity,
-        max_model_len=model.max_model_len,
-        max_waiting_seqs=settings.max_waiting_seqs,
-        max_unread_bytes=settings.max_unread_bytes,
-        block_size=settings.block_size,
-        routing=settings.routing,
-        controller_timeout_s=settings.controller_timeout,
-        recovery_timeout_s=settings.recovery_timeout,
-    )
-    return Blueprint(engine, group, router, _ingress_config(settings, model))
 
 
 def _settle_device(settings: Settings, gpus: int) -> tuple[Device, BackendName]:

@@ -10,6 +10,7 @@ from functools import partial
 from cluster.channel import Channel, listen
 from cluster.controller.controller import Controller
 from cluster.controller.messages import AskMetrics, Cancel, GroupStatus, Heartbeat, Outputs, PrefixSeen, Submit
+from cluster.controller.outbox import Outbox
 from cluster.engine.request import Output
 from workers.connection import Endpoint
 from workers.wire import encode
@@ -29,7 +30,8 @@ class ControllerServer:
         self._silence_s: dict[Channel, int] = {}
         self._owners: dict[str, Channel] = {}
         self._draining = False
-        controller.on_outputs, controller.on_status = self._send_outputs, self._send_status
+        self._outbox = Outbox(controller.engine.config.stream_period_s, self._send_outputs)
+        controller.on_outputs, controller.on_status = self._outbox.put, self._send_status
 
     async def start(self, host: str) -> Endpoint:
         self._server, endpoint = await listen(host, self._on_connection)
@@ -50,6 +52,7 @@ class ControllerServer:
 
     def stop(self) -> None:
         """Hand every request back: the ingresses resume them elsewhere, and hold it against none."""
+        self._outbox.flush()
         self._watcher.cancel()
         self._server.close()
         for channel in list(self._silence_s):
@@ -89,6 +92,7 @@ class ControllerServer:
     def _cancel(self, request_ids: list[str]) -> None:
         for request_id in request_ids:
             del self._owners[request_id]
+            self._outbox.forget(request_id)
         self._controller.cancel(request_ids)
 
     def _send_outputs(self, outputs: list[Output]) -> None:

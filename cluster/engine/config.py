@@ -29,6 +29,8 @@ class EngineConfig:
     prompt_tokens_beside_streams: int = 0
     """The most prompt tokens in a step that running streams wait for. 0 leaves only the step's budget."""
     speculation: Speculation | None = None
+    stream_period_s: float = 0.0
+    """See `cluster.controller.outbox`."""
 
     @classmethod
     def matching(cls, worker: WorkerConfig, **others: Any) -> "EngineConfig":

@@ -27,7 +27,7 @@ class CanaryError(Exception):
 
 class Engine:
     def __init__(self, config: EngineConfig) -> None:
-        self._config = config
+        self.config = config
         self.epoch = 0
         self.max_model_len = config.max_model_len
         """The effective context: no more than the KV cache holds."""
@@ -63,8 +63,8 @@ class Engine:
             self.sequences[request.id] = sequence = Sequence(request)
             if self.recovery.state == "unhealthy":
                 self._refuse(request.id, "unavailable", self._outage())
-            elif waiting > self._config.max_waiting_seqs and not request.resumed:
-                self._refuse(request.id, "overloaded", describe_overload(waiting, self._config.max_waiting_seqs))
+            elif waiting > self.config.max_waiting_seqs and not request.resumed:
+                self._refuse(request.id, "overloaded", describe_overload(waiting, self.config.max_waiting_seqs))
             elif self._check_fit(sequence) and self.scheduler is not None and self._scheduled is None:
                 self.scheduler.add(sequence)
 
@@ -89,7 +89,7 @@ class Engine:
         return self.epoch
 
     def begin_epoch(self, num_blocks: int, windows: Windows = NO_WINDOWS) -> None:
-        self.scheduler = Scheduler(self._config, self.epoch, num_blocks, windows)
+        self.scheduler = Scheduler(self.config, self.epoch, num_blocks, windows)
         self.max_model_len = self.scheduler.context
         for sequence in list(self.sequences.values()):
             self._check_fit(sequence)

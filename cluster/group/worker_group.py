@@ -14,9 +14,9 @@ from cluster.group.config import GroupConfig
 from cluster.group.launcher import Launcher
 from cluster.group.rank_link import RankError, RankLink
 from cluster.group.roster import Roster
-from workers.block_tables import blocks_for
 from workers.cache_layout import NO_WINDOWS, BlockDemand, Windows
 from workers.messages import CollectiveName, Done, Host, Hosting, Join, Placement, StepMasks, StepPlan, StepResult
+from workers.planning.room import usable_blocks
 from workers.wire import encode
 
 logger = logging.getLogger("lockstep.group")
@@ -202,10 +202,10 @@ class WorkerGroup:
     def _count_blocks(self) -> int:
         """Return the usable blocks. Each rank holds one more, the null block."""
         config, worker = self._config, self._config.worker
-        room = min(link.loaded.kv_blocks_room for link in self.ranks if link.loaded) - 1
-        wanted = worker.max_num_seqs * blocks_for(worker.max_model_len, worker.block_size) * len(self.windows)
-        num_blocks = config.num_blocks_override or min(room, wanted)
-        if num_blocks < BlockDemand(self.windows, worker.block_size, worker.max_num_batched_tokens).blocks(2):
+        room = min(link.loaded.kv_blocks_room for link in self.ranks if link.loaded)
+        demand = BlockDemand(self.windows, worker.block_size, worker.max_num_batched_tokens)
+        num_blocks = config.num_blocks_override or usable_blocks(worker, demand, room)
+        if num_blocks < demand.blocks(2):
             raise self._end(
                 "refused",
                 f"on {len(self.ranks)} ranks the weights leave no room for a KV cache: use more ranks, or raise "

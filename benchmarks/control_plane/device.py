@@ -1,0 +1,85 @@
+"""A back end that keeps real slots and block tables, and in place of a forward pass lets time go by."""
+
+import json
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from workers.backends.host_slots import HostSlots
+from workers.backends.interface import RankContext
+from workers.batch import PICK, Batch, LogitRows, Masks, Picks
+from workers.collectives.interface import Collective
+from workers.runner import Runner
+
+STEP_VARIABLE = "SIMULATED_STEP_S"
+RUNNER = f"{__name__}:SimulatedRunner"
+
+_ORDINARY_TOKENS = range(1000, 30_000)
+
+
+def save_config(folder: Path, positions: int) -> Path:
+    """Describe a model that any rank count up to eight divides. Its weights are never made."""
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 8, "num_hidden_layers": 1}
+    config = {"model_type": "llama", "vocab_size": 49152, "max_position_embeddings": positions, **sizes}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@dataclass(frozen=True)
+class _DuePicks:
+    picks: Picks
+    due_at: float
+
+    def done(self) -> bool:
+        return time.monotonic() >= self.due_at
+
+    def wait(self) -> Picks:
+        if not self.done():
+            time.sleep(max(0, self.due_at - time.monotonic()))
+        return self.picks
+
+
+class SimulatedDevice(HostSlots):
+    """Like a GPU, it runs queued steps one after another, and the host is free meanwhile."""
+
+    device = "simulated"
+    weight_bytes = 0
+
+    def __init__(self, context: RankContext, weights: object = None) -> None:
+        super().__init__(context)
+        self._context = context
+        self._step_s = float(os.environ.get(STEP_VARIABLE, 0))
+        self._free_at = 0.0
+
+    @classmethod
+    def warm(cls, context: RankContext) -> None:
+        """There is nothing to compile."""
+
+    def kv_blocks_room(self) -> int:
+        return self._context.config.max_num_seqs * self._context.table_width + 1
+
+    def join(self, collective: Collective | None, num_blocks: int) -> None:
+        self._free_at = 0.0
+
+    def leave(self) -> None:
+        """It holds nothing of the collective."""
+
+    def close(self) -> None:
+        """It holds no threads or device memory."""
+
+    def forward(self, batch: Batch) -> None:
+        self._context.watch.advance()
+        self._free_at = max(self._free_at, time.monotonic()) + self._step_s
+
+    def pick(self, rows: LogitRows, masks: Masks | None = None) -> _DuePicks:
+        picks = np.zeros(len(rows), PICK)
+        picks["token"] = _ORDINARY_TOKENS.start + rows["key"][:, 0] % len(_ORDINARY_TOKENS)
+        return _DuePicks(picks, self._free_at)
+
+
+class SimulatedRunner(Runner):
+    def _load_backend(self, report: object) -> SimulatedDevice:
+        return SimulatedDevice(self.context)
