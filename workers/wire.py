@@ -5,6 +5,8 @@ Nothing is unpickled, so a peer can build only the classes marked with `message`
 
 import dataclasses
 import struct
+from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, TypeVar, dataclass_transform
 
 import msgpack
@@ -18,7 +20,8 @@ _ARRAY = "ndarray"
 _ANY_STRING = "surrogatepass"
 """A path that is not UTF-8, or an error that quotes one, holds lone surrogates."""
 _classes: dict[str, type] = {}
-_fields: dict[type, tuple[str, ...]] = {}
+_readers: dict[type, Callable[[object], Any]] = {}
+"""Each gives a message's class name and values, or only the name if it has none."""
 
 T = TypeVar("T")
 
@@ -26,10 +29,20 @@ T = TypeVar("T")
 @dataclass_transform(frozen_default=True)
 def message(cls: type[T]) -> type[T]:
     """Make `cls` a frozen dataclass that can travel. Tuples in it arrive as lists."""
-    made: Any = dataclasses.dataclass(frozen=True, slots=True)(cls)
+    return _register(cls, frozen=True)
+
+
+@dataclass_transform(frozen_default=True)
+def frequent_message(cls: type[T]) -> type[T]:
+    """The same, but only the type checker keeps it frozen: a frozen dataclass takes five times as long to make."""
+    return _register(cls, frozen=False)
+
+
+def _register(cls: type[T], *, frozen: bool) -> type[T]:
+    made: Any = dataclasses.dataclass(frozen=frozen, slots=True)(cls)
     assert made.__name__ not in _classes, f"two messages are named {made.__name__}"
     _classes[made.__name__] = made
-    _fields[made] = tuple(field.name for field in dataclasses.fields(made))
+    _readers[made] = attrgetter("__class__.__name__", *(field.name for field in dataclasses.fields(made)))
     return made  # type: ignore[no-any-return]
 
 
@@ -44,12 +57,13 @@ def decode(body: bytes | bytearray) -> Any:
     return msgpack.unpackb(body, object_hook=_rebuild, strict_map_key=False, unicode_errors=_ANY_STRING)
 
 
-def _flatten(value: object) -> dict[str, list[object]]:
+def _flatten(value: object) -> dict[str, tuple[object, ...]]:
+    if (read := _readers.get(type(value))) is not None:
+        values = read(value)
+        return {_TAG: values if type(values) is tuple else (values,)}
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        return {_TAG: [_ARRAY, value.dtype.str, value.shape, value.tobytes()]}
-    if (names := _fields.get(type(value))) is None:
-        raise TypeError(f"{value!r} cannot be sent in a message")
-    return {_TAG: [type(value).__name__, *[getattr(value, name) for name in names]]}
+        return {_TAG: (_ARRAY, value.dtype.str, value.shape, value.tobytes())}
+    raise TypeError(f"{value!r} cannot be sent in a message")
 
 
 def _rebuild(mapping: dict[Any, Any]) -> object:

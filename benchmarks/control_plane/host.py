@@ -1,6 +1,5 @@
 """The CPU time of the real engine, wire format and runner, with every seat taken and requests coming and going."""
 
-import gc
 import itertools
 import statistics
 import time
@@ -14,6 +13,7 @@ from benchmarks.control_plane.device import SimulatedRunner
 from cluster.engine.config import EngineConfig
 from cluster.engine.engine import Engine
 from cluster.engine.request import Request
+from cluster.garbage import calm_collector
 from workers import wire
 from workers.loading.hub import pin
 from workers.messages import Placement, WorkerConfig
@@ -100,11 +100,10 @@ class Rig:
 def measure(model: Path, load: Load, steps: int) -> dict[str, Cost]:
     """The loads take turns, so that a machine whose speed drifts favours none."""
     rigs = {name: Rig(model, each) for name, each in load.scaled().items()}
-    gc.freeze()  # Or each would pay for walking the others' objects.
+    calm_collector()
     for _ in range(10):
         for rig in rigs.values():
             rig.run(steps // 10)
-    gc.unfreeze()
     return {name: rig.cost() for name, rig in rigs.items()}
 
 

@@ -12,6 +12,7 @@ from cluster.controller.messages import GroupRecord
 from cluster.controller.server import ControllerServer
 from cluster.directory import RayDirectory
 from cluster.engine.config import EngineConfig
+from cluster.garbage import calm_collector
 from cluster.group.config import GroupConfig
 from cluster.group.ray_launcher import RayLauncher
 from cluster.logs import configure_logging
@@ -40,6 +41,7 @@ class ControllerActor:
         )
         await self._directory.register(self._record)
         await self._controller.start()
+        calm_collector()
 
     async def check_health(self) -> None:
         """Passes during recovery, which a new controller could do no better."""

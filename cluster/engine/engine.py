@@ -120,7 +120,7 @@ class Engine:
                 self._isolation.record_progress(lease.sequence.id, start + size)
         self._outputs += outputs
         for output in outputs:
-            if output.is_last:
+            if output.finish_reason or output.error:
                 self.abort(output.id)
             elif output.position + len(output.tokens) == self.max_model_len:
                 self._check_fit(self.sequences[output.id])

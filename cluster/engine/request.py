@@ -3,7 +3,7 @@
 from typing import Literal
 
 from workers.sampling import Logprobs, SamplingParams
-from workers.wire import message
+from workers.wire import frequent_message, message
 
 FinishReason = Literal["stop", "length"]
 
@@ -62,7 +62,7 @@ class RequestError:
     message: str
 
 
-@message
+@frequent_message
 class Output:
     """The next tokens of one request. Its outputs cover consecutive positions, and exactly one is last.
 

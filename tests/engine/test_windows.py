@@ -17,7 +17,8 @@ def test_block_use_stays_flat_over_ten_windows_in_a_pool_that_holds_two():
 
 
 def test_only_the_full_layers_of_a_mixed_model_grow():
-    rig, long, in_use = Rig(40, windows=(8, 8, None), max_num_batched_tokens=4, max_model_len=128), request(1, 4, 100), []
+    rig = Rig(40, windows=(8, 8, None), max_num_batched_tokens=4, max_model_len=128)
+    long, in_use = request(1, 4, 100), []
     rig.add(long)
     rig.run(lambda _: in_use.append(rig.pool.in_use))
     rig.assert_answered(long)
