@@ -1,7 +1,8 @@
 """The CPU kernels at a model's shapes, each beside the least time that this machine could take over it.
 
 That floor is the longer of reading the bytes at the measured bandwidth and doing the operations at the measured
-rate. Each case runs through all of the model's layers, so weights and keys come from memory as they do in serving.
+rate of its arithmetic, float32 or 16-bit fixed point. Each case runs through all of the model's layers, so weights
+and keys come from memory as they do in serving.
 """
 
 import argparse
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from benchmarks.machine import READ_BYTES, arithmetic_probe, read_probe
+from workers.backends.cpu.native.host import MULTIPLIES_PAIRS
 from workers.backends.cpu.native.program import Program, Team
 from workers.backends.cpu.ops import CpuOps
 from workers.backends.interface import RankContext
@@ -21,13 +23,15 @@ from workers.block_tables import blocks_for
 from workers.errors import ModelError
 from workers.loading.hub import fetch_description, pin
 from workers.loading.shard_reader import DummyWeights
+from workers.loading.tensors import stack
 from workers.messages import Placement, WorkerConfig
 from workers.models.families import read_spec
 from workers.watch import Watch
 
-_MATMUL_ROWS = (1, 4, 16, 64, 256)
+_CHUNK = 256
+_MATMUL_ROWS = {None: (1, 4, 16, 64, _CHUNK), "int8": (1, 16, _CHUNK), "int4": (1, 16, _CHUNK)}
 _SEQUENCES, _CONTEXT = 16, 1024
-_MATRICES = ("query", "key", "value", "attention_out", "gate", "up", "down")
+_ATTENTION_MATRICES = (("query", "key", "value"), ("attention_out",))
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,7 @@ class Case:
     run: Callable[[], None]
     read_bytes: int = 0
     operations: int = 0
+    fixed_point: bool = False
 
 
 class Cases:
@@ -48,20 +53,26 @@ class Cases:
         self._ops.cache.fill(0)  # Untouched pages would all be one page, and so always cached.
 
     def __iter__(self) -> Iterator[Case]:
-        yield from self._matmuls()
+        for quantization in _MATMUL_ROWS:
+            yield from self._matmuls(quantization)
         yield from self._attention()
 
-    def _matmuls(self) -> Iterator[Case]:
-        spec, ops, weights = self._spec, self._ops, DummyWeights(self._spec, self._context.shard)
-        roles = [role for role in _MATRICES if role != "gate" or spec.gated_mlp]
-        matrices = [ops.load_matrix(weights.read(role, layer)) for layer in range(spec.num_layers) for role in roles]
+    def _matmuls(self, quantization: str | None) -> Iterator[Case]:
+        spec, ops, weights = self._spec, self._ops, DummyWeights(self._spec, self._context.shard, quantization)
+        groups = [*_ATTENTION_MATRICES, ("gate", "up") if spec.gated_mlp else ("up",), ("down",)]
+        matrices = [
+            ops.load_matrix(stack(*(weights.read(role, layer) for role in roles)))
+            for layer in range(spec.num_layers)
+            for roles in groups
+        ]
         ops.program = program = Program(self._team)
         for matrix in matrices:
-            ops.linear(ops.pool.take(len(ops.batch.ids), matrix.panels.shape[1], ops.batch.token_count), matrix)
-        values = sum(matrix.outputs * matrix.panels.shape[1] for matrix in matrices)
-        for rows in _MATMUL_ROWS:
-            run = self._on_batch(program, 1, rows, rows)
-            yield Case(f"matmul, {rows} row{'s' * (rows > 1)}", run, ops.weight_bytes, 2 * rows * values)
+            ops.linear(ops.pool.take(len(ops.batch.ids), matrix.inputs, ops.batch.token_count), matrix)
+        size = sum(matrix.nbytes for matrix in matrices)
+        values = sum(matrix.outputs * matrix.inputs for matrix in matrices)
+        for rows in _MATMUL_ROWS[quantization]:
+            name = f"matmul, {quantization or '16-bit'}, {rows} row{'s' * (rows > 1)}"
+            yield Case(name, self._on_batch(program, 1, rows, rows), size, 2 * rows * values, matrices[0].fixed_point)
 
     def _attention(self) -> Iterator[Case]:
         spec, ops, length = self._spec, self._ops, self._context.config.max_model_len
@@ -70,7 +81,7 @@ class Cases:
         for layer in range(spec.num_layers):
             ops.attend(ops.pool.take(len(ops.batch.ids), width, ops.batch.token_count), layer)
         blocks = blocks_for(length, self._context.config.block_size)
-        for sequences, count in ((_SEQUENCES, 1), (1, min(length, _MATMUL_ROWS[-1]))):
+        for sequences, count in ((_SEQUENCES, 1), (1, min(length, _CHUNK))):
             pairs = sequences * sum(range(length - count + 1, length + 1))
             yield Case(
                 f"attention, {sequences} x {count} of {length} tokens",
@@ -92,13 +103,13 @@ class Cases:
         return run
 
 
-def best_times_s(cases: Sequence[Case], rounds: int) -> list[float]:
+def best_times_s(runs: Sequence[Callable[[], None]], rounds: int) -> list[float]:
     """Take turns, so that a noisy spell falls on the probes and the kernels alike."""
-    best = [float("inf")] * len(cases)
+    best = [float("inf")] * len(runs)
     for _ in range(rounds):
-        for index, case in enumerate(cases):
+        for index, run in enumerate(runs):
             began = time.perf_counter()
-            case.run()
+            run()
             best[index] = min(best[index], time.perf_counter() - began)
     return best
 
@@ -117,17 +128,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     config = WorkerConfig(source, min(_CONTEXT, spec.max_positions), max_num_seqs=_SEQUENCES)
     context = RankContext(config, Placement(threads=options.threads), spec, Watch())
     team = Team(context.threads, context.watch, config.collective_timeout_s)
-    arithmetic, operations = arithmetic_probe(team)
+    probes = [arithmetic_probe(team, fixed_point) for fixed_point in (False, MULTIPLIES_PAIRS)]
     cases = list(Cases(context, team))
-    probes = [Case("read", read_probe(team).run), Case("arithmetic", arithmetic.run)]
-    read_s, arithmetic_s, *times_s = best_times_s([*probes, *cases], options.rounds)
+    runs = [read_probe(team).run, *(program.run for program, _ in probes), *(case.run for case in cases)]
+    read_s, float_s, fixed_s, *times_s = best_times_s(runs, options.rounds)
     team.close()
 
-    bandwidth, rate = READ_BYTES / read_s, operations / arithmetic_s
-    print(f"{context.threads} threads: {bandwidth / 1e9:.1f} GB/s, {rate / 1e9:.0f} GFLOP/s")
-    print(f"{'':36}{'ms':>8}{'GB/s':>8}{'GFLOP/s':>9}{'of limit':>10}")
+    bandwidth, rates = READ_BYTES / read_s, (probes[0][1] / float_s, probes[1][1] / fixed_s)
+    fixed = f", {rates[1] / 1e9:.0f} GOP/s in fixed point" if MULTIPLIES_PAIRS else ""
+    print(f"{context.threads} threads: {bandwidth / 1e9:.1f} GB/s, {rates[0] / 1e9:.0f} GFLOP/s{fixed}")
+    print(f"{'':36}{'ms':>8}{'GB/s':>8}{'GOP/s':>9}{'of limit':>10}")
     for case, seconds in zip(cases, times_s, strict=True):
-        floor_s = max(case.read_bytes / bandwidth, case.operations / rate)
+        floor_s = max(case.read_bytes / bandwidth, case.operations / rates[case.fixed_point])
         speeds = f"{case.read_bytes / seconds / 1e9:8.1f}{case.operations / seconds / 1e9:9.0f}"
         print(f"{case.name:36}{seconds * 1e3:8.1f}{speeds}{floor_s / seconds:10.0%}")
     return 0
