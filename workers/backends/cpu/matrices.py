@@ -93,9 +93,9 @@ class Matrices:
         ends: NDArray[np.int64],
         matrix: PackedMatrix,
     ) -> Activations:
-        most, per_word, layouts = len(sources), FORMATS[matrix.format].per_word, matrix.layouts
+        most, form, layouts = len(sources), FORMATS[matrix.format], matrix.layouts
         dtype = np.dtype(np.int16 if matrix.fixed_point else np.float32)
-        cache_lines = -(-(int(layouts[:, LINES].max()) * per_word + LANES) * dtype.itemsize // _CACHE_LINE)
+        cache_lines = -(-(int(layouts[:, LINES].max()) * form.per_word + LANES) * dtype.itemsize // _CACHE_LINE)
         row_bytes = (cache_lines | 1) * _CACHE_LINE  # An odd count spreads the rows over the cache's sets.
         rows = self._borrow("rows", (most, row_bytes // dtype.itemsize), dtype)
         scales = self._borrow("scales", (int(layouts[:, SEGMENTS].max()), most + LANES), np.float32)
@@ -104,12 +104,12 @@ class Matrices:
         program.add(
             matmul.stage,
             *(*stack, sources, x.data, x.stride, matrix.orders, matrix.orders.shape[1], reordered),
-            *(per_word, matrix.fixed_point, *staged),
+            *(form.per_word, matrix.fixed_point, *staged),
         )
         self._following[:] = layouts[0, :LAYOUT_WORDS]
         self._following = layouts[0, :LAYOUT_WORDS].copy()
-        out, block_rows = self._pool.take(most, matrix.outputs, ends[-1:]), max(1, _BLOCK_BYTES // row_bytes)
-        program.add(matmul.matmul, *stack, matrix.panels[0], self._following, block_rows, *staged, out.data, out.stride)
+        out, cuts = self._pool.take(most, matrix.outputs, ends[-1:]), (_BLOCK_BYTES // row_bytes + 1, form.tile_rows)
+        program.add(matmul.matmul, *stack, matrix.panels[0], self._following, *cuts, *staged, out.data, out.stride)
         return out
 
     def _borrow(self, use: str, shape: tuple[int, ...], dtype: Any) -> Array:

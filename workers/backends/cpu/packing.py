@@ -16,7 +16,7 @@ from workers.loading.tensors import BFLOAT16, DTYPES, Array, Weight, convert
 
 _CACHE_LINE = 64
 _VALUES_AT_ONCE = 2**17
-_FIXED_POINT_INPUTS = 128
+_FIXED_POINT_INPUTS = 256
 """The longest segment. Shorter ones are more precise, and longer ones faster."""
 _INT16_MAX = 2**15 - 1
 

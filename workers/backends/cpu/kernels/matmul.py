@@ -23,7 +23,7 @@ from workers.backends.cpu.native.formats import (
     SEGMENT_WORDS,
     SEGMENTS,
 )
-from workers.backends.cpu.native.host import PANEL_COLUMNS, TILE_ROWS
+from workers.backends.cpu.native.host import PANEL_COLUMNS
 from workers.backends.cpu.native.tiles import add_column, panel_tile, pointer_to, store_staged
 from workers.backends.cpu.native.vectors import LANES, Pointer, at, fma, keep_first, load, splat, sum_lanes
 
@@ -90,6 +90,7 @@ def matmul(
     panels: Pointer,
     following: Pointer,
     block_rows: int,
+    most_tile_rows: int,
     x: Pointer,
     x_stride: int,
     scales: Pointer,
@@ -107,10 +108,10 @@ def matmul(
     expert = _expert_of(row, ends, 0, experts)
     while row < total:
         layout = at(layouts, expert * layout_words)
-        rows = _first_block(ends[expert] - row, block_rows)
+        rows = _first_block(ends[expert] - row, block_rows, most_tile_rows)
         expert = _expert_of(row + rows, ends, expert, experts)
         after = following if row + rows == total else at(layouts, expert * layout_words)
-        tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
+        tiles = (rows + most_tile_rows - 1) // most_tile_rows
         tile_rows, longer_tiles = rows // tiles, rows % tiles
         ahead_bytes = layout[PANEL_BYTES] // tiles
         ahead_step = ahead_bytes // max(1, layout[LINES]) + 1
@@ -147,10 +148,10 @@ def _expert_of(row: int, ends: Pointer, expert: int, experts: int) -> int:
 
 
 @subroutine
-def _first_block(rows: int, most: int) -> int:
+def _first_block(rows: int, most: int, tile_rows: int) -> int:
     """Return the first of the fewest even blocks of at most `most` rows, in whole tiles unless it is the last."""
-    tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-    return min(rows, tiles // min(tiles, (rows + most - 1) // most) * TILE_ROWS)
+    tiles = (rows + tile_rows - 1) // tile_rows
+    return min(rows, tiles // min(tiles, (rows + most - 1) // most) * tile_rows)
 
 
 def embed(

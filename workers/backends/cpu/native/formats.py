@@ -12,7 +12,7 @@ import numpy as np
 from llvmlite import ir
 from numba import from_dtype, types
 
-from workers.backends.cpu.native.host import CONVERTS_FLOAT16
+from workers.backends.cpu.native.host import CONVERTS_FLOAT16, QUANTIZED_TILE_ROWS, TILE_ROWS
 from workers.backends.cpu.native.vectors import F32, I32, I64, constant, read, read_floats
 
 I8, I16 = ir.IntType(8), ir.IntType(16)
@@ -29,6 +29,10 @@ class Format(NamedTuple):
     @property
     def word_bytes(self) -> int:
         return self.bits * self.per_word // 8
+
+    @property
+    def tile_rows(self) -> int:
+        return QUANTIZED_TILE_ROWS if self.per_word > 2 else TILE_ROWS
 
     def shift(self, index: int) -> int:
         """Return the lowest bit of a word's `index`th code."""

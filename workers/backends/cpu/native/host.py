@@ -15,5 +15,5 @@ MULTIPLIES_PAIRS = ("+avx512bw" if _WIDE else "+avx2") in _FEATURES
 """Whether one instruction multiplies two pairs of 16-bit integers in each lane and adds the products."""
 
 PANEL_COLUMNS = 32 if _WIDE else 16
-TILE_ROWS = 8 if _WIDE else 6
-"""The most rows that pass over a panel at once. Unpacking its codes takes the registers that the sums leave."""
+TILE_ROWS, QUANTIZED_TILE_ROWS = (8, 8) if _WIDE else (6, 4)
+"""The most rows that pass over a panel at once. Their sums must leave the registers that unpacking takes."""

@@ -24,7 +24,7 @@ from workers.backends.cpu.native.formats import (
     Panel,
     word,
 )
-from workers.backends.cpu.native.host import PANEL_COLUMNS, TILE_ROWS
+from workers.backends.cpu.native.host import PANEL_COLUMNS
 from workers.backends.cpu.native.vectors import (
     F32,
     I32,
@@ -50,7 +50,9 @@ _CACHE_LINE, _INTO_L2 = 64, 2
 def add_pair_products(builder: Any, a: Any, b: Any, total: Any) -> Any:
     """Take each 32-bit lane of `a` and `b` as two 16-bit integers. LLVM makes one instruction of it if it can."""
     halves = (builder.bitcast(vector, ir.VectorType(I16, 2 * _HALF)) for vector in (a, b))
-    return builder.add(total, call(builder, _PAIR_PRODUCTS[_HALF], total.type, *halves))
+    total = builder.add(total, call(builder, _PAIR_PRODUCTS[_HALF], total.type, *halves))
+    # Empty assembly keeps the sums in this order. LLVM would put them off, and spill the terms that then wait.
+    return builder.asm(ir.FunctionType(total.type, [total.type]), "", "=v,0", [total], side_effect=True)
 
 
 class _Tile:
@@ -142,10 +144,11 @@ def panel_tile(
 
     `x_scales` is [segments, rows]. For each line of the panel, `ahead_step` more bytes of `ahead` are prefetched.
     """
-    tile = _Tile(builder, x, x_stride, Panel(builder, panel, layout[0], _HALF), out[0], out_stride)
+    source = Panel(builder, panel, layout[0], _HALF)
+    tile = _Tile(builder, x, x_stride, source, out[0], out_stride)
     done = builder.append_basic_block("tile.done")
     switch = builder.switch(rows, done)
-    for count in range(1, TILE_ROWS + 1):
+    for count in range(1, source.format.tile_rows + 1):
         case = builder.append_basic_block(f"tile.{count}")
         switch.add_case(I64(count), case)
         builder.position_at_end(case)
