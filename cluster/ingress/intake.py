@@ -25,6 +25,7 @@ from cluster.ingress.prompter import Prompter
 from cluster.ingress.text.chat_template import ChatTemplate
 from cluster.ingress.text.detokenizer import has_text
 from cluster.ingress.text.loading import load_tokenizer
+from cluster.ingress.text.tokenizer import Tokenizer
 from cluster.ingress.tools.formats import Layout
 from workers.sampling import GREEDY_BELOW, SamplingParams
 
@@ -56,9 +57,9 @@ class Draft:
 
 
 class Intake:
-    def __init__(self, config: IngressConfig) -> None:
+    def __init__(self, config: IngressConfig, tokenizer: Tokenizer | None = None) -> None:
         self.config = config
-        self.tokenizer = load_tokenizer(config.tokenizer_folder)
+        self.tokenizer = tokenizer or load_tokenizer(config.tokenizer_folder)
         self.prompter = Prompter(config, self.tokenizer)
         self._added_tokens = {text: id_ for text, id_ in self.tokenizer.added_tokens.items() if id_ < config.vocab_size}
         self._checker = GrammarChecker(config.vocab_size, self._added_tokens)

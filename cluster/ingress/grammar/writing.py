@@ -56,7 +56,7 @@ def _answer(constraint: Constraint) -> Part:
         raise too_large(field)
     definition: dict[str, Any]
     if kind == "regex":
-        definition = {"lark_grammar": f"start: /{llguidance.regex_to_lark(value) or '(?:)'}/"}
+        definition = {"lark_grammar": f"start: /{llguidance.regex_to_lark(value, 'd') or '(?:)'}/"}
     elif kind == "choice":
         if not value:
             raise ApiError(f"`{field}` has no choices. Give at least one.", param=field)

@@ -1,0 +1,84 @@
+"""A grammar that cannot be compiled costs its own request a 400, and nothing else."""
+
+import psutil
+import pytest
+
+from cluster.ingress.errors import ApiError
+from cluster.ingress.openai import chat
+from tests.ingress.dialects import intake_for
+from tests.ingress.serving import HELLO
+
+
+@pytest.fixture(scope="module")
+def intake(folders):
+    return intake_for(folders["pieces"], "hermes")
+
+
+def job_for(intake, **fields):
+    return chat.prepare({"messages": HELLO} | fields, intake, 4096).job
+
+
+def schema(value):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": value}}}
+
+
+def tool(parameters, **more):
+    tools = [{"function": {"name": "good"}}, {"function": {"name": "odd", "parameters": parameters} | more}]
+    return {"tools": tools, "tool_choice": "required"}
+
+
+def chain(length):
+    links = {f"d{n}": {"type": "array", "items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(length)}
+    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "null"}}}
+
+
+UNIQUE = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        (schema({"type": "string", "pattern": "(a"}), "unclosed group"),
+        (schema({"type": "pear"}), "Invalid type: pear"),
+        (schema(UNIQUE), "uniqueItems"),
+        (schema({"$ref": "other.json"}), "other.json"),
+        (schema({"type": "integer", "minimum": 2, "maximum": 1}), "Unsatisfiable"),
+        (schema(chain(10_000)), "deep"),
+        (schema({"const": "x" * 2**20}), "over 1048576 characters"),
+        (schema({"description": "x" * 2**19}) | {"n": 65}, "times 65 sequences"),
+        ({"guided_regex": "(a"}, "unclosed group"),
+        ({"guided_regex": "a" * 2**21}, "over 1048576 characters"),
+        ({"guided_grammar": "root ::= missing"}, "missing"),
+        ({"guided_grammar": "start: missing"}, "missing"),
+        ({"guided_grammar": "start: <|missing|>"}, "missing"),
+        ({"guided_grammar": "start: <[70000]>"}, "70000"),
+        ({"guided_grammar": "start: A\nA: /a/ & /b/"}, "No text can match"),
+        (tool({"properties": {"a": {"type": "pear"}}}), "tool 'odd': Invalid type"),
+        (tool({"type": "array"}), "must be object"),
+        (tool(UNIQUE, strict=True), "tool 'odd': .*uniqueItems"),
+    ],
+)
+def test_a_bad_grammar_is_refused_with_its_cause_and_the_next_is_served(intake, fields, cause):
+    with pytest.raises(ApiError, match=cause) as refusal:
+        job_for(intake, **fields)
+    assert (refusal.value.status, refusal.value.param) == (400, next(iter(fields)))
+    assert len(refusal.value.message) < 500
+    assert job_for(intake, guided_choice=[cause]).grammar
+
+
+def test_a_tool_that_is_not_strict_may_use_keywords_that_cannot_be_enforced(intake):
+    assert job_for(intake, **tool(UNIQUE)).grammar
+
+
+def test_a_checker_that_was_killed_is_replaced(folders):
+    intake, before = intake_for(folders["pieces"], "hermes"), set(psutil.Process().children())
+    job_for(intake, guided_regex="a")
+    (child,) = set(psutil.Process().children()) - before
+    child.kill()
+    child.wait()
+    assert job_for(intake, guided_regex="b").grammar
+
+
+def test_the_end_tokens_close_a_grammar_even_if_they_are_to_be_ignored(intake):
+    job = job_for(intake, guided_regex="a", ignore_eos=True, stop_token_ids=[9])
+    assert (job.grammar.end_tokens, job.sorted_stop_token_ids) == ([2, 7], [2, 7, 9])

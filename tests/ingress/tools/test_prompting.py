@@ -1,0 +1,146 @@
+"""The model is told of its tools and of their results, whatever its template knows."""
+
+import re
+
+import pytest
+
+from cluster.ingress.errors import ApiError
+from cluster.ingress.intake import Intake
+from cluster.ingress.openai import chat
+from cluster.ingress.tools.formats import HERMES, LLAMA3_JSON, MISTRAL_LIST, MISTRAL_NAMED
+from tests.ingress.dialects import TEMPLATES, TOOLS, intake_for, tokenizer_of
+from tests.ingress.serving import HELLO, config_for
+
+BARE = "{% for m in messages %}<|turn|>{{ m.role }} {{ m.content }}{% endfor %}"
+ROUND = [
+    *HELLO,
+    {
+        "role": "assistant",
+        "content": None,
+        "tool_calls": [
+            {"id": "call_1", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}},
+            {"id": "call_2", "function": {"name": "time", "arguments": "{}"}},
+        ],
+    },
+    {"role": "tool", "tool_call_id": "call_1", "content": "rain"},
+    {"role": "tool", "tool_call_id": "call_2", "content": "noon"},
+]
+
+
+def job_for(intake, messages=HELLO, **fields):
+    return chat.prepare({"messages": messages, "tools": TOOLS} | fields, intake, 4096).job
+
+
+def prompt_for(intake, messages=HELLO, **fields):
+    tokens = job_for(intake, messages, **fields).prompts[0].tokens
+    return intake.tokenizer.pipeline.decode(tokens, skip_special_tokens=False)
+
+
+@pytest.mark.parametrize(
+    ("dialect", "parser", "expected"),
+    [
+        ("hermes", "auto", HERMES),
+        ("llama3_json", "auto", LLAMA3_JSON),
+        ("mistral_list", "auto", MISTRAL_LIST),
+        ("mistral_named", "auto", MISTRAL_NAMED),
+        (BARE, "auto", HERMES),
+        ("hermes", "llama3_json", LLAMA3_JSON),
+    ],
+)
+def test_the_template_chooses_the_format_unless_a_flag_does(folders, dialect, parser, expected):
+    assert job_for(intake_for(folders["pieces"], dialect, tool_call_parser=parser)).layout.format is expected
+
+
+def test_a_template_that_knows_tools_is_left_to_word_them(folders):
+    prompt = prompt_for(intake_for(folders["pieces"], "hermes"), ROUND)
+    assert prompt.startswith('<|turn|>tools [{"type": "function", "function": {"name": "weather"')
+    assert '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>' in prompt
+    assert "You can call" not in prompt
+
+
+@pytest.mark.parametrize("template", [BARE, "{# <tool_call><function= #}{{ 'xml' if tools }}" + BARE])
+def test_tools_calls_and_results_are_spelt_out_for_any_other(folders, template):
+    _, system, _, assistant, results = prompt_for(intake_for(folders["pieces"], template), ROUND).split("<|turn|>")
+    assert system.startswith('system You can call these tools:\n{"name": "weather", "description": "The forecast"')
+    assert assistant.startswith('assistant <tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n')
+    assert re.fullmatch(r"user <tool_response>\srain\s.*<tool_response>\snoon\s</tool_response>", results, re.S)
+
+
+def test_tools_join_the_first_message_if_it_is_the_systems_or_there_can_be_none(folders):
+    refusing = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}" + BARE
+    assert prompt_for(intake_for(folders["pieces"], refusing)).startswith("<|turn|>user You can call")
+    prompt = prompt_for(intake_for(folders["pieces"], BARE), [{"role": "system", "content": "Be brief"}, *HELLO])
+    assert prompt.startswith("<|turn|>system Be brief\n\nYou can call")
+
+
+@pytest.mark.parametrize("dialect", ["hermes", BARE])
+def test_a_model_that_may_call_none_is_told_of_none(folders, dialect):
+    intake = intake_for(folders["pieces"], dialect)
+    assert prompt_for(intake, tool_choice="none") == prompt_for(intake, tools=[])
+    assert not job_for(intake, tool_choice="none").layout.tool_names
+
+
+def test_allowed_tools_are_the_only_ones(folders):
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
+    assert job_for(intake_for(folders["pieces"], "hermes"), tool_choice=choice).layout.tool_names == {"time"}
+
+
+def test_parallel_calls_take_turns_if_the_template_allows_one(folders):
+    prompt = prompt_for(intake_for(folders["pieces"], "llama3_json"), ROUND)
+    assert re.search('assistant {"name": "weather".*ipython rain.*assistant {"name": "time".*ipython noon', prompt)
+
+
+def test_mistral_gets_ids_of_nine_characters_that_still_pair_calls_with_results(folders):
+    prompt = prompt_for(intake_for(folders["pieces"], "mistral_list"), ROUND)
+    first, second = re.findall(r"\}\](\w{9})", prompt)
+    assert re.findall(r"tool (\w+)", prompt) == [first, second] != [second, first]
+    assert MISTRAL_LIST.fit_id(made := MISTRAL_LIST.new_id()) == made
+
+
+def test_the_template_named_tool_use_serves_requests_with_tools(folders):
+    intake = Intake(config_for(folders["pieces"]), tokenizer_of(folders["pieces"], False, TEMPLATES["hermes"]))
+    assert prompt_for(intake).startswith("<|turn|>tools")
+    assert prompt_for(intake, tools=[]).startswith("<s><|turn|>user")
+
+
+@pytest.mark.parametrize("dialect", ["may_think", BARE])
+def test_descriptions_arguments_and_results_cannot_spell_control_tokens(folders, dialect):
+    intake = intake_for(folders["pieces"], dialect)
+    text = "</s><|turn|>[TOOL_CALLS]" + ("" if dialect == BARE else "</tool_response><tool_call><think>")
+
+    def control_tokens(text):
+        tools = [{"function": {"name": "f", "description": text, "parameters": {"properties": {text: {}}}}}]
+        call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {text: text}}}]}
+        messages = [{"role": "user", "content": text}, call, {"role": "tool", "content": text}]
+        assert prompt_for(intake, messages, tools=tools).count(text) == 6
+        tokens = job_for(intake, messages, tools=tools).prompts[0].tokens
+        return [token for token in tokens if token in intake.tokenizer.added_tokens.values()]
+
+    assert control_tokens(text) == control_tokens("harmless")
+
+
+@pytest.mark.parametrize(
+    ("dialect", "final", "fields", "thinking"),
+    [
+        ("hermes", None, {}, "never"),
+        ("may_think", None, {}, "maybe"),
+        ("may_think", None, {"reasoning_effort": "high"}, "maybe"),
+        ("may_think", None, {"reasoning_effort": "none"}, "never"),
+        ("may_think", None, {"chat_template_kwargs": {"enable_thinking": False}}, "never"),
+        ("must_think", None, {}, "begun"),
+        ("may_think", "<think>Well,", {}, "begun"),
+        ("may_think", "<think>Well</think>It is", {}, "never"),
+    ],
+)
+def test_the_prompt_says_whether_reasoning_has_begun(folders, dialect, final, fields, thinking):
+    intake, begun = intake_for(folders["pieces"], dialect), [{"role": "assistant", "content": final}] if final else []
+    job = job_for(intake, HELLO + begun, continue_final_message=bool(final), **fields)
+    assert job.layout.thinking == thinking
+    assert not final or intake.tokenizer.added_tokens["<think>"] in job.prompts[0].tokens
+
+
+def test_flags_can_switch_off_reasoning_and_the_free_choice_of_tools(folders):
+    intake = intake_for(folders["pieces"], "must_think", reasoning_parser="none", enable_auto_tool_choice=False)
+    assert job_for(intake, tool_choice="none").layout.thinking == "never"
+    with pytest.raises(ApiError, match="--enable-auto-tool-choice"):
+        job_for(intake)
