@@ -1,6 +1,8 @@
 """A step as a back end sees it: flat arrays of the tokens to compute and of the rows that need logits."""
 
+import struct
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +23,8 @@ LOGIT_ROW = np.dtype(
         ("masked", np.int32),  # If not 0, one more than the row of the step's masks that limits the sample.
     ]
 )
+PACKED_LOGIT_ROW = struct.Struct("=5iQi")
+"""The same fields, with the key as one word."""
 
 PICK = np.dtype(
     [
@@ -45,13 +49,19 @@ class Batch:
     """[sequences], as are `starts` and `counts`."""
     starts: NDArray[np.int32]
     counts: NDArray[np.int32]
-    token_slots: NDArray[np.int32]
-    """[tokens], as is `positions`."""
-    positions: NDArray[np.int32]
 
     @classmethod
     def of(cls, slots: NDArray[np.int32], starts: NDArray[np.int32], counts: NDArray[np.int32]) -> "Batch":
-        return cls(slots, starts, counts, slots.repeat(counts), expand_runs(starts, counts))
+        return cls(slots, starts, counts)
+
+    @cached_property
+    def token_slots(self) -> NDArray[np.int32]:
+        """[tokens], as is `positions`."""
+        return self.slots.repeat(self.counts)
+
+    @cached_property
+    def positions(self) -> NDArray[np.int32]:
+        return expand_runs(self.starts, self.counts)
 
 
 def expand_runs(starts: NDArray[np.int32], counts: NDArray[np.int32]) -> NDArray[np.int32]:

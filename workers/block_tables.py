@@ -37,8 +37,8 @@ class BlockTables:
 
     def __init__(self, groups: int, slots: int, width: int) -> None:
         self.array = np.full((groups, slots, width), NULL_BLOCK, np.int32)
-        self._by_slot = slot_multipliers(groups, slots)
-        self._by_index = index_multipliers(width)
+        self.by_slot = slot_multipliers(groups, slots)
+        self.by_index = index_multipliers(width)
 
     def clear(self, slot: int) -> None:
         self.array[:, slot] = NULL_BLOCK
@@ -50,5 +50,5 @@ class BlockTables:
 
     def digest(self, slots: NDArray[np.int32], width: int) -> int:
         """Digest the tables of `slots`, of which a step reads no more than the first `width` entries."""
-        rows = self.array[:, slots, :width].astype(np.uint64) @ self._by_index[:width]
-        return int(np.vdot(rows, self._by_slot[:, slots]))
+        rows = self.array[:, slots, :width].astype(np.uint64) @ self.by_index[:width]
+        return int(np.vdot(rows, self.by_slot[:, slots]))

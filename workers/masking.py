@@ -26,13 +26,11 @@ class Masking:
             self._earliest_end[slot] = admission.prompt_len + sampling.min_tokens
             self._without_ends[slot] = np.packbits(allowed, bitorder="little").view(np.uint32)
 
-    def apply(
-        self, rows: LogitRows, rows_per_sequence: NDArray[np.int32], grammar_masks: Mapping[int, bytes]
-    ) -> Masks | None:
+    def apply(self, rows: LogitRows, rows_per_sequence: list[int], grammar_masks: Mapping[int, bytes]) -> Masks | None:
         """Return the step's masks, and point `rows` at them. A sequence with a grammar samples in its last row."""
         if not grammar_masks and not self._without_ends:
             return None
-        last_rows = (rows_per_sequence.cumsum() - 1).tolist()
+        last_rows = (np.cumsum(rows_per_sequence) - 1).tolist()
         masks = {last_rows[index]: np.frombuffer(mask, np.uint32) for index, mask in grammar_masks.items()}
         too_early = (rows["position"] < self._earliest_end[rows["slot"]]) & (rows["scored"] == 0)
         for row in np.flatnonzero(too_early).tolist():

@@ -1,16 +1,16 @@
 """One rank's side of a step: apply the plan, check the tables, run the model, and report the tokens."""
 
+import operator
 import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from workers.backends import BACKENDS
 from workers.backends.interface import Backend, PendingPicks, RankContext
-from workers.batch import LOGIT_ROW, NON_FINITE, Batch, LogitRows, expand_runs
+from workers.batch import LOGIT_ROW, NON_FINITE, PACKED_LOGIT_ROW, Batch, LogitRows
 from workers.block_tables import blocks_for
 from workers.errors import DigestMismatchError
 from workers.loading.hub import fetch_description, fetch_weights
@@ -18,8 +18,16 @@ from workers.loading.opening import open_weights
 from workers.masking import Masking
 from workers.messages import Admission, Placement, Progress, StepPlan, StepResult, WorkerConfig
 from workers.models.families import read_spec
-from workers.sampling import Logprobs, position_keys, sequence_key, until_wrong_guess
+from workers.planning.rank_check import require_rank_room
+from workers.sampling import Logprobs, position_key, sequence_key, until_wrong_guess
 from workers.watch import Watch
+
+
+class _Slot(NamedTuple):
+    known: int
+    score_from: int
+    logprobs: int
+    key: int
 
 
 class ForwardedStep(NamedTuple):
@@ -36,12 +44,16 @@ class LaunchedStep:
     plan: StepPlan
     digest: int
     rows: LogitRows
-    rows_per_sequence: NDArray[np.int32]
+    rows_per_sequence: list[int]
     picks: PendingPicks
 
 
 class Runner:
-    """Runs plans on one shard. It does no I/O once loaded."""
+    """Runs plans on one shard. It does no I/O once loaded.
+
+    A step keeps to plain integers. On a CPU the weights have just passed through every cache, and then each
+    different call into NumPy costs as much as a dozen sequences do here.
+    """
 
     def __init__(
         self,
@@ -51,14 +63,9 @@ class Runner:
         report: Callable[[Progress], None] = lambda _: None,
     ) -> None:
         self.context = context = _context(config, placement, watch)
-        spec, shard = context.spec, context.shard
-        weights = open_weights(config, spec, shard, context.threads, report)
-        self.backend = _backend_class(config)(context, weights)
-        self._known = np.zeros(config.max_num_seqs, np.int32)
-        self._score_from = np.zeros(config.max_num_seqs, np.int32)
-        self._logprobs = np.zeros(config.max_num_seqs, np.int32)
-        self._keys = np.zeros(config.max_num_seqs, np.uint64)
-        self._masking = Masking(config.max_num_seqs, spec.vocab_size)
+        self.backend = self._load_backend(report)
+        self._slots: dict[int, _Slot] = {}
+        self._masking = Masking(config.max_num_seqs, context.spec.vocab_size)
 
     @classmethod
     def warm(cls, config: WorkerConfig) -> None:
@@ -75,8 +82,8 @@ class Runner:
         for index, guess in (plan.guesses or {}).items():
             self.backend.write_tokens(int(plan.slots[index]), int(plan.starts[index]) + 1, np.array(guess, np.int32))
         self.backend.edit_tables(plan.table_edits)
-        ends = plan.starts + plan.counts
-        digest = self.backend.digest_tables(plan.slots, blocks_for(int(ends.max()), self.context.config.block_size))
+        longest = max(map(operator.add, plan.starts.tolist(), plan.counts.tolist()))
+        digest = self.backend.digest_tables(plan.slots, blocks_for(longest, self.context.config.block_size))
         if digest != plan.digest:
             raise DigestMismatchError(
                 f"at step {plan.step} its block tables digest to {digest:016x}, not {plan.digest:016x}"
@@ -94,7 +101,7 @@ class Runner:
         picked, wanted = picks["token"].tolist(), step.rows["logprobs"].tolist()
         result = StepResult(step.plan.epoch, step.plan.step, step.digest, [], {}, [])
         first, guesses = 0, step.plan.guesses or {}
-        for index, count in enumerate(step.rows_per_sequence.tolist()):
+        for index, count in enumerate(step.rows_per_sequence):
             tokens = picked[first : first + count]
             if index in guesses:
                 tokens = until_wrong_guess(tokens, guesses[index])
@@ -106,30 +113,35 @@ class Runner:
             first += count
         return result
 
+    def _load_backend(self, report: Callable[[Progress], None]) -> Backend:
+        context, config = self.context, self.context.config
+        require_rank_room(context.spec, config, context.placement)
+        weights = open_weights(config, context.spec, context.shard, context.threads, report)
+        return _backend_class(config)(context, weights)
+
     def _admit(self, admission: Admission) -> None:
-        slot, logprobs = admission.slot, admission.sampling.logprobs
-        self._known[slot] = len(admission.tokens)
-        self._score_from[slot] = admission.score_from or len(admission.tokens)
-        self._logprobs[slot] = -1 if logprobs is None else min(logprobs, self.context.spec.vocab_size)
-        self._keys[slot] = sequence_key(admission.sampling)
+        known, logprobs = len(admission.tokens), admission.sampling.logprobs
+        logprobs = -1 if logprobs is None else min(logprobs, self.context.spec.vocab_size)
+        key = int(sequence_key(admission.sampling))
+        self._slots[admission.slot] = _Slot(known, admission.score_from or known, logprobs, key)
         self._masking.admit(admission)
         self.backend.admit(admission)
 
-    def _logit_rows(self, plan: StepPlan) -> tuple[LogitRows, NDArray[np.int32]]:
+    def _logit_rows(self, plan: StepPlan) -> tuple[LogitRows, list[int]]:
         """List the rows that predict a prompt token to be scored or a token to be sampled."""
-        known, ends = self._known[plan.slots], plan.starts + plan.counts
-        first = np.maximum(plan.starts + 1, self._score_from[plan.slots])
-        last = np.where(plan.samples, ends, np.minimum(ends, known - 1))
-        counts = np.maximum(last - first + 1, 0)
-        positions, slots = expand_runs(first, counts), plan.slots.repeat(counts)
-        rows = np.zeros(len(positions), LOGIT_ROW)
-        rows["row"] = positions + (plan.counts.cumsum() - ends - 1).repeat(counts)
-        rows["slot"] = slots
-        rows["position"] = positions
-        rows["scored"] = positions < self._known[slots]
-        rows["logprobs"] = self._logprobs[slots]
-        rows["key"] = position_keys(self._keys[slots], positions)
-        return rows, counts
+        packed, rows_per_sequence, row, pack = bytearray(), [], -1, PACKED_LOGIT_ROW.pack
+        runs = zip(plan.slots.tolist(), plan.starts.tolist(), plan.counts.tolist(), plan.samples.tolist(), strict=True)
+        for slot, start, count, samples in runs:
+            known, score_from, logprobs, key = self._slots[slot]
+            end = start + count + 1
+            positions = range(score_from if score_from > start else start + 1, end if samples else min(end, known))
+            for position in positions:
+                scored = position < known
+                noise = 0 if scored else position_key(key, position)
+                packed += pack(row + position - start, slot, position, scored, logprobs, noise, 0)
+            rows_per_sequence.append(len(positions))
+            row += count
+        return np.ndarray(len(packed) // LOGIT_ROW.itemsize, LOGIT_ROW, packed), rows_per_sequence
 
 
 def _context(config: WorkerConfig, placement: Placement, watch: Watch) -> RankContext:

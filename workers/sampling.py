@@ -23,7 +23,9 @@ GREEDY_BELOW = 1e-5
 TOKEN_MIX = (0x7FEB352D, 0x846CA68B)
 """The multipliers of `token_noise`, which each back end repeats in its own kernels."""
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_STEP, _WORD = 0x9E3779B97F4A7C15, 2**64 - 1
+_MULTIPLIERS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+_GOLDEN = np.uint64(_STEP)
 
 
 @message
@@ -69,8 +71,8 @@ def until_wrong_guess(samples: list[int], guesses: list[int]) -> list[int]:
 def mix64(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """Scramble 64-bit integers, one to one (SplitMix64)."""
     values = values + _GOLDEN
-    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(_MULTIPLIERS[0])
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(_MULTIPLIERS[1])
     return values ^ (values >> np.uint64(31))
 
 
@@ -83,6 +85,14 @@ def sequence_key(params: SamplingParams) -> np.uint64:
 def position_keys(keys: NDArray[np.uint64], positions: NDArray[np.int32]) -> NDArray[np.uint32]:
     """Return [rows, 2]: the two words that key the noise of the token to be sampled at each position."""
     return mix64(keys + positions.astype(np.uint64) * _GOLDEN).view(np.uint32).reshape(-1, 2)
+
+
+def position_key(key: int, position: int) -> int:
+    """Return the two words of one row of `position_keys` as one."""
+    word = (key + (position + 1) * _STEP) & _WORD
+    word = (word ^ (word >> 30)) * _MULTIPLIERS[0] & _WORD
+    word = (word ^ (word >> 27)) * _MULTIPLIERS[1] & _WORD
+    return word ^ (word >> 31)
 
 
 def token_noise(keys: NDArray[np.uint32], vocab_size: int) -> NDArray[np.uint32]:

@@ -3,6 +3,7 @@
 import weakref
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,15 +19,22 @@ class BatchBuffers:
     def __init__(self, max_tokens: int, max_sequences: int) -> None:
         self.token_count, self.sequence_count = np.zeros(1, np.int64), np.zeros(1, np.int64)
         self.ids, self.token_slots, self.positions = np.zeros((3, max_tokens), np.int32)
-        self.runs = np.zeros((max_sequences, 3), np.int32)
+        self.runs = np.zeros(3 * max_sequences, np.int32)
+        """The slot, the start and the count of each sequence."""
+        arrays = (self.token_count, self.sequence_count, self.ids, self.token_slots, self.positions, self.runs)
+        self._views: list[Any] = [array.data for array in arrays]
 
     def fill(self, batch: Batch, tokens: NDArray[np.int32]) -> None:
-        self.token_count[0] = count = len(batch.positions)
-        self.ids[:count] = tokens[batch.token_slots, batch.positions]
-        self.token_slots[:count] = batch.token_slots
-        self.positions[:count] = batch.positions
-        self.sequence_count[0] = count = len(batch.slots)
-        self.runs[:count].T[:] = batch.slots, batch.starts, batch.counts
+        """Write through memory views, which cost far less than NumPy's indexing does when caches are cold."""
+        token_count, sequence_count, ids, token_slots, positions, runs = self._views
+        known, row, word = tokens.data, 0, 0
+        for slot, start, count in zip(batch.slots.tolist(), batch.starts.tolist(), batch.counts.tolist(), strict=True):
+            runs[word], runs[word + 1], runs[word + 2] = slot, start, count
+            for position in range(start, start + count):
+                ids[row], token_slots[row], positions[row] = known[slot, position], slot, position
+                row += 1
+            word += 3
+        token_count[0], sequence_count[0] = row, word // 3
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,7 +24,7 @@ from workers.backends.cpu.native.attention_tiles import (
     value_tile,
 )
 from workers.backends.cpu.native.compiler import subroutine
-from workers.backends.cpu.native.vectors import LANES, Pointer, at, load, padded, record_at, splat, store
+from workers.backends.cpu.native.vectors import LANES, Pointer, at, load, padded, prefetch, record_at, splat, store
 from workers.backends.cpu.native.waiting import increment
 
 LAYER = np.dtype(
@@ -37,7 +37,7 @@ LAYER = np.dtype(
 
 _BAND = 16 * QUERIES
 _LOG2_E = 1 / math.log(2)
-_PLACES, _PLACES_AHEAD, _SPANS = 0, CHUNK, 2 * CHUNK
+_PLACES, _PLACES_AHEAD, _SPANS = 0, CHUNK + LANES, 2 * (CHUNK + LANES)
 LIST_WORDS = _SPANS + 2 * (CHUNK + MOST_VECTORS)
 """What each thread needs of `lists`."""
 
@@ -51,17 +51,17 @@ def scratch_shape(head_size: int) -> tuple[int, int]:
 @subroutine
 def _locate(layer: Any, table: Pointer, kv_head: int, first: int, end: int, places: Pointer, spans: Pointer) -> int:
     """List where the value of each position is, and the spans of `score_tile`. Return the number of spans."""
-    size, head_size, count = layer.block_size, layer.head_size, 0
+    size, kv_heads, head_size, count = layer.block_size, layer.kv_heads, layer.head_size, 0
     block, column, end = first // size, first % CHUNK, first % CHUNK + end - first
     offset = first - block * size
     while column < end:
-        page, held = (table[block] * layer.kv_heads + kv_head) * head_size * size, min(size - offset, end - column)
-        for index in range(held):
+        page, held = (table[block] * kv_heads + kv_head) * head_size * size, min(size - offset, end - column, LANES)
+        for index in range(LANES):
             places[column + index] = page + (offset + index) * head_size
-        for index in range(0, held, LANES):
-            spans[2 * count], spans[2 * count + 1] = page + offset + index, column + index
-            count += 1
-        block, offset, column = block + 1, 0, column + held
+        spans[2 * count], spans[2 * count + 1] = page + offset, column
+        count, offset, column = count + 1, offset + held, column + held
+        if offset == size:
+            block, offset = block + 1, 0
     for index in range(2 * count, 2 * (count + MOST_VECTORS - 1)):
         spans[index] = spans[index - 2]
     return count
@@ -113,7 +113,10 @@ def attend(
                 lowest = max(0, start + token + 1 - window)
                 for query in range(size):
                     source = at(qkv, (first_row + token) * qkv_stride + (first_head + head) * head_size)
+                    target = at(out, (first_row + token) * out_stride + (first_head + head) * head_size)
                     for index in range(0, head_size, LANES):
+                        prefetch(source, band // group * qkv_stride + index)
+                        prefetch(target, index)
                         store(queries, query * stride + index, load(source, index) * scale)
                     softmax.begin(at(states, query * stride), head_size)
                     token, head = (token + 1, 0) if head + 1 == group else (token, head + 1)

@@ -10,6 +10,7 @@ from workers.backends.cpu.native.vectors import (
     fma,
     keep_first,
     load,
+    record_at,
     splat,
     store,
     sum_lanes,
@@ -63,6 +64,7 @@ def select_rows(
 ) -> int:
     first_row, end_row = share(thread, threads, rows[0])
     for row in range(first_row, end_row):
+        source = at(x, record_at(wanted, row).row * stride)
         for index in range(0, width, LANES):
-            store(out, row * stride + index, load(x, wanted[row] * stride + index))
+            store(out, row * stride + index, load(source, index))
     return 0

@@ -3,16 +3,18 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from workers.backends.cpu.kernels.sharing import share
 from workers.backends.cpu.native.compiler import subroutine
 from workers.backends.cpu.native.vectors import (
     LANES,
     Pointer,
+    all_finite,
     any_at_least,
     at,
     exp,
     float_from_bits,
-    fma,
     keep_bits,
     keep_first,
     load,
@@ -28,6 +30,7 @@ from workers.batch import NON_FINITE
 from workers.sampling import TOKEN_MIX
 
 _FLOAT_MAX = 3.4e38
+_LOWEST = float(np.finfo(np.float32).min)
 _SMALLEST_WEIGHT_BITS, _ONE_BITS = 0x00800000, 0x3F800000
 _WORD = 0xFFFFFFFF
 
@@ -45,29 +48,36 @@ def pick(
     tokens: Pointer,
     tokens_stride: int,
     scratch: Pointer,
-    tallies: Pointer,
+    integers: Pointer,
     masks: Pointer,
     masks_stride: int,
 ) -> int:
     """Fill `picks` for `rows`, writing samples to `tokens`.
 
-    Each thread has two rows of `scratch`. A masked row's mask is the row of `masks` with its own index.
+    Each thread has two rows of `scratch` and two of `integers`. A masked row's mask is the row of `masks` with its own
+    index. The logits are overwritten.
     """
     work, spare = at(scratch, 2 * thread * stride), at(scratch, (2 * thread + 1) * stride)
+    tallies, ids = at(integers, 2 * thread * stride), at(integers, (2 * thread + 1) * stride)
     first, end = share(thread, threads, count[0])
     for index in range(_next_start(rows, first, count[0]), _next_start(rows, end, count[0])):
         row, result, raw = record_at(rows, index), record_at(picks, index), at(logits, index * stride)
         history, slot_params = at(tokens, row.slot * tokens_stride), record_at(params, row.slot)
-        if not _copy_if_finite(raw, work, vocab):
+        if not _is_finite(raw, vocab):
             result.token = NON_FINITE
             if not row.scored:
                 history[row.position] = 0  # The step that is already planned must find a real token.
             continue
         if not row.scored:
-            _adjust(work, slot_params, history, row.position, at(tallies, thread * stride))
+            adjusted = raw
+            if row.logprobs >= 0:
+                adjusted = work
+                for column in range(0, vocab, LANES):
+                    store(work, column, load(raw, column))
+            _adjust(adjusted, slot_params, history, row.position, tallies)
             if row.masked:
-                _mask(work, vocab, at(masks, index * masks_stride))
-            history[row.position] = _sample(work, spare, vocab, slot_params, row.key[0], row.key[1])
+                _mask(adjusted, vocab, at(masks, index * masks_stride))
+            history[row.position] = _sample(adjusted, spare, ids, vocab, slot_params, row.key[0], row.key[1])
         result.token = history[row.position]
         if row.logprobs >= 0:
             _report(raw, work, vocab, row.logprobs, result)
@@ -92,21 +102,36 @@ def _mask(logits: Pointer, vocab: int, mask: Pointer) -> None:
 
 
 @subroutine
-def _copy_if_finite(logits: Pointer, copy: Pointer, vocab: int) -> bool:
-    zeros = splat(0)
-    for index in range(0, vocab, LANES):
-        vector = load(logits, index)
-        store(copy, index, vector)
-        zeros = fma(keep_first(vector, vocab - index, 0), splat(0), zeros)
-    return bool(sum_lanes(zeros) == 0)
+def _is_finite(logits: Pointer, vocab: int) -> bool:
+    whole, index = vocab & -LANES, 0
+    while index < whole and all_finite(load(logits, index)):
+        index += LANES
+    return index == whole and all_finite(keep_first(load(logits, whole), vocab - whole, 0))
 
 
 @subroutine
-def _peak(logits: Pointer, vocab: int) -> float:
-    peak = splat(-math.inf)
-    for index in range(0, vocab, LANES):
-        peak = maximum(peak, keep_first(load(logits, index), vocab - index, -math.inf))
-    return max_lanes(peak)  # type: ignore[no-any-return]
+def _bounds(logits: Pointer, vocab: int, count: int) -> tuple[float, float]:
+    """Return a logit that `count` tokens reach, and the highest: the extremes of the peaks of so many sets."""
+    step, floor, peak = -(-count // LANES) * LANES, math.inf, -math.inf
+    for first in range(0, step, LANES):
+        peaks = splat(-math.inf)
+        for index in range(first, vocab, step):
+            peaks = maximum(peaks, keep_first(load(logits, index), vocab - index, -math.inf))
+        floor, peak = min(floor, -max_lanes(splat(0) - peaks)), max(peak, max_lanes(peaks))
+    return floor, peak
+
+
+@subroutine
+def _shortlist(logits: Pointer, ids: Pointer, vocab: int, floor: float) -> int:
+    """Move the logits that reach `floor` to the front, and list their tokens in `ids`. Return their number."""
+    kept = 0
+    for first in range(0, vocab, LANES):
+        if any_at_least(load(logits, first), floor):
+            for token in range(first, min(first + LANES, vocab)):
+                logit = logits[token]
+                logits[kept], ids[kept] = logit, token
+                kept += logit >= floor
+    return kept
 
 
 @subroutine
@@ -141,15 +166,14 @@ def _adjust(logits: Pointer, params: Any, history: Pointer, length: int, tallies
 
 
 @subroutine
-def _sample(logits: Pointer, spare: Pointer, vocab: int, params: Any, key: int, second_key: int) -> int:
-    peak = _peak(logits, vocab)
+def _sample(logits: Pointer, spare: Pointer, ids: Pointer, vocab: int, params: Any, key: int, second_key: int) -> int:
+    few = 0 < params.top_k < vocab // 64
+    bound, peak = _bounds(logits, vocab, params.top_k if few else 1)
     if params.temperature == 0:
-        index = 0
-        while not any_at_least(keep_first(load(logits, index), vocab - index, -math.inf), peak):
-            index += LANES
-        while logits[index] < peak:
-            index += 1
-        return index
+        _shortlist(logits, ids, vocab, peak)
+        return int(ids[0])
+    if few:
+        vocab = _shortlist(logits, ids, vocab, max(bound, _LOWEST))
     weights = logits
     _weigh(logits, weights, vocab, peak, params.temperature)
     floor = max(params.min_p, float_from_bits(_SMALLEST_WEIGHT_BITS))
@@ -158,7 +182,7 @@ def _sample(logits: Pointer, spare: Pointer, vocab: int, params: Any, key: int, 
     if params.top_p < 1:
         mass = _measure(weights, vocab, floor)[1]
         floor = max(floor, _cut_off(weights, spare, vocab, float(params.top_p) * mass, True))
-    return _race(weights, vocab, floor, key, second_key)
+    return _race(weights, ids, few, vocab, floor, key, second_key)
 
 
 @subroutine
@@ -210,15 +234,17 @@ def _mix(word: int) -> int:
 
 
 @subroutine
-def _race(weights: Pointer, vocab: int, floor: float, key: int, second_key: int) -> int:
+def _race(weights: Pointer, ids: Pointer, listed: bool, vocab: int, floor: float, key: int, second_key: int) -> int:
+    """If `listed`, the weights are those of the tokens in `ids`."""
     winner, best = 0, 0.0
     for first in range(0, vocab, LANES):
         if any_at_least(load(weights, first), floor):
-            for token in range(first, first + LANES):
+            for index in range(first, first + LANES):
+                token = ids[index] if listed else index
                 uniform = (_mix(_mix(token ^ key) ^ second_key) + 0.5) / 2.0**32
                 # The wait is at least `uniform`, so nearly every token loses without a logarithm.
-                if weights[token] > best * uniform and weights[token] >= floor:
-                    ratio = weights[token] / -math.log1p(-uniform)
+                if weights[index] > best * uniform and weights[index] >= floor:
+                    ratio = weights[index] / -math.log1p(-uniform)
                     if ratio > best:
                         winner, best = token, ratio
     return winner
@@ -227,7 +253,7 @@ def _race(weights: Pointer, vocab: int, floor: float, key: int, second_key: int)
 @subroutine
 def _report(logits: Pointer, work: Pointer, vocab: int, wanted: int, result: Any) -> None:
     """Fill in the logprob of `result.token`, and the `wanted` likeliest tokens."""
-    peak = _peak(logits, vocab)
+    peak = _bounds(logits, vocab, np.int64(1))[1]
     log_total = math.log(_weigh(logits, work, vocab, peak, 1.0))
     result.logprob = max(logits[result.token] - peak - log_total, -_FLOAT_MAX)
     ids, best, found = result.top_ids, result.top_logprobs, 0

@@ -13,12 +13,11 @@ from numba.core import cgutils
 
 from workers.backends.cpu.native.host import PANEL_COLUMNS
 from workers.backends.cpu.native.vectors import (
-    I32,
     I64,
     LANES,
     broadcast,
-    call,
     constant,
+    emit_prefetch,
     multiply_add,
     primitive,
     read_floats,
@@ -35,7 +34,6 @@ SCORES_STRIDE = CHUNK + LANES
 _SUMS = 24 if PANEL_COLUMNS >= 2 * LANES else 6
 """The vectors that fill three quarters of the host's registers."""
 _INT = types.int64
-_INTO_L2 = 2
 
 
 def _each_height(builder: Any, queries: Any) -> Iterator[tuple[int, int]]:
@@ -69,11 +67,6 @@ def _rows(builder: Any, first: Any, stride: Any, height: int) -> list[Any]:
     return [builder.gep(first, [builder.mul(stride, I64(row))]) for row in range(height)]
 
 
-def _prefetch(builder: Any, pointer: Any, offset: Any) -> None:
-    line = builder.bitcast(builder.gep(pointer, [offset]), ir.IntType(8).as_pointer())
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(_INTO_L2), I32(1))
-
-
 @primitive(types.void, _INT, _INT, None, _INT, None, _INT, None, _INT, None, None)
 def score_tile(
     builder: Any, queries: Any, head_size: Any, query: Any, stride: Any, keys: Any, block_size: Any, spans: Any,
@@ -92,7 +85,7 @@ def score_tile(
             def right(step: Any, offsets: list[Any] = offsets) -> list[Any]:
                 places = [builder.add(offset, builder.mul(step, block_size)) for offset in offsets]
                 for place in places:
-                    _prefetch(builder, ahead[0], place)
+                    emit_prefetch(builder, ahead[0], place)
                 return [read_floats(builder, keys, place, LANES) for place in places]
 
             zeros = [[constant(ir.VectorType(ir.FloatType(), LANES), 0)] * width] * height
@@ -116,7 +109,7 @@ def value_tile(
         def right(step: Any) -> list[Any]:
             place, later = (builder.load(builder.gep(each[0], [step])) for each in (places, places_ahead))
             for column in columns[:: 1 if values[1] == types.float32 else 2]:
-                _prefetch(builder, ahead[0], builder.add(later, column))
+                emit_prefetch(builder, ahead[0], builder.add(later, column))
             return [read_floats(builder, values, builder.add(place, column), LANES) for column in columns]
 
         targets = _rows(builder, out[0], stride, height)

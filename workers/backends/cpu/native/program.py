@@ -7,7 +7,8 @@ pointers, so one recording serves every batch.
 import ctypes
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 import numba
@@ -77,26 +78,38 @@ class Team:
         self.patience = make_patience(watch, timeout_s)
         self._watch, self._timeout_s = watch, timeout_s
         self._words = np.zeros(2 * _STOP_AT, np.int64)
+        self._bytes, self._zeros = self._words.data.cast("B"), self._words.tobytes()
         self._shared = [words.ctypes.data for words in (self._words, watch.words, self.patience)]
         compiled = compile_kernel(replay, (_WORDS, types.int64, _WORDS, _WORDS, _WORDS))
         word = ctypes.c_int64
         self._replay = ctypes.CFUNCTYPE(word, *[word] * 7)(compiled.address)  # Releases the GIL.
-        self._helpers = ThreadPoolExecutor(max(1, threads - 1), "kernel")
-        # The pool starts a thread only when none is idle, and a program needs all of them at once.
-        started = threading.Barrier(max(1, threads - 1))
-        list(self._helpers.map(lambda _: started.wait(), range(threads - 1)))
+        self._jobs: SimpleQueue[tuple[int, ...]] = SimpleQueue()
+        self._statuses: SimpleQueue[int] = SimpleQueue()
+        self._helpers = [threading.Thread(target=self._help, name="kernel", daemon=True) for _ in range(threads - 1)]
+        for helper in self._helpers:
+            helper.start()
 
-    def run(self, calls: NDArray[np.int64]) -> None:
-        self._words[:] = 0
-        arguments = (self.threads, calls.ctypes.data, len(calls), *self._shared)
-        helpers = [self._helpers.submit(self._replay, thread, *arguments) for thread in range(1, self.threads)]
-        status = max([self._replay(0, *arguments), *(helper.result() for helper in helpers)])
+    def run(self, calls_address: int, count: int) -> None:
+        self._bytes[:] = self._zeros
+        arguments = (self.threads, calls_address, count, *self._shared)
+        for thread in range(1, self.threads):
+            self._jobs.put((thread, *arguments))
+        status = self._replay(0, *arguments)
+        for _ in self._helpers:
+            status = max(status, self._statuses.get())
         if status == TIMED_OUT:
             raise CollectiveError(f"a peer did not arrive within {self._timeout_s:g} s")
         self._watch.check()
 
     def close(self) -> None:
-        self._helpers.shutdown()
+        for _ in self._helpers:
+            self._jobs.put(())
+        while self._helpers:
+            self._helpers.pop().join()
+
+    def _help(self) -> None:
+        while job := self._jobs.get():
+            self._statuses.put(self._replay(*job))
 
 
 class Program:
@@ -127,8 +140,9 @@ class Program:
 
     def _end_stage(self) -> None:
         if self._calls:
-            calls, self._calls, team = np.array(self._calls, np.int64), [], self._team
-            self._stages.append(lambda: team.run(calls))
+            calls, self._calls = np.array(self._calls, np.int64), []
+            self._arrays.append(calls)
+            self._stages.append(partial(self._team.run, calls.ctypes.data, len(calls)))
 
 
 def _numba_type(value: Argument) -> Any:

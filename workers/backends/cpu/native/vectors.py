@@ -141,6 +141,17 @@ def record_at(_: Any, records: Any, index: Any) -> Any:
     return records.dtype(records, types.int64), lambda _, builder, __, args: builder.gep(args[0], [args[1]])
 
 
+def emit_prefetch(builder: Any, pointer: Any, offset: Any) -> None:
+    line = builder.bitcast(builder.gep(pointer, [offset]), ir.IntType(8).as_pointer())
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
+
+
+@primitive(types.void, None, types.int64)
+def prefetch(builder: Any, source: Any, offset: Any) -> None:
+    """Start to bring a line into the second-level cache. Any address is safe."""
+    emit_prefetch(builder, source[0], offset)
+
+
 @primitive(VECTOR, None, types.int64)
 def load(builder: Any, source: Any, offset: Any) -> Any:
     return read_floats(builder, source, offset, LANES)
@@ -224,6 +235,12 @@ def where_at_least(builder: Any, vector: Any, floor: Any, value: Any) -> Any:
 def any_at_least(builder: Any, vector: Any, floor: Any) -> Any:
     mask = builder.fcmp_ordered(">=", vector, broadcast(builder, floor, LANES))
     return builder.icmp_unsigned("!=", builder.bitcast(mask, ir.IntType(LANES)), ir.IntType(LANES)(0))
+
+
+@primitive(types.boolean, VECTOR)
+def all_finite(builder: Any, vector: Any) -> Any:
+    mask = builder.fcmp_unordered("!=", builder.fsub(vector, vector), constant(_FLOATS, 0))
+    return builder.icmp_unsigned("==", builder.bitcast(mask, ir.IntType(LANES)), ir.IntType(LANES)(0))
 
 
 @primitive(types.float32, VECTOR)

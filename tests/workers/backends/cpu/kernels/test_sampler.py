@@ -51,7 +51,7 @@ def run_kernel(logits, rows, params, tokens, masks=None, threads=2):
         sampler.pick,
         *(np.array([count]), rows, picks, laid_out, stride, vocab, params, tokens, tokens.shape[1]),
         np.full((2 * threads, stride), 1e38, np.float32),
-        np.zeros((threads, stride), np.int32),
+        np.zeros((2 * threads, stride), np.int32),
         *((np.zeros(1, np.uint32), 0) if masks is None else (masks, masks.shape[1])),
     )
     program.run()
@@ -131,7 +131,7 @@ def test_the_kernel_the_reference_and_transformers_processors_pick_the_same(coun
 
 
 @pytest.mark.parametrize("settings", [*SETTINGS, {"logit_bias": {0: 100.0}}], ids=str)
-@pytest.mark.parametrize("vocab", [45, 1003])
+@pytest.mark.parametrize("vocab", [45, 3001])
 def test_only_what_a_mask_allows_is_picked_and_logprobs_ignore_it(vocab, settings):
     rng, logits = np.random.default_rng(0), random_logits(40, vocab)
     allowed = rng.random(logits.shape) < rng.choice([0, 0.02, 0.5, 1], (40, 1))
@@ -209,7 +209,7 @@ def test_extreme_settings_give_the_greedy_token(run, settings):
 @each_sampler
 @pytest.mark.parametrize("settings", [{"top_k": 1}, {"top_k": 2}, {"top_p": 0.01}, {"min_p": 1}], ids=str)
 def test_tokens_that_tie_at_a_cut_off_all_stay(run, settings):
-    logits = np.zeros((100, 35))
+    logits = np.zeros((100, 235))
     logits[:, [4, 16, 34]] = 1
     assert set(pick(run, logits, **settings)["token"]) == {4, 16, 34}
 
