@@ -12,9 +12,10 @@ from cluster.ingress.config import IngressConfig
 from cluster.ingress.errors import ApiError
 from cluster.ingress.model_routes import add_model_routes
 from cluster.ingress.monitoring import PAGE_FILES, add_monitoring_routes
+from cluster.ingress.openapi.routes import DOCS_PATH, add_description_routes
 from cluster.ingress.preparer import Preparer
 from cluster.ingress.request_log import RequestLog
-from cluster.ingress.root_path import StripRootPath
+from cluster.ingress.root_path import StripRootPath, as_prefix
 from cluster.ingress.sending import error_response, json_response
 from cluster.router.interface import TokenSource
 
@@ -40,8 +41,9 @@ def create_app(
     add_monitoring_routes(app, config, source)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer_error)
+    open_paths = {"/health", "/ready", DOCS_PATH, *PAGE_FILES, *(["/metrics"] if config.public_metrics else [])}
+    add_description_routes(app, as_prefix(config.root_path), open_paths if config.api_keys else None)
     if config.api_keys:
-        open_paths = {"/health", "/ready", *PAGE_FILES, *(["/metrics"] if config.public_metrics else [])}
         app.add_middleware(RequireApiKey, keys=config.api_keys, open_paths=open_paths)
     return app
 

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 
+from cluster.ingress import tokenizing
 from cluster.ingress.anthropic import reply as messages
 from cluster.ingress.body import JsonReader, read_body
 from cluster.ingress.generation import Generation
@@ -39,6 +40,8 @@ _GENERATING: dict[str, Translate[Wording]] = {
 }
 _COUNTING: dict[str, Translate[Json]] = {
     "/v1/messages/count_tokens": messages.count_tokens,
+    "/tokenize": tokenizing.tokenize,
+    "/detokenize": tokenizing.detokenize,
 }
 MAX_TOKENIZED_BYTES = 8 * 2**20
 """No context bounds the text of a request that only counts, and a token takes a hundred bytes while it is made."""

@@ -27,7 +27,7 @@ _POLICY = (
     *(f"{kind} 'none'" for kind in ("base-uri", "form-action", "frame-ancestors", "trusted-types")),
     "require-trusted-types-for 'script'",  # With no policy allowed, the browser refuses to parse a string as markup.
 )
-_PAGE_HEADERS = {
+PAGE_HEADERS = {
     "content-security-policy": "; ".join(_POLICY),
     "x-content-type-options": "nosniff",
     "referrer-policy": "no-referrer",
@@ -56,4 +56,4 @@ def add_monitoring_routes(app: FastAPI, config: IngressConfig, source: TokenSour
 def _add_file(app: FastAPI, path: str, content: bytes, media_type: str) -> None:
     @app.api_route(path, methods=["GET", "HEAD"])
     async def page_file() -> Response:
-        return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
+        return Response(content, headers=PAGE_HEADERS, media_type=media_type)

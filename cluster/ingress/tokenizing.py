@@ -1,0 +1,54 @@
+"""`/tokenize` and `/detokenize`, in vLLM's shapes."""
+
+from pydantic import Field
+
+from cluster.ingress.errors import ApiError
+from cluster.ingress.intake import Intake
+from cluster.ingress.openai.chat import ChatFields
+from cluster.ingress.options import Checked
+from cluster.ingress.wording import Json
+
+
+class _TokenizeFields(Checked):
+    model: str | None = None
+    return_token_strs: bool = False
+
+
+class TokenizePromptFields(_TokenizeFields):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class TokenizeChatFields(ChatFields, _TokenizeFields):
+    """The body of a chat request, which gives the tokens that the model would get for it."""
+
+
+class DetokenizeFields(Checked):
+    model: str | None = None
+    tokens: list[int] = Field(fail_fast=True)
+
+
+def tokenize(data: Json, intake: Intake, max_model_len: int) -> Json:
+    has_messages = data.get("messages") is not None
+    if has_messages == (data.get("prompt") is not None):
+        raise ApiError("Send either `prompt` or `messages`.", param="prompt")
+    fields = TokenizeChatFields.check(data) if has_messages else TokenizePromptFields.check(data)
+    intake.check_model(fields.model)
+    if isinstance(fields, TokenizeChatFields):
+        tokens = intake.chat_tokens(fields.conversation())
+    else:
+        tokens = intake.tokenizer.encode(fields.prompt, add_special_tokens=fields.add_special_tokens)
+    names = None
+    if fields.return_token_strs:
+        name_of = {token: intake.tokenizer.pipeline.id_to_token(token) for token in set(tokens)}
+        names = [name_of[token] for token in tokens]
+    return {"count": len(tokens), "max_model_len": max_model_len, "tokens": tokens, "token_strs": names}
+
+
+def detokenize(data: Json, intake: Intake, _max_model_len: int) -> Json:
+    fields = DetokenizeFields.check(data)
+    intake.check_model(fields.model)
+    intake.check_tokens(fields.tokens, "tokens")
+    # The batch call is the one that releases the GIL.
+    (text,) = intake.tokenizer.pipeline.decode_batch([fields.tokens], skip_special_tokens=False)
+    return {"prompt": text}
