@@ -8,13 +8,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cluster.engine.request import RequestError
 from cluster.ingress.body import JsonReader, TooManyItemsError
 from cluster.ingress.generation import Generation
 from cluster.ingress.intake import Intake
 from cluster.ingress.openai import completions
 from cluster.ingress.text import substitution
 from tests.ingress.scripted import ScriptedSource
-from tests.ingress.serving import CHAT, COMPLETIONS, HELLO, config_for, serve
+from tests.ingress.serving import CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES, config_for, serve
 
 TEXT = st.text('[]{}"\\,:aé', max_size=6)
 VALUES = st.recursive(st.integers() | TEXT, lambda inner: st.lists(inner) | st.dictionaries(TEXT, inner), max_leaves=12)
@@ -29,6 +30,27 @@ def strict(folders):
 def refusal(response):
     assert response.status_code == 400, response.text
     return response.json()["error"]["message"]
+
+
+def test_every_route_that_reads_a_body_holds_it_to_the_limits(folders):
+    with serve(folders["pieces"], max_body_bytes=1000, max_json_depth=8, max_json_items=100) as served:
+        paths = [route.path for route in served.app.routes if "POST" in route.methods]
+        assert {RESPONSES, MESSAGES, "/tokenize"} < set(paths)
+        for path in paths:
+            assert served.post(path, x="a" * 1000).status_code == 413
+            assert "8 levels" in refusal(served.post(path, x=[[[[[[[[]]]]]]]]))
+            assert "more than 100" in refusal(served.post(path, x=[[]] * 100))
+
+
+@pytest.mark.parametrize(
+    ("path", "field", "limit"), [(RESPONSES, "input", "max_output_tokens"), (MESSAGES, "messages", "max_tokens")]
+)
+def test_the_context_and_the_queue_limit_every_protocol(strict, path, field, limit):
+    strict.source.reset()
+    assert "context length is 64" in refusal(strict.post(path, **{field: HELLO, limit: 64}))
+    strict.source.refusal = RequestError("overloaded", "Full.")
+    response = strict.post(path, stream=True, **{field: HELLO, limit: 1})
+    assert (response.status_code, response.headers["retry-after"]) == (429, "1")
 
 
 def test_prompt_tokens_times_choices_are_limited(strict):

@@ -2,7 +2,24 @@ import openai
 import pytest
 
 from cluster.ingress.monitoring import PAGE_FILES
-from tests.ingress.serving import COMPLETIONS, HELLO, config_for, serve
+from tests.ingress.serving import COMPLETIONS, HELLO, MESSAGES, config_for, serve
+
+METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
+OPEN = {"/health", "/ready", "/docs", *PAGE_FILES}
+KEY = {"authorization": "Bearer one"}
+ORIGIN = "https://app.example"
+
+
+@pytest.fixture(scope="module")
+def running(folders):
+    with serve(folders["pieces"], api_keys=["one", "two"], allowed_origins=[ORIGIN], root_path="llm/") as served:
+        yield served
+
+
+@pytest.fixture
+def guarded(running):
+    running.source.reset()
+    return running
 
 
 def test_models_are_listed_with_the_context_that_holds_now(pieces):
@@ -44,20 +61,74 @@ def test_a_wrong_route_or_method_is_an_error_in_shape(pieces):
     assert wrong.json()["error"]["type"] == "invalid_request_error"
 
 
-def test_with_keys_only_the_probes_and_the_page_are_open(folders):
-    with serve(folders["pieces"], api_keys=["one", "two"]) as served:
-        calls = [(method, route.path) for route in served.app.routes for method in route.methods]
-        calls += [("GET", "/unknown"), ("GET", "/health/")]
-        answered = {path for method, path in calls if served.http.request(method, path).status_code != 401}
-        assert answered == {"/health", "/ready", *PAGE_FILES}
+def test_with_keys_only_the_probes_and_the_pages_are_open(guarded):
+    paths = {route.path for route in guarded.app.routes} | {"/unknown", "/health/", "/docs/", "/llm/llm/cluster"}
+    for prefix in ("", "/llm"):
+        statuses = {
+            (method, path): guarded.http.request(method, prefix + path).status_code
+            for method in METHODS
+            for path in paths
+        }
+        assert {path for (_, path), status in statuses.items() if status != 401} == OPEN
+        assert {method for (method, _), status in statuses.items() if status < 400} == {"GET", "HEAD"}
+    assert guarded.source.requests == []
 
-        def status(authorization):
-            return served.http.get("/cluster", headers={"authorization": authorization}).status_code
 
-        assert {status(value) for value in ("Bearer one", "bearer two")} == {200}
-        assert {status(value) for value in ("Bearer", "Bearer on", "Basic one", "one", b"Bearer \xff")} == {401}
-        with pytest.raises(openai.AuthenticationError):
-            served.client.models.list()
+def test_the_description_says_which_routes_need_a_key(guarded):
+    spec = guarded.http.get("/openapi.json", headers=KEY).json()
+    operations = [(path, one) for path, methods in spec["paths"].items() for one in methods.values()]
+    assert {path for path, one in operations if not one["security"]} == {"/health", "/ready"}
+    assert all(bool(one["security"]) == ("401" in one["responses"]) for _, one in operations)
+    assert spec["servers"] == [{"url": "/llm"}]
+
+
+def test_only_a_whole_key_in_its_header_is_taken(guarded):
+    def status(authorization):
+        return guarded.http.get("/cluster", headers={"authorization": authorization}).status_code
+
+    assert {status(value) for value in ("Bearer one", "bearer two")} == {200}
+    assert {status(value) for value in ("Bearer", "Bearer on", "Basic one", "one", b"Bearer \xff")} == {401}
+    with pytest.raises(openai.AuthenticationError):
+        guarded.client.models.list()
+    assert guarded.http.get("/cluster", headers={"x-api-key": "two"}).status_code == 200
+    refusal = guarded.http.post(f"/llm{MESSAGES}", headers={"x-api-key": "three"}).json()
+    assert (refusal["type"], refusal["error"]["type"]) == ("error", "authentication_error")
+
+
+def test_routes_answer_with_and_without_the_root_path(guarded):
+    statuses = [guarded.http.get(path, headers=KEY).status_code for path in ("/version", "/llm/version", "/llmversion")]
+    assert statuses == [200, 200, 404]
+    page = guarded.http.get("/llm", follow_redirects=True)
+    assert (page.url.path, page.text) == ("/llm/", guarded.http.get("/").text)
+
+
+def test_a_preflight_needs_no_key_and_is_passed_only_for_an_allowed_origin(guarded):
+    def preflight(origin):
+        asking = {"access-control-request-method": "POST", "access-control-request-headers": "authorization"}
+        return guarded.http.options(COMPLETIONS, headers={"origin": origin} | asking)
+
+    allowed, other = preflight(ORIGIN), preflight("https://other.example")
+    assert (allowed.status_code, allowed.headers["access-control-allow-headers"]) == (200, "authorization")
+    assert other.status_code == 400 and "access-control-allow-origin" not in other.headers
+
+
+def test_streams_and_every_kind_of_error_carry_the_cors_headers(guarded, monkeypatch):
+    monkeypatch.setattr(guarded.source, "describe", None)
+    origin = {"origin": ORIGIN}
+    responses = [
+        guarded.http.post(COMPLETIONS, json={"prompt": "Hello", "stream": True}, headers=origin | KEY),
+        guarded.http.post(COMPLETIONS, headers=origin | KEY),
+        guarded.http.post(COMPLETIONS, headers=origin),
+        guarded.http.get("/cluster", headers=origin | KEY | {"connection": "close"}),
+    ]
+    assert [response.status_code for response in responses] == [200, 400, 401, 500]
+    for headers in (response.headers for response in responses):
+        assert headers["access-control-allow-origin"] == ORIGIN
+        assert "x-request-id" in headers and "x-request-id" in headers["access-control-expose-headers"]
+
+
+def test_without_origins_there_is_no_cors(pieces):
+    assert "access-control-allow-origin" not in pieces.http.get("/health", headers={"origin": ORIGIN}).headers
 
 
 def test_public_metrics_open_nothing_else(folders):

@@ -1,0 +1,118 @@
+"""The description of the API is true of the server."""
+
+import re
+
+import hypothesis
+import jsonschema
+import pytest
+import schemathesis
+from schemathesis import checks
+
+from cluster.ingress.monitoring import PAGE_FILES
+from cluster.ingress.openapi import chat_replies
+from cluster.ingress.openapi.operations import OPERATIONS
+from tests.ingress.agents import PLACE, THINKS, TWO_CALLS, afresh, serve_agent
+from tests.ingress.serving import CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES
+
+CHECKS = [
+    checks.not_a_server_error,
+    checks.status_code_conformance,
+    checks.content_type_conformance,
+    checks.response_schema_conformance,
+]
+
+
+@pytest.fixture(scope="module")
+def running(folders):
+    with serve_agent(folders["smol"]) as served:
+        yield served
+
+
+@pytest.fixture
+def server(running):
+    return afresh(running)
+
+
+@pytest.fixture(scope="module")
+def spec(running):
+    return running.http.get("/openapi.json").json()
+
+
+@pytest.fixture(scope="module")
+def schema(spec):
+    return schemathesis.openapi.from_dict(spec)
+
+
+def test_every_route_is_described_and_no_other(server, spec, schema):
+    routes = {(method.lower(), route.path_format) for route in server.app.routes for method in route.methods - {"HEAD"}}
+    pages = {("get", path) for path in ("/docs", "/openapi.json", *PAGE_FILES)}
+    assert {(method, path) for path, methods in spec["paths"].items() for method in methods} == routes - pages
+    schema.validate()
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (COMPLETIONS, {"prompt": "Hi", "stop": "x", "n": None}),
+        (COMPLETIONS, {"prompt": [[5, 6], [7]], "stop": ["x"]}),
+        (CHAT, {"messages": [*HELLO, {"role": "assistant", "content": None}]}),
+        (RESPONSES, {"input": "Hi", "tool_choice": "none", "text": None}),
+        (RESPONSES, {"input": [*HELLO, {"type": "function_call_output", "call_id": "1", "output": "Rain"}]}),
+        (MESSAGES, {"messages": HELLO, "system": "Be brief.", "max_tokens": 5}),
+        ("/tokenize", {"messages": HELLO}),
+    ],
+)
+def test_the_short_forms_that_the_server_takes_are_described(server, spec, path, body):
+    server.reply(path, **body)
+    schema = spec["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"]
+    validator = jsonschema.Draft202012Validator(schema | {"components": spec["components"]})
+    validator.validate(body)
+    assert not validator.is_valid({})
+
+
+def test_no_field_of_a_completion_or_chat_is_left_out(server):
+    server.will_say(THINKS + TWO_CALLS)
+    extras = {"return_token_ids": True, "prompt_logprobs": 1, "stream_options": {"include_usage": True}}
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": PLACE}}]
+    chat = extras | {"messages": HELLO, "tools": tools, "logprobs": True, "top_logprobs": 1}
+    completion = extras | {"prompt": "Hi there", "logprobs": 1, "echo": True}
+    for shape, replies in [
+        (chat_replies.ChatCompletion, [server.reply(CHAT, **chat)]),
+        (chat_replies.ChatCompletionChunk, server.chunks(CHAT, **chat)),
+        (chat_replies.Completion, [server.reply(COMPLETIONS, **completion), *server.chunks(COMPLETIONS, **completion)]),
+    ]:
+        for reply in replies:
+            shape.model_validate(reply, extra="forbid")
+
+
+@pytest.mark.parametrize("operation", [one for one in OPERATIONS if one.path != "/cluster"], ids=lambda one: one.id)
+def test_generated_requests_get_described_answers_and_no_5xx(server, schema, operation):
+    """The scripted source has no real groups to show, so `/cluster` is left to the tests of a real server."""
+    source = server.source
+    source.scripts, source.tokens_per_output = [source.scripts[0] * source.max_model_len], [1, 1000]
+
+    @hypothesis.given(schema[operation.path][operation.method].as_strategy())
+    @hypothesis.settings(
+        max_examples=12,
+        derandomize=True,
+        deadline=None,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    def run(case):
+        if isinstance(case.body, dict):
+            case.body.pop("model", None)  # Any other name would end the request at its first check.
+        case.call_and_validate(base_url=server.url, checks=CHECKS)
+
+    run()
+
+
+def test_the_page_shows_every_route_and_links_only_to_this_server(server, spec):
+    response = server.http.get("/docs")
+    assert "default-src 'none'" in response.headers["content-security-policy"] and "<script" not in response.text
+    assert all(f"<code>{path}</code>" in response.text for path in spec["paths"])
+    for address in set(re.findall('(?:href|src)="([^"]*)"', response.text)):
+        if address.startswith("#"):
+            assert f'id="{address[1:]}"' in response.text
+        else:
+            assert not re.match(r"/|\w+:", address) and server.http.get(address).status_code == 200
