@@ -44,7 +44,7 @@ _COUNTING: dict[str, Translate[Json]] = {
     "/detokenize": tokenizing.detokenize,
 }
 MAX_TOKENIZED_BYTES = 8 * 2**20
-"""No context bounds the text of a request that only counts, and a token takes a hundred bytes while it is made."""
+"""No context bounds the text of a request that only counts, and tokenizing takes many times the text's memory."""
 
 
 def add_model_routes(app: FastAPI, preparer: Preparer, source: TokenSource) -> None:

@@ -1,11 +1,15 @@
 """`/tokenize` and `/detokenize`, in vLLM's shapes."""
 
+from functools import partial
+
 from pydantic import Field
 
 from cluster.ingress.errors import ApiError
 from cluster.ingress.intake import Intake
-from cluster.ingress.openai.chat import ChatFields
+from cluster.ingress.openai.messages import ConversationFields
 from cluster.ingress.options import Checked
+from cluster.ingress.text.overflow import encode_within
+from cluster.ingress.unsupported import refuse_unsupported
 from cluster.ingress.wording import Json
 
 
@@ -19,7 +23,7 @@ class TokenizePromptFields(_TokenizeFields):
     add_special_tokens: bool = True
 
 
-class TokenizeChatFields(ChatFields, _TokenizeFields):
+class TokenizeChatFields(ConversationFields, _TokenizeFields):
     """The body of a chat request, which gives the tokens that the model would get for it."""
 
 
@@ -32,12 +36,14 @@ def tokenize(data: Json, intake: Intake, max_model_len: int) -> Json:
     has_messages = data.get("messages") is not None
     if has_messages == (data.get("prompt") is not None):
         raise ApiError("Send either `prompt` or `messages`.", param="prompt")
+    refuse_unsupported(data, {"chat_template": (), "documents": ([],)})
     fields = TokenizeChatFields.check(data) if has_messages else TokenizePromptFields.check(data)
     intake.check_model(fields.model)
     if isinstance(fields, TokenizeChatFields):
         tokens = intake.chat_tokens(fields.conversation())
     else:
-        tokens = intake.tokenizer.encode(fields.prompt, add_special_tokens=fields.add_special_tokens)
+        encode = partial(intake.tokenizer.encode, add_special_tokens=fields.add_special_tokens)
+        tokens = encode_within(fields.prompt, encode, intake.config.max_prompt_tokens_per_request, "prompt")
     names = None
     if fields.return_token_strs:
         name_of = {token: intake.tokenizer.pipeline.id_to_token(token) for token in set(tokens)}

@@ -163,8 +163,9 @@ def test_each_way_to_end_has_its_reason(server):
         "her",
     )
     assert essence(ask(server, max_tokens=0))[:3] == ([{"type": "text", "text": ""}], "max_tokens", None)
-    server.will_say(TWO_CALLS)
-    cut = ask(server, tools=[WEATHER], max_tokens=len(server.encode(TWO_CALLS.partition("öln")[0])))
+    begun = '<tool_call>\n{"name": "weather", "arguments": {"city": "Os'
+    server.will_say(begun)
+    cut = ask(server, tools=[WEATHER], tool_choice={"type": "any"}, max_tokens=len(server.encode(begun)))
     assert (cut.stop_reason, cut.content[-1].name, cut.content[-1].input) == ("max_tokens", "weather", {})
 
 

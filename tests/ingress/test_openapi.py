@@ -72,14 +72,15 @@ def test_the_short_forms_that_the_server_takes_are_described(server, spec, path,
 
 def test_no_field_of_a_completion_or_chat_is_left_out(server):
     server.will_say(THINKS + TWO_CALLS)
-    extras = {"return_token_ids": True, "prompt_logprobs": 1, "stream_options": {"include_usage": True}}
+    extras = {"return_token_ids": True, "stream_options": {"include_usage": True}}
     tools = [{"type": "function", "function": {"name": "weather", "parameters": PLACE}}]
     chat = extras | {"messages": HELLO, "tools": tools, "logprobs": True, "top_logprobs": 1}
     completion = extras | {"prompt": "Hi there", "logprobs": 1, "echo": True}
     for shape, replies in [
-        (chat_replies.ChatCompletion, [server.reply(CHAT, **chat)]),
+        (chat_replies.ChatCompletion, [server.reply(CHAT, prompt_logprobs=1, **chat)]),
         (chat_replies.ChatCompletionChunk, server.chunks(CHAT, **chat)),
-        (chat_replies.Completion, [server.reply(COMPLETIONS, **completion), *server.chunks(COMPLETIONS, **completion)]),
+        (chat_replies.Completion, [server.reply(COMPLETIONS, prompt_logprobs=1, **completion)]),
+        (chat_replies.Completion, server.chunks(COMPLETIONS, **completion)),
     ]:
         for reply in replies:
             shape.model_validate(reply, extra="forbid")

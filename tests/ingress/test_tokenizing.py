@@ -3,7 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from cluster.ingress.errors import ApiError
 from cluster.ingress.model_routes import MAX_TOKENIZED_BYTES
+from cluster.ingress.text.overflow import encode_within
 from cluster.ingress.text.tokenizer import Tokenizer
 from tests.ingress.serving import CHAT, COMPLETIONS, HELLO
 
@@ -49,6 +51,19 @@ def test_bad_input_is_refused(pieces, path, body, status):
 def test_text_that_no_context_bounds_has_a_lower_limit(pieces):
     response = pieces.post("/tokenize", prompt="a" * MAX_TOKENIZED_BYTES)
     assert response.status_code == 413 and str(MAX_TOKENIZED_BYTES) in response.json()["error"]["message"]
+
+
+def test_a_text_of_too_many_tokens_is_refused_before_most_of_it_is_read():
+    seen = []
+
+    def encode(text):
+        seen.append(len(text))
+        return [0] * (len(text) // 4 + 2)  # A cut adds some.
+
+    with pytest.raises(ApiError, match="more than 50000 tokens"):
+        encode_within("a" * 10**7, encode, 50_000, "prompt")
+    assert sum(seen) < 300_000
+    assert len(encode_within("a" * 400_000, encode, 100_002, "prompt")) == 100_002
 
 
 def test_others_are_served_while_a_huge_prompt_is_tokenized(pieces, monkeypatch):
