@@ -7,6 +7,8 @@ called with. Its arguments are integers and pointers. It returns 0, or a reason 
 import functools
 import hashlib
 import os
+import re
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,9 +21,7 @@ from filelock import FileLock
 F = TypeVar("F", bound=Callable[..., Any])
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
-_SOURCES = Path(__file__).parents[1]
-_LAYOUTS = ("../host_slots.py", "../../batch.py", "../../sampling.py", "../../watch.py")
-"""Kernels also bake in constants from these, and from the shared-memory collective."""
+_OUR_IMPORT = re.compile(r"^from (workers[\w.]*) import (\(.*?\)|.*?$)", re.MULTILINE | re.DOTALL)
 
 
 def subroutine(function: F) -> F:
@@ -33,28 +33,26 @@ def subroutine(function: F) -> F:
 def compile_kernel(function: Callable[..., int], argument_types: tuple[Any, ...]) -> Any:
     """Return a `cfunc`, whose `address` stays valid for the life of the process."""
     signature = numba.int64(numba.int64, numba.int64, *argument_types)
-    with _cache(function.__name__):
+    with _cache(function):
         return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
 
 
 @contextmanager
-def _cache(name: str) -> Iterator[None]:
+def _cache(function: Callable[..., int]) -> Iterator[None]:
     """Point Numba at our folder. The lock spares ranks from all compiling a kernel, and racing on its index."""
-    folder = cache_folder()
+    folder = cache_folder(function.__module__)
     before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
     try:
-        with FileLock(folder / f"{name}.lock"):
+        with FileLock(folder / f"{function.__name__}.lock"):
             yield
     finally:
         numba.config.CACHE_DIR = before
 
 
 @functools.cache
-def cache_folder() -> Path:
-    """Numba looks only at a kernel's own file, so the folder is named after all that kernels are made from."""
-    sources = [*_SOURCES.glob("kernels/*.py"), *_SOURCES.glob("native/*.py")]
-    sources += [_SOURCES / name for name in (*_LAYOUTS, "../../collectives/shared_memory.py")]
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()[:16]
+def cache_folder(module: str) -> Path:
+    """Numba looks only at a kernel's own file, so its folder is named after that and all of ours that it imports."""
+    digest = hashlib.sha256("".join(map(_source, sorted(made_from(module)))).encode()).hexdigest()[:16]
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lockstep" / "kernels" / digest
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -62,3 +60,18 @@ def cache_folder() -> Path:
     except OSError:  # A read-only home, as in many containers: compile at each start.
         return Path(tempfile.mkdtemp(prefix="lockstep-kernels-"))
     return folder
+
+
+def made_from(module: str) -> set[str]:
+    found, unread = set(), [module]
+    while unread:
+        if (name := unread.pop()) in sys.modules and name not in found:
+            found.add(name)
+            for origin, names in _OUR_IMPORT.findall(_source(name)):
+                unread += [origin, *(f"{origin}.{each}" for each in re.findall(r"\w+", names))]
+    return found
+
+
+@functools.cache
+def _source(module: str) -> str:
+    return Path(sys.modules[module].__file__ or "").read_text("utf-8")

@@ -10,9 +10,9 @@ from workers.backends.cpu.native.program import Program, Team
 from workers.backends.cpu.native.vectors import padded
 from workers.backends.host_slots import SLOT_PARAMS, write_params
 from workers.backends.reference.sampler import pick_rows
-from workers.batch import LOGIT_ROW, NON_FINITE, PICK
+from workers.batch import LOGIT_ROW, NON_FINITE, PACKED_LOGIT_ROW, PICK
 from workers.messages import Admission
-from workers.sampling import MAX_LOGPROBS, SamplingParams, position_keys, sequence_key, token_noise
+from workers.sampling import MAX_LOGPROBS, SamplingParams, position_key, position_keys, sequence_key, token_noise
 from workers.watch import Watch
 
 PROMPT, OUTPUT = [1, 2, 2, 5], [5, 7, 7, 7, 0]
@@ -150,6 +150,13 @@ def test_the_rows_of_one_slot_sample_in_turn_whatever_was_guessed(threads):
     rows["position"], rows["logprobs"], rows["key"] = len(PROMPT) + np.arange(12), -1, keys_of(12)
     together = run_kernel(logits, rows, params, tokens.copy(), threads=threads)["token"]
     assert together.tolist() == [run_reference(logits[[i]], rows[[i]], params, tokens)["token"][0] for i in range(12)]
+
+
+@pytest.mark.parametrize("key", [0, 12345, 2**64 - 1])
+def test_a_packed_row_has_the_fields_and_the_key_of_a_record(key):
+    (row,) = np.frombuffer(PACKED_LOGIT_ROW.pack(1, 2, 3, 4, -1, position_key(key, 70_000), 5), LOGIT_ROW)
+    assert [row[name] for name in ("row", "slot", "position", "scored", "logprobs", "masked")] == [1, 2, 3, 4, -1, 5]
+    assert [row["key"].tolist()] == position_keys(np.array([key], np.uint64), np.array([70_000], np.int32)).tolist()
 
 
 def assert_drawn_from(tokens, probabilities):

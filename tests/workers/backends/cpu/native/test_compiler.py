@@ -21,6 +21,8 @@ from tests.workers.accuracy import (
     scoring_requests,
 )
 from tests.workers.driving import worker_config
+from workers.backends.cpu.kernels import attention
+from workers.backends.cpu.native.compiler import made_from
 
 AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
 BASELINE = {"NUMBA_CPU_NAME": "generic"}
@@ -70,6 +72,12 @@ def test_a_second_process_compiles_nothing(first_run, folder, configs):
     assert first_run["compiler_passes"] > 0
     assert second_run["compiler_passes"] == 0
     assert second_run["generations"] == first_run["generations"]
+
+
+def test_a_kernel_is_cached_under_all_that_it_is_made_from_and_no_other_kernel():
+    names = {name.removeprefix("workers.backends.cpu.") for name in made_from(attention.__name__)}
+    assert {"kernels.softmax", "kernels.elementwise", "native.vectors", "native.host", "workers.watch"} <= names
+    assert "kernels.sampler" not in names
 
 
 def test_the_kernels_also_compile_for_aarch64(first_run):
