@@ -71,9 +71,11 @@ def working_bytes(spec: ModelSpec, shard: Shard, config: WorkerConfig) -> int:
     if config.device == "cpu":
         return _INTERPRETER_BYTES + rotations + 4 * tokens * (4 * spec.hidden_size + widest)
     step = _value_bytes(spec, config) * tokens * (4 * spec.hidden_size + widest)
+    if spec.quantization or config.quantization:  # A large step unpacks one matrix at a time.
+        step += _value_bytes(spec, config) * 2 * len(shard.expert_mlp or shard.mlp) * spec.hidden_size
     logits = 12 * min(tokens, _GPU_LOGIT_ROWS) * spec.vocab_size
     table_entries = sequences * len(spec.cache.windows) * blocks_for(length, config.block_size)
-    return step + logits + rotations + 4 * sequences * length + 20 * table_entries
+    return step + logits + rotations + 4 * sequences * length + 4 * table_entries
 
 
 def _value_bytes(spec: ModelSpec, config: WorkerConfig) -> int:
