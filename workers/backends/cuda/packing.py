@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from workers.backends.cuda.kernels.codes import PackedMatrix
+from workers.backends.cuda.kernels.codes import GROUP_ALIGNMENT, PackedMatrix
 from workers.backends.cuda.kernels.jit import ceil_div
 from workers.loading.tensors import Array
 from workers.quantization.grid import BITS, Grid
@@ -79,7 +79,8 @@ def _regular_strips(grids: Sequence[Grid]) -> _Strips | None:
 
 def _by_group(tables: list[Array], device: torch.device) -> Tensor:
     """Return [matrices, groups, outputs]. Under activation order, some experts' slices meet fewer groups."""
-    joined = np.zeros((len(tables), max(table.shape[1] for table in tables), len(tables[0])), tables[0].dtype)
+    outputs, groups = len(tables[0]), max(table.shape[1] for table in tables)
+    joined = np.zeros((len(tables), groups, ceil_div(outputs, GROUP_ALIGNMENT) * GROUP_ALIGNMENT), tables[0].dtype)
     for table, target in zip(tables, joined, strict=True):
-        target[: table.shape[1]] = table.T
+        target[: table.shape[1], :outputs] = table.T
     return torch.from_numpy(joined).to(device)

@@ -16,6 +16,8 @@ from workers.backends.cuda.kernels.fp8 import from_cache
 from workers.backends.cuda.kernels.jit import ceil_div, jit, jit_varying
 from workers.quantization.grid import BITS, Kind
 
+GROUP_ALIGNMENT = 16
+_ALIGNMENT = tl.constexpr(GROUP_ALIGNMENT)
 _OUTPUTS_AT_ONCE = 64
 
 
@@ -28,7 +30,7 @@ class PackedMatrix:
     codes: Tensor
     """[matrices, turns, outputs, strip], uint8. Past the last input they are zero."""
     scales: Tensor
-    """[matrices, groups, outputs], as are `zeros`."""
+    """[matrices, groups, outputs rounded up to `GROUP_ALIGNMENT`], as are `zeros`."""
     zeros: Tensor | None
     groups: Tensor | None
     """[matrices, inputs]. If None, strip s is wholly in group `(s + skipped_strips) // strips_per_group`."""
@@ -103,9 +105,7 @@ def _unpack(
         strip = turn * (8 // BITS) + half
         depth = strip * STRIP + tl.arange(0, STRIP)[None, :]
         group = group_of(groups, strip, depth, inputs, group_count, skipped_strips, STRIPS_PER_GROUP)
-        values = decode(
-            packed, half, scales, zeros, group * outputs + columns, columns < outputs, BITS, FP8, NATIVE_FP8
-        )
+        values = decode(packed, half, scales, zeros, group, columns, outputs, BITS, FP8, NATIVE_FP8)
         tl.store(out + columns.to(tl.int64) * inputs + depth, values, (columns < outputs) & (depth < inputs))
 
 
@@ -144,14 +144,15 @@ def decode(
     HALF: tl.constexpr,
     scales: tl.tensor,
     zeros: tl.tensor,
-    at: tl.tensor,
-    inside: tl.tensor,
+    group: tl.tensor,
+    columns: tl.tensor,
+    outputs: tl.tensor,
     BITS: tl.constexpr,
     FP8: tl.constexpr,
     NATIVE_FP8: tl.constexpr,
 ) -> tl.tensor:
-    """Return one strip of a turn in float32. Its scales and zero points are `at` those places."""
-    scale = tl.load(scales + at, inside, 0.0).to(tl.float32)
+    """Return one strip of a turn in float32."""
+    scale = _load_for_group(scales, group, columns, outputs)
     if FP8:
         values = from_cache(packed, tl.float32, NATIVE_FP8) * scale
     else:
@@ -159,9 +160,27 @@ def decode(
         LIFT: tl.constexpr = 1 << BITS
         mantissa = (packed.to(tl.int32) << (23 - BITS - BITS * HALF)) & ((LIFT - 1) << (23 - BITS))
         lifted = (mantissa | ((127 + BITS) << 23)).to(tl.float32, bitcast=True)
-        if zeros is not None:
-            offset = (tl.load(zeros + at, inside, 0).to(tl.float32) + LIFT) * scale
-        else:
-            offset = 1.5 * LIFT * scale
-        values = lifted * scale - offset
+        zero = LIFT // 2 if zeros is None else _load_for_group(zeros, group, columns, outputs)
+        values = lifted * scale - (zero + LIFT) * scale
     return values
+
+
+@jit
+def group_stride(outputs: tl.tensor) -> tl.tensor:
+    return (outputs + (_ALIGNMENT - 1)) // _ALIGNMENT * _ALIGNMENT
+
+
+@jit
+def _load_for_group(table: tl.tensor, group: tl.tensor, columns: tl.tensor, outputs: tl.tensor) -> tl.tensor:
+    """Return scales or zero points in float32."""
+    DTYPE: tl.constexpr = table.dtype.element_ty
+    WIDTH: tl.constexpr = DTYPE.primitive_bitwidth
+    row = table + group * group_stride(outputs)
+    if WIDTH == 32 or len(group.shape) > 0:
+        value = tl.load(row + columns, columns < outputs, 0)
+    else:
+        # Triton loads turns ahead only what gives a thread four bytes. Any less, and each turn would wait for it.
+        word = tl.load(row.to(tl.pointer_type(tl.int32)) + columns // (32 // WIDTH), columns < outputs, 0)
+        bits = word >> (columns % (32 // WIDTH) * WIDTH)
+        value = bits.to(tl.uint8) if WIDTH == 8 else bits.to(tl.uint16).to(DTYPE, bitcast=True)
+    return value.to(tl.float32)

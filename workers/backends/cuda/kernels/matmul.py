@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from workers.backends.cuda.kernels.codes import PackedMatrix, decode, group_of, load_turn, unpack
+from workers.backends.cuda.kernels.codes import PackedMatrix, decode, group_of, group_stride, load_turn, unpack
 from workers.backends.cuda.kernels.jit import ceil_div, dot, jit_varying, power_of_two, run_time_range
 from workers.backends.cuda.kernels.routing import Routes, find_tile
 from workers.backends.cuda.kernels.tiling import Chip
@@ -35,11 +35,12 @@ _VALUES_AT_ONCE = 512
 class _Tile(NamedTuple):
     rows: int
     columns: int
+    warps: int
     stages: int
 
 
-_NARROW, _WIDE = _Tile(16, 64, stages=5), _Tile(64, 128, stages=3)
-_WITHOUT_TENSOR_CORES = _Tile(16, 64, stages=2)
+_NARROW, _WIDE = _Tile(16, 64, warps=4, stages=4), _Tile(64, 128, warps=8, stages=3)
+_WITHOUT_TENSOR_CORES = _Tile(16, 64, warps=4, stages=2)
 MOST_NARROW_ROWS = 32
 """In all, or for the average expert."""
 
@@ -93,6 +94,7 @@ class Matmuls:
             PADDED_EXPERTS=0 if counts is None else power_of_two(len(counts)),
             ROWS=tile.rows,
             COLUMNS=tile.columns,
+            num_warps=tile.warps,
             num_stages=tile.stages,
         )
         if splits > 1:
@@ -172,9 +174,9 @@ def _linear(
             weights += expert * outputs * inputs
         else:
             weights += expert * outputs * turns * STRIP
-            scales += expert * group_count * outputs
+            scales += expert * group_count * group_stride(outputs)
         if zeros is not None:
-            zeros += expert * group_count * outputs
+            zeros += expert * group_count * group_stride(outputs)
         if groups is not None:
             groups += expert * inputs
     sources = x + (rows // choices_per_row).to(tl.int64) * inputs
@@ -194,9 +196,8 @@ def _linear(
                 left = tl.load(weights + at, in_columns & (depth[None, :] < inputs), 0.0)
             else:
                 group = group_of(groups, strip, depth[None, :], inputs, group_count, skipped_strips, STRIPS_PER_GROUP)
-                at = group * outputs + columns
-                left = decode(packed, half, scales, zeros, at, in_columns, BITS, FP8, NATIVE_FP8).to(right.dtype)
-            total = dot(left, right, total, input_precision="ieee")
+                left = decode(packed, half, scales, zeros, group, columns, outputs, BITS, FP8, NATIVE_FP8)
+            total = dot(left.to(right.dtype), right, total, input_precision="ieee")
 
     if bias is not None:
         total += tl.load(bias + columns, columns < tl.where(split == 0, outputs, 0), 0.0).to(tl.float32)
