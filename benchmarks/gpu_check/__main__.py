@@ -15,18 +15,19 @@ STAGES = {
     "cuda": [
         Stage(
             ["kernels:checks_in_bfloat16", "kernels:checks_in_float16", "engine:checks", "regroup:checks"],
-            ends_by_s=200,
+            ends_by_s=190,
         ),
-        Stage(["attention_times:checks"], ends_by_s=265),
-        Stage(["serving:checks"], ends_by_s=390),
-        Stage(["baseline:checks"], ends_by_s=460),
+        Stage(["attention_times:checks"], ends_by_s=245),
+        Stage(["serving:checks"], ends_by_s=340),
+        Stage(["large_rank:checks"], ends_by_s=415),
+        Stage(["baseline:checks"], ends_by_s=465),
     ],
     # The times mean nothing here, and each process costs seconds of imports.
     "cpu": [
         Stage(
             [
                 "kernels:checks_in_float16 attention_times:checks serving:checks",
-                "engine:checks regroup:checks baseline:checks",
+                "engine:checks regroup:checks large_rank:checks baseline:checks",
             ],
             ends_by_s=460,
         ),

@@ -21,6 +21,18 @@ def checks(setting: Setting) -> Iterator[Check]:
     if setting.device == "cuda":
         yield Check("engine in bfloat16", partial(_generate, model, 0.15, dtype="bfloat16"))
         yield Check("engine with an fp8 cache", partial(_generate, model, 0.5, kv_cache_dtype="fp8"))
+        yield from checks_of_features(setting)
+
+
+def checks_of_features(setting: Setting) -> Iterator[Check]:
+    """For real graphs. Without a card, the tests run these features through the back end."""
+    layers = ["sliding_attention", "full_attention"]
+    windowed = SmallModel(setting, "gemma3_text", num_hidden_layers=2, layer_types=layers, sliding_window=12)
+    mixture = SmallModel(setting, "qwen3_moe", num_experts=6, num_experts_per_tok=2, moe_intermediate_size=64)
+    yield Check("engine in int8", partial(_generate, SmallModel(setting), 0.15, quantization="int8"))
+    # In float32: Gemma overflows float16, and in 16 bits a near tie would send a token to another expert.
+    yield Check("engine with a window", partial(_generate, windowed, 0.002, dtype="float32"))
+    yield Check("engine with experts", partial(_generate, mixture, 0.002, dtype="float32"))
 
 
 def _generate(model: SmallModel, tolerance: float, **options: Any) -> Figures:

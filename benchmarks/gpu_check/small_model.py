@@ -25,19 +25,20 @@ _CONFIG: dict[str, Any] = {
 
 
 class SmallModel:
-    def __init__(self, setting: Setting) -> None:
-        self._setting = setting
+    def __init__(self, setting: Setting, model_type: str = "llama", **config: Any) -> None:
+        self._setting, self._model_type, self._folder = setting, model_type, setting.folder / model_type
+        self._config = _CONFIG | {"num_hidden_layers": 2 if setting.device == "cuda" else 1} | config
 
     @cached_property
     def _oracle(self) -> Any:
         import transformers
 
         torch.manual_seed(0)
-        layers = 2 if self._setting.device == "cuda" else 1
-        model: Any = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=layers, **_CONFIG))
-        model.to(torch.bfloat16).save_pretrained(self._setting.folder / "model")
+        models: Any = transformers.AutoModelForCausalLM
+        model = models.from_config(transformers.AutoConfig.for_model(self._model_type, **self._config))
+        model.to(torch.bfloat16).save_pretrained(self._folder)
         # Loaded anew, as the cast has rounded RoPE's frequencies too.
-        return transformers.LlamaForCausalLM.from_pretrained(self._setting.folder / "model", dtype=torch.float32)
+        return models.from_pretrained(self._folder, dtype=torch.float32)
 
     def worker(self, **options: Any) -> WorkerConfig:
         """The budget of a step is small, so that prompts are cut into chunks and mixed with decodes."""
@@ -48,7 +49,7 @@ class SmallModel:
             "max_num_batched_tokens": 16 if self._setting.device == "cpu" else 96,
             "kv_cache_memory_bytes": 2**24,
         }
-        source = ModelSource(str(self._setting.folder / "model"))
+        source = ModelSource(str(self._folder))
         return WorkerConfig(source, device=self._setting.device, backend="cuda", **defaults | options)
 
     def requests(self, label: str) -> list[Request]:

@@ -1,4 +1,4 @@
-"""The model and the two workloads that Lockstep and transformers are both timed on."""
+"""The models and the workloads that are timed."""
 
 from typing import Any, NamedTuple
 
@@ -41,4 +41,18 @@ _TOY = _LLAMA_3_1_8B | {
 SCALES = {
     "cuda": Scale(_LLAMA_3_1_8B, Workload(1, 256, 1024), Workload(256, 1024, 256), step_tokens=8192),
     "cpu": Scale(_TOY, Workload(1, 4, 4), Workload(3, 6, 3), step_tokens=16),
+}
+"""For Lockstep and transformers alike."""
+
+_LLAMA_3_1_70B = _LLAMA_3_1_8B | {
+    "hidden_size": 8192,
+    "intermediate_size": 28_672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+}
+_TOY_OF_FOUR_RANKS = _TOY | {"num_attention_heads": 4, "head_dim": 64, "intermediate_size": 256}
+
+LARGE_SCALES = {
+    "cuda": Scale(_LLAMA_3_1_70B, Workload(1, 1024, 64), Workload(32, 1024, 64), step_tokens=8192),
+    "cpu": Scale(_TOY_OF_FOUR_RANKS, Workload(1, 4, 1), Workload(2, 4, 1), step_tokens=4),
 }

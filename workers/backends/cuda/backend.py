@@ -63,8 +63,8 @@ class CudaBackend:
             self.forward(batch)
             self.pick(rows).wait()
 
-    def join(self, collective: Collective | None, num_blocks: int) -> None:
-        assert collective is None or isinstance(collective, DistributedCollective)
+    def join(self, collective: Collective | AbsentPeers | None, num_blocks: int) -> None:
+        assert collective is None or isinstance(collective, DistributedCollective | AbsentPeers)
         self._start(collective, num_blocks)
 
     def leave(self) -> None:

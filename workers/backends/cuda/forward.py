@@ -18,10 +18,10 @@ _GRAPH_SIZES = (1, 2, 4, 8, 16, 24, *range(32, 256, 16), *range(256, 513, 32))
 
 
 def graph_sizes(config: WorkerConfig) -> list[int]:
-    """Return the batch sizes to capture, ascending. Past the last, launches cost little beside the work."""
+    """Return the numbers of rows to capture, ascending. Past the last, launches cost little beside the work."""
     if config.enforce_eager:
         return []
-    most = min(config.max_num_seqs, config.max_num_batched_tokens, _GRAPH_SIZES[-1])
+    most = min(config.max_num_seqs * (1 + config.max_guesses), config.max_num_batched_tokens, _GRAPH_SIZES[-1])
     return [*(size for size in _GRAPH_SIZES if size < most), most]
 
 

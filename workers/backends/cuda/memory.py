@@ -7,20 +7,11 @@ from torch import Tensor
 from workers.backends.interface import RankContext
 from workers.batch import LOGIT_ROW, Batch, LogitRows
 from workers.messages import WorkerConfig
-
-UNSEEN_BYTES = 768 * 2**20
-"""For the CUDA context, and the cuBLAS kernels and allocator fragments of batch sizes not rehearsed."""
-NCCL_BYTES = 1024 * 2**20
-"""For NCCL's buffers, which come after the rehearsal."""
+from workers.planning.room import gpu_room_bytes
 
 
 def kv_room_bytes(context: RankContext, *, used: int, free: int, total: int) -> int:
-    """Return what this rank may add to the `used` bytes that it holds at its peak.
-
-    As in vLLM, the utilization bounds this process alone; but what others hold is not there to be taken.
-    """
-    allowed = int(total * context.config.gpu_memory_utilization) - used
-    return max(0, min(allowed, free) - UNSEEN_BYTES - NCCL_BYTES * (context.placement.world_size > 1))
+    return gpu_room_bytes(context.config, context.placement.world_size, used=used, free=free, total=total)
 
 
 def largest_steps(config: WorkerConfig) -> list[tuple[Batch, LogitRows]]:

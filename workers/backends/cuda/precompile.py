@@ -24,6 +24,7 @@ from workers.backends.cuda.step import Layout
 from workers.backends.interface import RankContext
 from workers.backends.reference.ops import Parameters
 from workers.batch import LOGIT_ROW, PICK
+from workers.loading.schemes import scheme_for
 from workers.quantization.grid import Grid
 
 
@@ -114,7 +115,7 @@ class _Launches:
     def _embedding(self) -> Matrix:
         """Return a table of the right sort. It has one row, and is not read, as padding looks up nothing."""
         width = self._spec.hidden_size
-        if self._context.config.quantization is None:
+        if scheme_for(self._spec, self._context.config.quantization, "embedding") is None:
             return Parameters(self._zeros(1, width), None)
         grid = Grid("int8", np.zeros((1, 1), np.float32), None, np.zeros(width, np.int32))
         return pack_matrices([np.zeros((1, width), np.uint8)], [grid], None, self._slots.tokens.device, False)

@@ -1,8 +1,8 @@
 """Quantized matrices as the device holds them, and the weights that a kernel gets from their codes.
 
 The inputs are cut into strips. A turn of a kernel's loop takes one strip of 8-bit codes, or two of 4-bit codes,
-which share their bytes: the first has the low halves. So a turn reads one run of memory, and moves no code
-from one thread to another.
+which share their bytes: the first has the low halves. So a turn reads one run of memory, and a strip
+has one scale for each output.
 """
 
 from dataclasses import dataclass

@@ -1,7 +1,7 @@
 """The matmuls that cuBLAS cannot do: on packed weights, on a layer's experts, and for `--deterministic`.
 
-A program makes one tile of the result, transposed, since the tensor cores of sm_90 take only their left operand
-from registers, which is where the weights are decoded. With few tiles, the inputs are split over several programs.
+A program makes one tile of the result, transposed, as the tensor cores of sm_90 want 64 on the left and take as
+few as 8 on the right. With few tiles, the inputs are split over several programs, whose parts are added in order.
 """
 
 from dataclasses import dataclass
