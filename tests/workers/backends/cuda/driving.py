@@ -1,10 +1,12 @@
 """A toy model, and just enough of a controller to drive a runner."""
 
 import json
+from itertools import product
 
 import numpy as np
 
-from workers.block_tables import BlockTables, blocks_for
+from workers.block_tables import NULL_BLOCK, BlockTables, blocks_for
+from workers.cache_layout import first_block_seen
 from workers.loading.hub import ModelSource
 from workers.messages import Admission, Placement, StepPlan, WorkerConfig
 from workers.runner import Runner
@@ -25,19 +27,22 @@ NUM_BLOCKS = 40
 
 
 class Driver:
-    def __init__(self, folder, model=LLAMA, **options):
-        (folder / "config.json").write_text(json.dumps(model))
+    def __init__(self, folder, model=LLAMA, placement=None, **options):
+        """`model` is the config of dummy weights, or None if the folder has a checkpoint."""
+        if model is not None:
+            (folder / "config.json").write_text(json.dumps(model))
         defaults = {"backend": "cuda", "block_size": 4, "max_num_seqs": 5, "max_num_batched_tokens": 24}
-        config = WorkerConfig(ModelSource(str(folder)), 64, load_format="dummy", **defaults | options)
+        config = WorkerConfig(ModelSource(str(folder)), 64, load_format="dummy" if model else "auto", **defaults | options)
         self.watch = Watch()
-        self.runner = Runner(config, Placement(threads=1), self.watch)
+        self.runner = Runner(config, placement or Placement(threads=1), self.watch)
         self.backend = self.runner.backend
         self.begin_epoch()
 
     def begin_epoch(self):
         self.backend.leave()
         self.backend.join(None, NUM_BLOCKS)
-        self.tables = BlockTables(1, 5, 16)
+        self._windows = self.runner.context.spec.cache.windows
+        self.tables = BlockTables(len(self._windows), 5, 16)
         self._free = list(1 + np.random.default_rng(0).permutation(NUM_BLOCKS - 1))
         self._admissions, self._known, self._computed = [], {}, {}
 
@@ -46,24 +51,26 @@ class Driver:
         self._known[slot], self._computed[slot] = len(prompt), 0
         self.tables.clear(slot)
 
-    def launch(self, counts_by_slot):
+    def launch(self, counts_by_slot, guesses=None):
+        return self.runner.launch(self.plan(counts_by_slot, guesses))
+
+    def step(self, counts_by_slot, guesses=None):
+        return self.runner.finish(self.launch(counts_by_slot, guesses))
+
+    def plan(self, counts_by_slot, guesses=None):
+        """`guesses`, by index in the step, are among its counts and are taken to be right."""
         slots, counts = np.array(list(counts_by_slot.items()), np.int32).T
         starts = np.array([self._computed[slot] for slot in slots], np.int32)
         ends = starts + counts
-        samples = ends == [self._known[slot] for slot in slots]
-        edits = [
-            (0, slot, index, self._free.pop())
-            for slot, start, end in zip(slots, starts, ends, strict=True)
-            for index in range(blocks_for(start, 4), blocks_for(end, 4))
-        ]
+        samples = ends >= [self._known[slot] for slot in slots]
+        edits, spans = [], zip(slots, starts, ends, strict=True)
+        for (group, window), (slot, start, end) in product(enumerate(self._windows), spans):
+            edits += [(group, slot, index, NULL_BLOCK) for index in range(first_block_seen(start, window, 4))]
+            edits += [(group, slot, index, self._free.pop()) for index in range(blocks_for(start, 4), blocks_for(end, 4))]
         edits = np.array(edits, np.int32).reshape(-1, 4)
         self.tables.edit(edits)
         for slot, end, sampled in zip(slots, ends, samples, strict=True):
             self._computed[slot] = end
-            self._known[slot] += sampled
+            self._known[slot] = end + 1 if sampled else self._known[slot]
         admissions, self._admissions = self._admissions, []
-        digest = self.tables.digest(slots, 16)
-        return self.runner.launch(StepPlan(1, 0, admissions, edits, digest, slots, starts, counts, samples))
-
-    def step(self, counts_by_slot):
-        return self.runner.finish(self.launch(counts_by_slot))
+        return StepPlan(1, 0, admissions, edits, self.tables.digest(slots, 16), slots, starts, counts, samples, guesses)

@@ -1,10 +1,14 @@
+import numpy as np
 import pytest
 import torch
 
+from benchmarks.gpu_check.sampling import pack_masks
 from tests.workers.backends.cuda.driving import GPT2, LLAMA, Driver
 from workers.backends.cuda import picker
 from workers.batch import NON_FINITE
 from workers.errors import AbortedError, DigestMismatchError, ModelError
+from workers.messages import Placement
+from workers.planning.footprint import weight_bytes
 from workers.sampling import SamplingParams
 
 pytestmark = [pytest.mark.triton]
@@ -46,6 +50,87 @@ def test_a_small_model_generates_the_reference_tokens(tmp_path, model, options):
     assert [result.tokens for result in found] == [result.tokens for result in expected]
     assert [result.digest for result in found] == [result.digest for result in expected]
     assert logprobs_in(found) == pytest.approx(logprobs_in(expected), abs=1e-4)
+
+
+@pytest.fixture
+def checkpoint(request, small_model):
+    return small_model(request.param)
+
+
+def assert_matches_past_the_window(folder, model, **options):
+    """A scored prompt, then a decode for which the first block behind a window of 8 is null, and holds NaN."""
+    results = []
+    for backend in ("cuda", "reference"):
+        driver = Driver(folder, model, backend=backend, **options)
+        driver.backend.ops.cache.fill_(torch.nan)
+        driver.admit(2, range(50, 61), GREEDY, score_from=9)
+        results.append([driver.step({2: 11}), driver.step({2: 1})])
+    found, expected = results
+    assert [result.tokens for result in found] == [result.tokens for result in expected]
+    assert len(logprobs_in(found)) == 4
+    assert logprobs_in(found) == pytest.approx(logprobs_in(expected), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "quantization"),
+    [("gemma2", "int8"), ("gemma3_text", None), ("gpt_neox", None), ("mixtral", "int4"), ("qwen3_moe", None)],
+    indirect=["checkpoint"],
+)
+def test_a_family_gives_the_reference_logprobs(checkpoint, quantization):
+    """Between them, these use every operation that any family does."""
+    assert_matches_past_the_window(checkpoint, None, quantization=quantization)
+
+
+FORMATS = {
+    "awq": {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True, "version": "gemm"},
+    "gptq": {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True, "sym": False},
+    "fp8": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_published_format_gives_the_reference_logprobs(tmp_path, name):
+    assert_matches_past_the_window(tmp_path, LLAMA | {"num_hidden_layers": 1, "quantization_config": FORMATS[name]})
+
+
+@pytest.mark.parametrize("name", ["int8", "int4", *FORMATS])
+def test_each_rank_holds_the_bytes_that_the_planner_counts(tmp_path, name):
+    """Three ranks cut groups, and under activation order each meets all of them."""
+    sizes = {"hidden_size": 768, "intermediate_size": 1600, "num_attention_heads": 12, "num_hidden_layers": 1}
+    model, flag = (sizes | {"quantization_config": FORMATS[name]}, None) if name in FORMATS else (sizes, name)
+    for rank in (0, 1):
+        driver = Driver(tmp_path, LLAMA | model, Placement(rank, 3, threads=1), quantization=flag, dtype="float16")
+        context = driver.runner.context
+        planned = weight_bytes(context.spec, context.shard, context.config)
+        assert driver.backend.weight_bytes == pytest.approx(planned, rel=0.05)
+
+
+def test_right_guesses_give_the_tokens_of_plain_decoding_and_a_wrong_one_is_replaced(tmp_path):
+    sampling = SamplingParams(temperature=0.05, frequency_penalty=2, seed=3)
+    plain, driver = Driver(tmp_path, GPT2, backend="reference"), Driver(tmp_path, GPT2, max_guesses=5)
+    plain.admit(0, [4, 4], sampling)
+    tokens = [plain.step({0: count}).tokens[0][0] for count in [2] + [1] * 6]
+    for slot in (1, 3):
+        driver.admit(slot, [4, 4], sampling)
+    driver.step({1: 2, 3: 2})
+
+    result = driver.step({1: 6, 3: 3}, {0: tokens[1:6], 1: [tokens[1], tokens[2] ^ 1]})
+
+    assert len(driver.backend.ops.step.tokens) == 16, "the step was not padded to a graph's size"
+    assert result.tokens == [tokens[1:7], tokens[1:3]]
+    assert driver.backend.slots.tokens[3, 2:5].tolist() == tokens[:3]
+
+
+def test_a_mask_may_come_after_the_forward_pass_and_binds_only_its_own_row(tmp_path):
+    driver = Driver(tmp_path, GPT2)
+    for slot in range(3):
+        driver.admit(slot, [7], SamplingParams(temperature=0, logit_bias={9: 100}))
+    first = driver.launch({0: 1, 1: 1, 2: 1})
+    forwarded = driver.runner.forward(driver.plan({0: 1, 1: 1, 2: 1}))
+    assert driver.runner.finish(first).tokens == [[9]] * 3
+    masks = pack_masks(np.arange(203) == [[202], [31]])
+    step = driver.runner.pick(forwarded, {0: masks[0].tobytes(), 2: masks[1].tobytes()})
+    assert driver.runner.finish(step).tokens == [[202], [9], [31]]
 
 
 def test_a_prompt_of_more_rows_than_get_logits_at_once_is_scored_whole(tmp_path):

@@ -8,7 +8,11 @@ from benchmarks.gpu_check.twins import LLAMA_LIKE, make_context
 from tests.workers.backends.cuda.driving import GPT2, LLAMA, Driver
 from tests.workers.backends.cuda.offline import CHIPS, compiling_for, every_kernel
 from workers.backends.cuda.backend import CudaBackend
-from workers.backends.cuda.kernels.matmul import invariant_linear
+from workers.backends.cuda.kernels.matmul import Matmuls
+from workers.backends.cuda.packing import pack_matrices
+from workers.models.spec import Mixture
+from benchmarks.gpu_check.matmuls import Coding, in_groups, random_weight
+from unittest import mock
 from workers.backends.cuda.kernels.tiling import Heads, plan_attention
 from workers.loading.tensors import Weight
 from workers.sampling import SamplingParams
@@ -29,9 +33,35 @@ LLAMA_8B = replace(
 )
 
 
+WITH_EVERY_KERNEL = replace(LLAMA_8B, num_layers=1, logit_cap=30.0, mixture=Mixture(8, 2, 14_336, True, (0,)))
+WINDOWED_MIXTURE = LLAMA | {
+    "model_type": "qwen3_moe",
+    "head_dim": 32,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 48,
+    "use_sliding_window": True,
+    "sliding_window": 8,
+}
+CODINGS = {
+    "int4": Coding("int4", in_groups(1024, 128), zero_points=True),
+    "fp8": Coding("fp8", in_groups(1024, 128)),
+    "ragged": Coding("int8", in_groups(1024, 27), zero_points=True, scattered=True),
+}
+
+
 class NoWeights:
-    def read(self, role, layer=0):
-        return Weight(torch.zeros(1, 1).numpy(), None)
+    def read(self, role, layer=0, expert=0):
+        return Weight(torch.zeros(16, 64).numpy(), None)
+
+
+def launch_packed(chip, coding, *row_counts):
+    weight = random_weight(256, 1024, coding)
+    matrix = pack_matrices([weight.values], [weight.grid], None, CPU, chip.native_fp8)
+    for rows in row_counts:
+        x = torch.zeros((rows, 1024), dtype=torch.bfloat16)
+        with mock.patch("torch.nn.functional.linear"):
+            Matmuls(chip, invariant=False).linear(x, matrix)
 
 
 def assert_fit(compiled, chip):
@@ -44,8 +74,8 @@ def assert_fit(compiled, chip):
 @pytest.mark.parametrize("capability", CHIPS)
 def test_every_kernel_compiles_in_bfloat16_within_the_chips_shared_memory(capability):
     with compiling_for(CHIPS[capability]) as compiled:
-        CudaBackend(make_context(LLAMA_8B, dtype="bfloat16"), NoWeights())
-        invariant_linear(*torch.zeros((2, 16, 4096), dtype=torch.bfloat16), None)
+        CudaBackend(make_context(WITH_EVERY_KERNEL, dtype="bfloat16"), NoWeights())
+        launch_packed(CHIPS[capability], CODINGS["int4"], 1, 300)
     assert {kernel.name for kernel in compiled.values()} == every_kernel()
     assert_fit(compiled, CHIPS[capability])
 
@@ -63,9 +93,22 @@ def test_attention_at_the_largest_head_size_fits_too(capability, every_option):
     assert_fit(compiled, CHIPS[capability])
 
 
+@pytest.mark.parametrize(
+    ("capability", "coding"), [(86, "int4"), (90, "int4"), (80, "fp8"), (89, "fp8"), (86, "ragged")]
+)
+def test_the_wide_matmul_fits_and_no_turn_waits_for_a_scale(capability, coding):
+    with compiling_for(CHIPS[capability]) as compiled:
+        launch_packed(CHIPS[capability], CODINGS[coding], 40)
+    assert_fit(compiled, CHIPS[capability])
+    (matmul,) = (one for one in compiled.values() if one.name == "_linear")
+    loop = matmul.asm["ttgir"].partition("scf.for")[2].partition("scf.yield")[0]
+    assert "async_copy_global_to_local" in loop
+    assert coding == "ragged" or "tt.load" not in loop
+
+
 def test_prefill_on_hopper_uses_its_tensor_cores_and_loads_keys_two_turns_ahead():
     with compiling_for(CHIPS[90]) as compiled:
-        CudaBackend(make_context(LLAMA_8B, dtype="bfloat16"), NoWeights())
+        CudaBackend(make_context(WITH_EVERY_KERNEL, dtype="bfloat16"), NoWeights())
     (prefill,) = (one for one in compiled.values() if one.name == "_attend" and one.metadata.num_warps == 8)
     assert "wgmma" in prefill.asm["ptx"]
     assert "memdesc<3x128x128xbf16" in prefill.asm["ttgir"]
@@ -73,20 +116,18 @@ def test_prefill_on_hopper_uses_its_tensor_cores_and_loads_keys_two_turns_ahead(
 
 @pytest.mark.parametrize(
     ("model", "options"),
-    [(LLAMA, {"dtype": "bfloat16"}), (GPT2, {"dtype": "float16", "kv_cache_dtype": "fp8", "deterministic": True})],
-    ids=["llama", "gpt2 with every option"],
+    [(WINDOWED_MIXTURE, {"dtype": "bfloat16", "quantization": "int4", "enforce_eager": True}), (GPT2, {"dtype": "float16", "kv_cache_dtype": "fp8", "deterministic": True})],
+    ids=["a mixture in int4", "gpt2 with every option"],
 )
-def test_nothing_is_compiled_once_the_weights_are_in_but_a_matmul_in_the_rehearsal(tmp_path, model, options):
+def test_nothing_is_compiled_once_the_weights_are_in(tmp_path, model, options):
     with compiling_for(CHIPS[86]) as compiled:
         driver = Driver(tmp_path, model, **options)
         loaded = set(compiled)
         driver.backend.rehearse()
-        assert {compiled[key].name for key in set(compiled) - loaded} <= {"_linear"}
-        rehearsed = set(compiled)
         driver.begin_epoch()
         for slot, length in enumerate([16, 1, 7]):
             driver.admit(slot, [1] * length, SamplingParams(logprobs=1), score_from=1)
         for step in ({0: 16}, {1: 1}, {0: 1, 1: 1, 2: 7}, {0: 1, 1: 1, 2: 1}):
             driver.launch(step)
-        assert set(compiled) == rehearsed
+        assert set(compiled) == loaded
     assert_fit(compiled, CHIPS[86])

@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import triton.language as tl
@@ -18,11 +19,20 @@ from workers.sampling import MAX_LOGIT_BIASES, MAX_LOGPROBS, SamplingParams
 pytestmark = [pytest.mark.triton]
 
 CPU = torch.device("cpu")
-COVERED_ELSEWHERE = {"attention, fp8 cache", "attention, batch-invariant", "attention, sliding window"}
-"""Slow cases. `test_backend` has the first two in float32, and a test below has more windows."""
+IN_FLOAT32 = [
+    "cache write in fp8",
+    "attention, head size 64, uneven",
+    "attention, head size 256, soft cap",
+    "ReLU",
+    "matmul, int8 in groups of 16",
+    "matmul, int4 in ragged groups",
+    "experts, batch-invariant",
+    "sampling and logprobs",
+]
+"""The cases that no whole model in `test_backend` meets, which also runs in float32."""
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name not in COVERED_ELSEWHERE])
+@pytest.mark.parametrize("name", IN_FLOAT32)
 def test_a_kernel_matches_the_reference_in_float32(name):
     """`gpu_check --device cpu`, which has its own test, runs every case in float16."""
     CASES[name](CPU, torch.float32)
@@ -95,6 +105,13 @@ def test_sampling_gives_the_reference_tokens_at_the_edges_of_its_parameters():
         SamplingParams(logprobs=MAX_LOGPROBS),
     ]
     compare_picks_of(3 * noise(len(edges), 1500), edges)
+
+
+def test_a_mask_outranks_biases_and_penalties_and_may_leave_fewer_tokens_than_top_k():
+    recipes = [*RECIPES, SamplingParams(logit_bias={0: 100.0}), SamplingParams(repetition_penalty=1e38, top_k=2)]
+    allowed = np.zeros((len(recipes), 257), bool)
+    allowed[:, [31, 32, 256]] = True
+    compare_picks_of(noise(*allowed.shape), recipes, allowed=allowed)
 
 
 def test_equal_logits_are_ranked_by_id_and_all_stay_in_the_race():
