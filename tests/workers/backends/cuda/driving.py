@@ -32,7 +32,9 @@ class Driver:
         if model is not None:
             (folder / "config.json").write_text(json.dumps(model))
         defaults = {"backend": "cuda", "block_size": 4, "max_num_seqs": 5, "max_num_batched_tokens": 24}
-        config = WorkerConfig(ModelSource(str(folder)), 64, load_format="dummy" if model else "auto", **defaults | options)
+        config = WorkerConfig(
+            ModelSource(str(folder)), 64, load_format="dummy" if model else "auto", **defaults | options
+        )
         self.watch = Watch()
         self.runner = Runner(config, placement or Placement(threads=1), self.watch)
         self.backend = self.runner.backend
@@ -66,7 +68,9 @@ class Driver:
         edits, spans = [], zip(slots, starts, ends, strict=True)
         for (group, window), (slot, start, end) in product(enumerate(self._windows), spans):
             edits += [(group, slot, index, NULL_BLOCK) for index in range(first_block_seen(start, window, 4))]
-            edits += [(group, slot, index, self._free.pop()) for index in range(blocks_for(start, 4), blocks_for(end, 4))]
+            edits += [
+                (group, slot, index, self._free.pop()) for index in range(blocks_for(start, 4), blocks_for(end, 4))
+            ]
         edits = np.array(edits, np.int32).reshape(-1, 4)
         self.tables.edit(edits)
         for slot, end, sampled in zip(slots, ends, samples, strict=True):

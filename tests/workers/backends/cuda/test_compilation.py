@@ -1,20 +1,20 @@
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
+from benchmarks.gpu_check.matmuls import Coding, in_groups, random_weight
 from benchmarks.gpu_check.paged import PagedProblem
 from benchmarks.gpu_check.twins import LLAMA_LIKE, make_context
 from tests.workers.backends.cuda.driving import GPT2, LLAMA, Driver
 from tests.workers.backends.cuda.offline import CHIPS, compiling_for, every_kernel
 from workers.backends.cuda.backend import CudaBackend
 from workers.backends.cuda.kernels.matmul import Matmuls
-from workers.backends.cuda.packing import pack_matrices
-from workers.models.spec import Mixture
-from benchmarks.gpu_check.matmuls import Coding, in_groups, random_weight
-from unittest import mock
 from workers.backends.cuda.kernels.tiling import Heads, plan_attention
+from workers.backends.cuda.packing import pack_matrices
 from workers.loading.tensors import Weight
+from workers.models.spec import Mixture
 from workers.sampling import SamplingParams
 
 pytestmark = [pytest.mark.triton]
@@ -116,7 +116,10 @@ def test_prefill_on_hopper_uses_its_tensor_cores_and_loads_keys_two_turns_ahead(
 
 @pytest.mark.parametrize(
     ("model", "options"),
-    [(WINDOWED_MIXTURE, {"dtype": "bfloat16", "quantization": "int4", "enforce_eager": True}), (GPT2, {"dtype": "float16", "kv_cache_dtype": "fp8", "deterministic": True})],
+    [
+        (WINDOWED_MIXTURE, {"dtype": "bfloat16", "quantization": "int4", "enforce_eager": True}),
+        (GPT2, {"dtype": "float16", "kv_cache_dtype": "fp8", "deterministic": True}),
+    ],
     ids=["a mixture in int4", "gpt2 with every option"],
 )
 def test_nothing_is_compiled_once_the_weights_are_in(tmp_path, model, options):

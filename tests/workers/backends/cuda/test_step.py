@@ -95,7 +95,11 @@ def test_a_decode_spends_its_parts_within_the_window_and_shares_them_with_its_gu
 
 @pytest.mark.parametrize(
     ("options", "largest"),
-    [({"max_num_seqs": 1}, 1), ({"max_num_seqs": 20, "max_guesses": 4}, 100), ({"max_num_seqs": 900, "max_num_batched_tokens": 70}, 70)],
+    [
+        ({"max_num_seqs": 1}, 1),
+        ({"max_num_seqs": 20, "max_guesses": 4}, 100),
+        ({"max_num_seqs": 900, "max_num_batched_tokens": 70}, 70),
+    ],
 )
 def test_graphs_reach_the_largest_batch_and_no_further(options, largest):
     config = make_context(LLAMA_LIKE, **options).config

@@ -9,13 +9,17 @@ import triton.language as tl
 Function = Callable[..., Any]
 
 
-def jit(function: Function) -> Any:
-    return triton.jit(function)
+def jit(function: Function, varying: tuple[str, ...] = ()) -> Any:
+    if triton.knobs.runtime.interpret:
+        from workers.backends.cuda.kernels.interpreting import Interpreted
+
+        return Interpreted(function)
+    return triton.jit(function, do_not_specialize=varying)
 
 
 def jit_varying(*names: str) -> Callable[[Function], Any]:
     """Name the integers and addresses that vary. Triton would compile again for a 1, and for a multiple of 16."""
-    return lambda function: triton.jit(function, do_not_specialize=names)
+    return lambda function: jit(function, names)
 
 
 def _interpreted_range(*bounds: Any) -> range:
