@@ -62,7 +62,8 @@ def assert_matches_past_the_window(folder, model, **options):
     results = []
     for backend in ("cuda", "reference"):
         driver = Driver(folder, model, backend=backend, **options)
-        driver.backend.ops.cache.fill_(torch.nan)
+        if backend == "cuda":
+            driver.backend.ops.cache.fill_(torch.nan)
         driver.admit(2, range(50, 61), GREEDY, score_from=9)
         results.append([driver.step({2: 11}), driver.step({2: 1})])
     found, expected = results
