@@ -4,12 +4,13 @@ import fnmatch
 import shutil
 from pathlib import Path
 
+import httpx
 import huggingface_hub
 import pytest
 
 from tests import oracle
 from workers.errors import ModelError
-from workers.loading.checkpoint import INDEX_FILE, SINGLE_FILE
+from workers.loading.checkpoint import INDEX_FILE, PICKLED, SINGLE_FILE
 from workers.loading.hub import fetch_description, fetch_weights, identify_weights, pin
 
 NAME, OLD, NEW = "someone/model", "a" * 40, "b" * 40
@@ -28,15 +29,15 @@ FILES = {
 
 class StandInHub:
     def __init__(self):
-        self.main, self.calls = OLD, 0
+        self.main, self.calls, self.files = OLD, 0, FILES
 
     def snapshot_download(self, name, *, revision, cache_dir, allow_patterns):
         self.calls += 1
         snapshot = Path(cache_dir, f"models--{name.replace('/', '--')}", "snapshots", revision or self.main)
         snapshot.mkdir(parents=True, exist_ok=True)
         for pattern in allow_patterns:
-            for file in fnmatch.filter(FILES, pattern):
-                (snapshot / file).write_text(FILES[file])
+            for file in fnmatch.filter(self.files, pattern):
+                (snapshot / file).write_text(self.files[file])
         return str(snapshot)
 
 
@@ -72,6 +73,42 @@ def test_weights_are_downloaded_only_when_asked_for_and_only_once(hub, tmp_path)
     assert names_in(fetch_weights(source)) == FILES.keys() - {"training_args.bin"}
     fetch_weights(source)
     assert hub.calls == 2
+
+
+@pytest.mark.parametrize(
+    ("published", "load_format", "fetched"),
+    [
+        ([SINGLE_FILE, PICKLED.single_file], "auto", SINGLE_FILE),
+        ([SINGLE_FILE, PICKLED.single_file], "pt", PICKLED.single_file),
+        ([PICKLED.single_file], "auto", PICKLED.single_file),
+        ([PICKLED.index_file, "part.bin"], "auto", "part.bin"),
+        ([PICKLED.index_file, "part.bin", SINGLE_FILE], "auto", SINGLE_FILE),
+    ],
+)
+def test_only_one_copy_of_the_weights_is_downloaded(hub, tmp_path, published, load_format, fetched):
+    leftovers = ["training_args.bin", "consolidated.safetensors", "original/consolidated.00.pth"]
+    hub.files = dict.fromkeys(["config.json", *published, *leftovers], '{"weight_map": {"a": "part.bin"}}')
+    source = pin(NAME, download_dir=str(tmp_path))
+    assert names_in(fetch_weights(source, load_format)) - {"config.json", PICKLED.index_file} == {fetched}
+    calls = hub.calls
+    fetch_weights(source, load_format)
+    assert hub.calls == calls
+
+
+@pytest.mark.parametrize(
+    ("error", "reason"),
+    [
+        (huggingface_hub.errors.GatedRepoError, f"{NAME} is gated: ask for access at .*/{NAME}, then set HF_TOKEN"),
+        (huggingface_hub.errors.RevisionNotFoundError, "no branch, tag or commit 'v2': check --revision"),
+    ],
+)
+def test_a_refusal_by_the_hub_comes_with_its_remedy(monkeypatch, error, reason):
+    def refuse(*_, **__):
+        raise error("refused", response=httpx.Response(403, request=httpx.Request("GET", "http://localhost")))
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    with pytest.raises(ModelError, match=reason):
+        pin(NAME, "v2")
 
 
 def test_a_node_that_joins_after_a_push_gets_the_pinned_commit(hub, tmp_path):

@@ -1,0 +1,187 @@
+"""Published quantized checkpoints against their dequantized weights."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.workers.accuracy import FLOAT32_TOLERANCE, measure, random_prompts
+from tests.workers.driving import request, worker_config
+from tests.workers.loading.packers import NEVER_PACKED, Awq, Fp8, Gptq, declare, save_packed
+from tests.workers.loading.shards import held_bytes, read_shard, slices_of
+from tests.workers.thread_ranks import ThreadRanks
+from workers.errors import ModelError
+from workers.loading.checkpoint import SINGLE_FILE
+from workers.loading.schemes import own_mode, scheme_for
+from workers.loading.shard_reader import ShardReader
+from workers.loading.tensors import dequantize
+from workers.models.families import read_spec
+from workers.quantization.grid import FP8_VALUES
+from workers.sharding import plan_shards
+
+FIXTURES = Path(__file__).parent / "fixtures"
+BY_THEIR_MAKERS = ["awq", "gptq", "pack-quantized", "int-quantized", "float-quantized"]
+DOWN = "model.layers.0.mlp.down_proj"
+CASES = {
+    "awq, fused": ("phi3", Awq()),
+    "awq, interleaved": ("gpt_neox", Awq()),
+    "gptq, activation order, experts": ("mixtral", Gptq(desc_act=True)),
+    "gptq, 8 bits, second format": ("llama", Gptq(bits=8, checkpoint_format="gptq_v2")),
+    "gptq, symmetric, one group, transposed": ("gpt2", Gptq(group_size=-1, sym=True)),
+    "fp8, blocks, experts": ("qwen3_moe", Fp8(block=(16, 8))),
+    "fp8, per tensor": ("llama", Fp8()),
+    "fp8, per channel": ("opt", Fp8(per_channel=True)),
+}
+
+
+@pytest.fixture(scope="module", params=CASES)
+def checkpoints(request, small_model, tmp_path_factory):
+    family, packer = CASES[request.param]
+    return save_packed(small_model(family), tmp_path_factory.mktemp("formats"), packer)
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_each_format_matches_its_dequantized_weights_in_transformers(checkpoints, size, backend):
+    packed, dequantized = checkpoints
+    with ThreadRanks(size, worker_config(packed, backend=backend)) as ranks:
+        assert measure(ranks, dequantized, random_prompts(211, (19,)), max_tokens=2) < FLOAT32_TOLERANCE
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("name", BY_THEIR_MAKERS)
+def test_what_a_formats_own_library_packed_matches_what_it_unpacks(name, size, backend):
+    expected = np.load(FIXTURES / "expected.npz")
+    tokens = expected["tokens"].tolist()
+    with ThreadRanks(size, worker_config(FIXTURES / name, backend=backend)) as ranks:
+        (generation,) = ranks.generate([request("0", tokens, 1, score_from=1, logprobs=20)])
+    for got, wanted in zip(generation.logprobs, expected[name], strict=True):
+        np.testing.assert_allclose(got.top_logprobs, wanted[got.top_ids], atol=FLOAT32_TOLERANCE, rtol=0)
+
+
+def assert_held_as_foretold(folder, **options):
+    spec, slices = read_spec(folder), slices_of(folder, 1, 2)
+    for (role, *place), weight in read_shard(folder, 1, 2, **options).items():
+        scheme, part = scheme_for(spec, None, role, *place), slices[role]
+        assert (weight.grid and weight.grid.kind) == (scheme and scheme.kind), role
+        if scheme:
+            assert held_bytes(weight) == scheme.packed_bytes(len(part.ranges[0]), part.ranges[1], part.shape[1]), role
+
+
+@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+def test_the_config_alone_tells_each_matrixs_bytes(checkpoints, load_format):
+    assert_held_as_foretold(checkpoints[0], load_format=load_format)
+
+
+@pytest.mark.parametrize("name", BY_THEIR_MAKERS)
+def test_targets_and_ignore_lists_tell_each_matrixs_bytes(name):
+    assert_held_as_foretold(FIXTURES / name)
+
+
+@pytest.mark.parametrize(
+    ("packer", "config"),
+    [
+        (Awq(), {"modules_to_not_convert": ["k_proj"]}),
+        (Gptq(), {"dynamic": {r"-:.*\.k_proj": {}}}),
+        (Fp8(), {"ignored_layers": [f"model.layers.{layer}.self_attn.k_proj" for layer in (0, 1)]}),
+    ],
+)
+def test_a_matrix_may_be_left_unquantized_among_those_that_it_is_joined_to(small_model, tmp_path, packer, config):
+    packed, dequantized = save_packed(small_model("llama"), tmp_path, packer, f"{NEVER_PACKED}|k_proj", **config)
+    assert_held_as_foretold(packed)
+    with ThreadRanks(1, worker_config(packed)) as ranks:
+        assert measure(ranks, dequantized, random_prompts(211, (9,)), max_tokens=1) < FLOAT32_TOLERANCE
+
+
+def test_a_quantized_head_stays_packed_and_a_quantized_router_does_not(small_model, tmp_path):
+    packed, dequantized = save_packed(small_model("mixtral"), tmp_path, Gptq(), "embed", lm_head=True)
+    assert_held_as_foretold(packed)
+    got, wanted = read_shard(packed), read_shard(dequantized)
+    assert got["head", 0, 0].grid
+    np.testing.assert_array_equal(dequantize(got["head", 0, 0]).values, wanted["head", 0, 0].values)
+    np.testing.assert_array_equal(got["router", 0, 0].values, wanted["router", 0, 0].values)
+
+
+def test_fp8_bytes_mean_what_they_mean_to_torch():
+    every_byte = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)
+    np.testing.assert_array_equal(FP8_VALUES, every_byte.float().numpy())
+
+
+def compressed(**weights):
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups}
+
+
+@pytest.fixture
+def gptq(tmp_path):
+    return shutil.copytree(FIXTURES / "gptq", tmp_path / "gptq")
+
+
+def check(folder):
+    spec = read_spec(folder)
+    ShardReader(folder, spec, plan_shards(spec, 1)[0]).check()
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        ({"quant_method": "bitsandbytes"}, "'bitsandbytes' is not supported; these are: awq, gptq, fp8"),
+        ("gptq", "quantization_config must be an object"),
+        (Awq().config | {"version": "gemv"}, "version 'gemv'"),
+        (Gptq(bits=3).config, "bits 3 is not supported; these are: 4, 8"),
+        (Gptq(checkpoint_format="marlin").config, "checkpoint_format 'marlin'"),
+        (Gptq(group_size=0).config, "group_size must be a positive integer"),
+        (Gptq().config | {"dynamic": {"-:(": {}}}, "bad pattern"),
+        (Fp8().config | {"fmt": "e5m2"}, "fmt 'e5m2'"),
+        (Fp8(block=(128,)).config, "weight_block_size must be two positive integers"),
+        (compressed() | {"format": "nvfp4-pack-quantized"}, "format 'nvfp4-pack-quantized'"),
+        (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "'sparse-24-bitmask'"),
+        (compressed() | {"transform_config": {"config_groups": {}}}, "transform_config"),
+        (compressed(type="float", num_bits=4), "num_bits 4"),
+        (compressed(strategy="tensor_group"), "strategy 'tensor_group'"),
+        (None, "is quantized, but config.json has no quantization_config"),
+        (Gptq(bits=8, group_size=32).config, r"qweight has shape \(8, 64\), but config.json implies \(16, 64\)"),
+        (Gptq(group_size=16).config, "qzeros has shape"),
+        (Awq(32).config, "qweight has shape"),
+    ],
+)
+def test_a_config_that_is_unsupported_or_belied_by_the_tensors_is_refused_by_name(gptq, config, reason):
+    declare(gptq, config)
+    with pytest.raises(ModelError, match=reason):
+        check(gptq)
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "reason"),
+    [
+        (f"{DOWN}.qzeros", lambda _: None, f"no tensor {DOWN}.qzeros"),
+        (f"{DOWN}.g_idx", lambda _: None, f"no tensor {DOWN}.g_idx"),
+        (f"{DOWN}.g_idx", lambda groups: groups - 1, "g_idx names a group outside the 3"),
+        (f"{DOWN}.scales", lambda scales: scales.float() * 1e9, f"{DOWN} has scales that are not finite in float16"),
+        ("model.layers.0.mlp.act.scales", lambda _: torch.ones(96), "act.scales rescales an activation"),
+    ],
+)
+def test_a_tensor_that_is_missing_or_unusable_is_refused_by_name(gptq, name, spoil, reason):
+    tensors = load_file(gptq / SINGLE_FILE)
+    tensors[name] = spoil(tensors.get(name))
+    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, gptq / SINGLE_FILE)
+    with pytest.raises(ModelError, match=reason):
+        read_shard(gptq)
+
+
+def test_the_flag_must_suit_the_checkpoint(nine_heads):
+    plain, awq = read_spec(nine_heads), read_spec(FIXTURES / "awq")
+    assert [own_mode(plain, flag) for flag in (None, "None", "int8", "int4")] == [None, None, "int8", "int4"]
+    assert [own_mode(awq, flag) for flag in (None, "none", "awq", "awq_marlin")] == [None] * 4
+    for spec, flag, reason in [
+        (awq, "gptq", "already quantized as awq"),
+        (awq, "int4", "already quantized as awq"),
+        (plain, "fp8", "not quantized: use int8 or int4"),
+        (plain, "gguf", "gguf is not supported; these are: int8, int4, awq"),
+    ]:
+        with pytest.raises(ModelError, match=reason):
+            own_mode(spec, flag)
