@@ -25,7 +25,7 @@ _CHECKSUM_BYTES = 4
 _KEPT_FREE_BYTES = 2 * 2**30
 _KEPT_UNUSED_S = 30 * 24 * 3600
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("lockstep.rank")
 
 
 def cache_root() -> Path:
