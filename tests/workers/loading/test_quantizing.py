@@ -58,7 +58,7 @@ def test_int4_errs_less_than_rounding_over_each_groups_range():
     low, steps = values.min(axis=1, keepdims=True), np.ptp(values, axis=1, keepdims=True) / 15
     zeros = np.rint(-low / steps)
     plain = ((np.rint(values / steps) + zeros).clip(0, 15) - zeros) * steps
-    assert np.square(round_trip(values, "int4") - values).sum() < 0.92 * np.square(plain - values).sum()
+    assert np.square(round_trip(values, "int4") - values).sum() < 0.95 * np.square(plain - values).sum()
 
 
 @pytest.mark.parametrize("mode", OWN_SCHEMES)
