@@ -51,8 +51,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.quantization", description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--text", type=Path, default=_TEXT)
-    parser.add_argument("--tokens", type=int, default=8192, help="how many of the text's to score")
+    parser.add_argument("--tokens", type=int, default=4096, help="how many of the text's to score")
     parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--threads", type=int, help="of each rank; the default shares out the cores")
     parser.add_argument("--rounds", type=int, default=5, help="of decoding, of which the median counts")
     options = parser.parse_args(arguments)
     if options.tokens < 2 or options.rounds < 1:
@@ -66,7 +67,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     worker = WorkerConfig(source, _WINDOW, max_num_seqs=8)
 
     with ExitStack() as stack:
-        configs = [GroupConfig(replace(worker, quantization=mode), options.ranks) for mode in _MODES]
+        workers = [replace(worker, quantization=mode) for mode in _MODES]
+        configs = [GroupConfig(each, options.ranks, threads_per_rank=options.threads) for each in workers]
         groups = [stack.enter_context(LocalGroup(config)) for config in configs]
         # The modes take turns, so that a noisy spell falls on all alike.
         rounds = [
