@@ -50,20 +50,20 @@ def _judge(grammars: list[dict[str, Any]], tokenizer: llguidance.LLTokenizer) ->
                 grammar["lark_grammar"] = any_to_lark(grammar.pop("lark_or_gbnf"))
             except Exception as error:  # The converter raises nothing narrower.
                 return {"error": f"It has no Lark `start:` rule, and as GBNF: {error}", "part": part}
-    if not (problem := _problem(grammars, tokenizer)):
-        return {"source": _source(grammars)}
-    for part in range(1, len(grammars)):
-        if own := _problem([grammars[part]], tokenizer):
-            return {"error": own, "part": part}
-    return {"error": problem, "part": 0}
+    # A part that no text matches would pass unseen in the whole, behind whatever may come before it.
+    for part in [*range(1, len(grammars)), 0]:
+        if problem := _problem([grammars[part]] if part else grammars, tokenizer):
+            return {"error": problem, "part": part}
+    return {"source": _source(grammars)}
 
 
 def _problem(grammars: list[dict[str, Any]], tokenizer: llguidance.LLTokenizer) -> str:
+    """Take the first step that an engine would: make a mask, and go on if it leaves no choice."""
     matcher = llguidance.LLMatcher(tokenizer, _source(grammars), log_level=0, limits=_LIMITS)
-    matcher.compute_bitmask()
-    if matcher.is_error():
-        return matcher.get_error().replace("NoExtensionBias", "No text can match it")
-    return "No text can match it" if matcher.is_stopped() and not matcher.is_accepting() else ""
+    allowed = int.from_bytes(matcher.compute_bitmask(), "little")
+    if allowed.bit_count() == 1 and not matcher.is_stopped():
+        matcher.consume_token(allowed.bit_length() - 1)
+    return matcher.get_error().replace("NoExtensionBias", "No text can match it").replace("<non-verbose/>", "")
 
 
 def _source(grammars: list[dict[str, Any]]) -> str:

@@ -54,6 +54,8 @@ UNIQUE = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
         ({"guided_grammar": "start: <[70000]>"}, "70000"),
         ({"guided_grammar": "start: A\nA: /a/ & /b/"}, "No text can match"),
         (tool({"properties": {"a": {"type": "pear"}}}), "tool 'odd': Invalid type"),
+        ({"guided_grammar": 'start: endless\nendless: "x" endless'}, "Too many items"),
+        (schema({"$ref": "#"}) | {"tools": [{"function": {"name": "f"}}]}, "No text can match"),
         (tool({"type": "array"}), "must be object"),
         (tool(UNIQUE, strict=True), "tool 'odd': .*uniqueItems"),
     ],
