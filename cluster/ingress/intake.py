@@ -6,15 +6,15 @@ It can take seconds on a large request, so it runs on threads and never on the e
 import random
 import reprlib
 import uuid
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from cluster.engine.request import Grammar
 from cluster.ingress.config import IngressConfig
-from cluster.ingress.conversation import Constraint, Conversation, Tool
+from cluster.ingress.conversation import Constraint, Conversation
 from cluster.ingress.defaults import load_defaults
+from cluster.ingress.draft import Draft
 from cluster.ingress.echo import echo_of
 from cluster.ingress.errors import ApiError
 from cluster.ingress.grammar.checker import GrammarChecker
@@ -25,35 +25,14 @@ from cluster.ingress.prompter import Prompter
 from cluster.ingress.text.chat_template import ChatTemplate
 from cluster.ingress.text.detokenizer import has_text
 from cluster.ingress.text.loading import load_tokenizer
+from cluster.ingress.text.overflow import encode_within
 from cluster.ingress.text.tokenizer import Tokenizer
-from cluster.ingress.tools.formats import Layout
 from workers.sampling import GREEDY_BELOW, SamplingParams
 
 MAX_LOGIT_BIAS = 100.0
 MAX_GRAMMAR_CHARS_PER_REQUEST = 2**25
 _TINY_PROBABILITY = 1e-30
 """Cuts off what any smaller one would, and is still a normal number in float32."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Draft:
-    """What a protocol has made of a request, before the model has had a say."""
-
-    prompts: Sequence[str | list[int]]
-    prompt_field: str
-    """What the protocol calls the prompts, for errors to name."""
-    encode: Callable[[str], list[int]]
-    options: Options
-    max_tokens: int | None
-    default_max_tokens: int | None = None
-    """Used, as far as it fits, without `max_tokens`. None fills the context."""
-    logprobs: int | None = None
-    echo: bool = False
-    prompt_logprobs: int | None = None
-    constraint: Constraint | None = None
-    layout: Layout = field(default_factory=Layout)
-    tools: Sequence[Tool] = ()
-    """Those that the layout names."""
 
 
 class Intake:
@@ -105,7 +84,8 @@ class Intake:
     def chat_tokens(self, conversation: Conversation) -> list[int]:
         """Return the prompt that `admit_chat` would make, whether or not it fits the context."""
         rendered = self.prompter.render(conversation)
-        return rendered.template.encode(rendered.text, add_special_tokens=conversation.add_special_tokens)
+        encode = partial(rendered.template.encode, add_special_tokens=conversation.add_special_tokens)
+        return encode_within(rendered.text, encode, self.config.max_prompt_tokens_per_request, conversation.field)
 
     def admit(self, draft: Draft, max_model_len: int) -> Job:
         options, limit = draft.options, self.config.max_sequences_per_request
@@ -141,10 +121,7 @@ class Intake:
         self, given: str | list[int], tokens: list[int], draft: Draft, sampling: SamplingParams, max_model_len: int
     ) -> Prompt:
         options, skip = draft.options, draft.options.skip_special_tokens
-        max_tokens = _max_tokens(len(tokens), draft, max_model_len)
-        if options.min_tokens > max_tokens:
-            message = f"`min_tokens` is {reprlib.repr(options.min_tokens)}, but the reply can have only {max_tokens}."
-            raise ApiError(f"{message} Lower it, or raise `max_tokens`.", param="min_tokens")
+        max_tokens = draft.max_tokens_after(len(tokens), max_model_len)
         seed = self._seeds.getrandbits(64) if options.seed is None else options.seed % 2**64
         shown = given if options.truncate_prompt_tokens is None else tokens
         echo = echo_of(shown, tokens, self.tokenizer, skip_special_tokens=skip) if draft.echo else None
@@ -197,7 +174,8 @@ class Intake:
         n, limit = draft.options.n, max(self.config.max_prompt_tokens_per_request, max_model_len)
         prompts, total = [], 0
         for given in draft.prompts:
-            prompts.append(self._tokens(given, draft, max_model_len))
+            prompts.append(draft.tokens_of(given, max_model_len, self.tokenizer.longest_token_chars))
+            self.check_tokens(prompts[-1], draft.prompt_field)
             total += len(prompts[-1])
             if total * n > limit:
                 raise ApiError(
@@ -207,24 +185,6 @@ class Intake:
                 )
         return prompts
 
-    def _tokens(self, given: str | list[int], draft: Draft, max_model_len: int) -> list[int]:
-        field, kept = draft.prompt_field, _kept_tokens(draft, max_model_len)
-        most_chars = max_model_len * self.tokenizer.longest_token_chars
-        if kept:
-            given = given[-most_chars:]
-        # Tokenizing takes seconds and a gigabyte for the largest body, so hopeless text is spared it.
-        if isinstance(given, str) and len(given) > most_chars:
-            raise _too_long(max_model_len, f"the prompt has {len(given)} characters", "Shorten it.", field)
-        tokens = draft.encode(given) if isinstance(given, str) else given
-        if kept:
-            tokens = tokens[-kept:]
-        if not tokens:
-            raise ApiError("A prompt is empty. The model needs at least one token.", param=field)
-        if len(tokens) > max_model_len:
-            raise _too_long(max_model_len, f"the prompt has {len(tokens)} tokens", "Shorten it.", field)
-        self.check_tokens(tokens, field)
-        return tokens
-
     def check_tokens(self, tokens: list[int], field: str) -> None:
         for token in (min(tokens), max(tokens)) if tokens else ():
             if not 0 <= token < self.config.vocab_size:
@@ -233,33 +193,3 @@ class Intake:
                     f"Use ids from 0 to {self.config.vocab_size - 1}.",
                     param=field,
                 )
-
-
-def _kept_tokens(draft: Draft, max_model_len: int) -> int | None:
-    """Return how many of a prompt's last tokens are kept, or None for all."""
-    asked = draft.options.truncate_prompt_tokens
-    if asked == -1:
-        return max(max_model_len - (1 if draft.max_tokens is None else draft.max_tokens), 1)
-    if asked is not None and not 0 < asked <= max_model_len:
-        message = f"`truncate_prompt_tokens` cannot be {reprlib.repr(asked)}. Use -1, or 1 to {max_model_len}."
-        raise ApiError(message, param="truncate_prompt_tokens")
-    return asked
-
-
-def _max_tokens(prompt_len: int, draft: Draft, max_model_len: int) -> int:
-    room = max_model_len - prompt_len
-    if draft.max_tokens is None:
-        if room == 0:
-            problem = f"the prompt has {prompt_len} tokens, which leaves none for a reply"
-            raise _too_long(max_model_len, problem, "Shorten it.", draft.prompt_field)
-        return min(room, draft.default_max_tokens or room)
-    if draft.max_tokens > room:
-        problem = f"the prompt has {prompt_len} tokens and {reprlib.repr(draft.max_tokens)} more are asked for"
-        raise _too_long(max_model_len, problem, f"Shorten it, or ask for at most {room}.", "max_tokens")
-    return draft.max_tokens
-
-
-def _too_long(max_model_len: int, problem: str, remedy: str, field: str) -> ApiError:
-    # Clients such as LiteLLM recognise this error by OpenAI's opening words.
-    message = f"This model's maximum context length is {max_model_len} tokens, but {problem}. {remedy}"
-    return ApiError(message, param=field, code="context_length_exceeded")

@@ -42,7 +42,7 @@ def test_a_chat_echoes_the_message_that_it_continues(smol):
 
 def test_a_prompt_can_be_cut_to_its_last_tokens(smol):
     assert smol.request_for(COMPLETIONS, prompt=[*range(100)], truncate_prompt_tokens=3).tokens == [97, 98, 99]
-    text = "far too long " * 1000 + "the end"
+    text = "far too long " * 10_000 + "the end"
     reply = smol.reply(COMPLETIONS, prompt=text, truncate_prompt_tokens=-1, max_tokens=62, echo=True)
     assert smol.source.requests[-1].tokens == smol.encode(" the end")
     assert reply["choices"][0]["text"].startswith(" the end")

@@ -8,9 +8,10 @@ import signal
 import subprocess
 import sys
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, TypeVar
 
 from cluster.ingress.errors import ApiError
 from cluster.ingress.grammar import trial
@@ -21,6 +22,22 @@ _WAIT_S = 10
 _SILENCE_S = 60
 """A child ends itself long before this, unless it is frozen."""
 _REMEMBERED = 64
+
+_may_wait = ContextVar("may_wait", default=True)
+T = TypeVar("T")
+
+
+class NewGrammarError(Exception):
+    """The work has met a grammar that must be tried, which can take seconds."""
+
+
+def without_waiting(work: Callable[[], T]) -> T:
+    """Do `work` on a thread that others need, or raise `NewGrammarError` so that it can be done on another."""
+    token = _may_wait.set(False)
+    try:
+        return work()
+    finally:
+        _may_wait.reset(token)
 
 
 class GrammarChecker:
@@ -42,6 +59,8 @@ class GrammarChecker:
         raise ApiError(f"No grammar can be made of {part.subject}: {reason}.", param=part.field)
 
     def _ask(self, question: bytes) -> dict[str, Any]:
+        if not _may_wait.get():
+            raise NewGrammarError
         try:
             child = self._idle.get(timeout=_WAIT_S)
         except queue.Empty:

@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 
 from pydantic import Field, field_validator
 
-from cluster.ingress.intake import Draft, Intake
+from cluster.ingress.draft import Draft
+from cluster.ingress.intake import Intake
 from cluster.ingress.job import Delta, Score
 from cluster.ingress.openai.fields import UNSUPPORTED, SharedFields
 from cluster.ingress.openai.reply import Json, Reply

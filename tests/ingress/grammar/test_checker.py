@@ -4,6 +4,7 @@ import psutil
 import pytest
 
 from cluster.ingress.errors import ApiError
+from cluster.ingress.grammar.checker import NewGrammarError, without_waiting
 from cluster.ingress.openai import chat
 from tests.ingress.dialects import intake_for
 from tests.ingress.serving import HELLO
@@ -70,6 +71,15 @@ def test_a_bad_grammar_is_refused_with_its_cause_and_the_next_is_served(intake, 
 
 def test_a_tool_that_is_not_strict_may_use_keywords_that_cannot_be_enforced(intake):
     assert job_for(intake, **tool(UNIQUE)).grammar
+
+
+def test_only_a_grammar_that_is_new_needs_a_thread_that_can_wait(intake):
+    with pytest.raises(NewGrammarError):
+        without_waiting(lambda: job_for(intake, guided_regex="new"))
+    assert (
+        job_for(intake, guided_regex="new").grammar
+        == without_waiting(lambda: job_for(intake, guided_regex="new")).grammar
+    )
 
 
 def test_a_checker_that_was_killed_is_replaced(folders):
