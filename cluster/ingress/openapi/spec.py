@@ -1,8 +1,8 @@
 """Builds the OpenAPI document. Request schemas come from the classes that check the requests."""
 
 from collections.abc import Collection, Mapping
+from typing import Any
 
-from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 from pydantic_core import core_schema
 
@@ -21,7 +21,7 @@ _KEYS = {
     "apiKey": {"type": "apiKey", "in": "header", "name": "x-api-key"},
 }
 
-_References = Mapping[type[BaseModel], JsonSchemaValue]
+_References = Mapping[Any, JsonSchemaValue]
 
 
 class _AsChecked(GenerateJsonSchema):
@@ -40,7 +40,7 @@ class _AsChecked(GenerateJsonSchema):
 
 
 def _or_null(field: JsonSchemaValue) -> JsonSchemaValue:
-    notes = {key: field[key] for key in ("default", "description") if key in field}
+    notes: Json = {key: field[key] for key in ("default", "description") if key in field}
     rest = {key: value for key, value in field.items() if key not in notes}
     forms = rest["anyOf"] if set(rest) == {"anyOf"} else [rest]
     return field if not rest or {"type": "null"} in forms else {"anyOf": [*forms, {"type": "null"}], **notes}
