@@ -35,9 +35,14 @@ _QUIET_PORTS = range(20_000, 30_000)
 
 
 def proxy_environment(given: Mapping[str, str]) -> dict[str, str]:
-    """HAProxy reloads whenever an ingress comes or goes, and by default cuts the streams of before 120 s later."""
-    name = "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S"
-    return {name: given.get(name, "3600")}
+    """Return the variables for Serve's controller, which starts the proxies."""
+    defaults = {
+        # HAProxy reloads whenever an ingress comes or goes, and by default cuts the streams of before 120 s later.
+        "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "3600",
+        # A proxy gets three of these waits to start. Serve's 5 s are too few on a busy machine.
+        "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "20",
+    }
+    return {name: given.get(name, value) for name, value in defaults.items()}
 
 
 def listening_environment(settings: Settings, given: Mapping[str, str]) -> dict[str, str]:
