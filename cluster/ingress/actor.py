@@ -11,6 +11,7 @@ from ray import serve
 from ray.serve.grpc_util import RayServegRPCContext
 
 from cluster.directory import RayDirectory
+from cluster.garbage import calm_collector
 from cluster.ingress.app import create_app
 from cluster.ingress.config import IngressConfig
 from cluster.ingress.grpc.service import Inference
@@ -48,6 +49,7 @@ class IngressActor:
             return app, Inference(preparer, self._router)
 
         self._app, self._inference = await asyncio.to_thread(build)
+        calm_collector()
         while not self._router.may_take_over:  # noqa: ASYNC110 (once, at start)
             await asyncio.sleep(0.05)
 
