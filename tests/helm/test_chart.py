@@ -88,8 +88,12 @@ def test_settings_of_every_type_reach_the_server_unchanged(mode):
         "enforce-eager": True,
         "seed": 0,
         "tokenizer": None,
+        "quantization": "int4",
+        "allowed-origins": ["https://a.example", "https://b.example"],
     }
-    settings = settings_of(render(mode | {"settings": given}))
+    guesses = {"speculative-config": {"method": "ngram", "num_speculative_tokens": 3}}
+    settings = settings_of(render(mode | {"settings": given | guesses}))
+    assert settings.speculative_config.num_speculative_tokens == 3
     assert {name: getattr(settings, field_of(name)) for name in given} == given
 
 

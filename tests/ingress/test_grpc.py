@@ -1,6 +1,7 @@
 """The gRPC service on a real grpcio server, before a scripted engine. Serve's part is tested end to end."""
 
 import asyncio
+import json
 import logging
 import math
 import threading
@@ -24,6 +25,9 @@ KEY = [("authorization", "Bearer first")]
 GENERATING = ["Generate", "GenerateStream", "Chat", "ChatStream"]
 METHODS = pb.DESCRIPTOR.services_by_name["Inference"].methods_by_name
 LIMITS = {"max_body_bytes": 20_000, "max_json_items": 100, "max_json_depth": 8}
+SCHEMA = {"type": "object", "properties": {"town": {"type": "string"}, "days": {"type": "integer", "maximum": 7}}}
+TOOLS = [{"function": {"name": "forecast", "parameters": SCHEMA}}, {"function": {"name": "time"}}]
+TOOLS_AS_TEXT = [{"function": {"name": "forecast", "parameters": json.dumps(SCHEMA)}}, TOOLS[1]]
 
 
 class Servicer(Inference):
@@ -127,9 +131,11 @@ def test_the_models_are_listed_with_their_context(call):
     [
         {},
         {"temperature": 0, "max_tokens": 3, "ignore_eos": True, "add_special_tokens": False},
-        {"temperature": 0.7, "top_k": 5, "top_p": 0.9, "min_p": 0.1, "repetition_penalty": 1.1},
+        {"temperature": 0.7, "top_k": 5, "top_p": 0.9, "min_p": 0.1, "repetition_penalty": 1.1, "min_tokens": 2},
         {"frequency_penalty": 0.5, "presence_penalty": -1, "logit_bias": {7: 2.5}, "stop_token_ids": [9]},
         {"cache_salt": "tenant", "priority": -(2**62), "model": "alias", "seed": 2**62 + 1},
+        {"structured_outputs": {"json": json.dumps(SCHEMA)}},
+        {"structured_outputs": {"choice": ["yes", "no"]}},
     ],
 )
 def test_the_engine_is_asked_and_the_client_told_what_http_would(call, source, smol, method, path, prompt, fields):
@@ -174,6 +180,36 @@ def test_a_stream_joins_to_the_whole_reply_and_ends_with_the_usage(call, source,
     assert [piece.usage for piece in pieces if piece.HasField("usage")] == [whole.usage] == [pieces[-1].usage]
 
 
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ({}, {}),
+        ({"tool_choice": "required", "parallel_tool_calls": False},) * 2,
+        ({"named_tool": "time"}, {"tool_choice": {"type": "function", "function": {"name": "time"}}}),
+    ],
+)
+def test_tools_give_the_prompt_and_grammar_that_they_do_over_http(call, source, smol, ours, theirs):
+    source.max_model_len = smol.source.max_model_len = 1024
+    call("Chat", tools=TOOLS_AS_TEXT, seed=1, max_tokens=1, **ours)
+    expected = smol.request_for(CHAT, messages=HELLO, tools=TOOLS, seed=1, max_tokens=1, **theirs)
+    assert replace(source.requests[-1], id=expected.id) == expected
+
+
+def test_a_tool_call_comes_whole_or_in_pieces_and_can_be_sent_back(call, source, smol):
+    smol.will_say('<tool_call>\n{"name": "forecast", "arguments": {"town": "Åre"}}\n</tool_call>')
+    source.scripts, source.max_model_len = smol.source.scripts, 1024
+    fields = {"tools": TOOLS_AS_TEXT, "tool_choice": "required"}
+    (choice,), (streamed,) = call("Chat", **fields)[0].choices, joined(call("ChatStream", **fields))
+    (made,) = choice.tool_calls
+    assert (choice.finish_reason, made.function.name) == ("tool_calls", "forecast")
+    assert json.loads(made.function.arguments) == {"town": "Åre"}
+    assert "".join(piece.function.arguments for piece in streamed.tool_calls) == made.function.arguments
+    turns = [{"role": "assistant", "tool_calls": [made]}, {"role": "tool", "tool_call_id": made.id, "content": "Snow"}]
+    call("Chat", messages=HELLO + turns, tools=TOOLS_AS_TEXT)
+    prompt = b"".join(smol.tokenizer.spell(token)[1] for token in source.requests[-1].tokens).decode()
+    assert ("Åre" in prompt, "Snow" in prompt) == (True, True)
+
+
 def test_scores_are_those_of_http_and_the_first_prompt_token_has_none(call, smol):
     fields = {"prompt": "Hello there", "echo": True, "logprobs": 2, "max_tokens": 2}
     scores = call("Generate", **fields)[0].choices[0].logprobs
@@ -196,7 +232,8 @@ def test_scores_are_those_of_http_and_the_first_prompt_token_has_none(call, smol
         ("GenerateStream", {"max_tokens": 64}, "INVALID_ARGUMENT", "maximum context length is 64"),
         ("GenerateStream", {"model": "梨" * 5000}, "NOT_FOUND", "is not served here"),
         ("Generate", {"prompt": "a" * 20_000}, "RESOURCE_EXHAUSTED", "--max-body-bytes"),
-        ("Generate", {"structured_outputs": {"json": "{oops"}}, "INVALID_ARGUMENT", "`json` is not valid JSON"),
+        ("Generate", {"structured_outputs": {"json": ""}}, "INVALID_ARGUMENT", "holds no schema"),
+        ("Chat", {"tools": [{"function": {"parameters": "{oops"}}]}, "INVALID_ARGUMENT", "`parameters` is not valid"),
         ("Chat", {"messages": []}, "INVALID_ARGUMENT", "`messages`"),
         ("Chat", {"messages": [{"content": "a"}]}, "INVALID_ARGUMENT", "`messages[0].role`"),
         ("Chat", {"messages": HELLO * 101}, "INVALID_ARGUMENT", "--max-json-items"),

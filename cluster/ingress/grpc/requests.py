@@ -12,11 +12,8 @@ from cluster.ingress.grpc.v1.inference_pb2 import ChatRequest, GenerateRequest
 from cluster.ingress.wording import Json
 
 _PROMPT_FIELDS = ("prompt", "prompt_token_ids", "prompts", "prompts_token_ids")
-_JSON_TEXT = {
-    "lockstep.v1.ChatRequest.chat_template_kwargs",
-    "lockstep.v1.Function.parameters",
-    "lockstep.v1.StructuredOutputs.json",
-}
+_JSON_TEXT = {"lockstep.v1.ChatRequest.chat_template_kwargs", "lockstep.v1.Function.parameters"}
+"""The fields that are text here, and can only be objects there."""
 
 
 def completion_body(request: GenerateRequest, config: IngressConfig) -> Json:
@@ -33,8 +30,6 @@ def chat_body(request: ChatRequest, config: IngressConfig) -> Json:
     body = _Reader(config).read(request)
     if "named_tool" in body:
         body["tool_choice"] = {"type": "function", "function": {"name": body.pop("named_tool")}}
-    for tool in body.get("tools", []):
-        tool.setdefault("type", "function")
     return body
 
 
