@@ -13,8 +13,10 @@ import yaml
 
 from benchmarks.server import Client, free_port, wait_for
 from benchmarks.streams import Stream
+from cluster.ingress.grpc.v1.inference_pb2 import GenerateRequest
 from tests import faulty_runner
 from tests.end_to_end.checks import complete, eight_requests, stream_through
+from tests.end_to_end.grpc_client import GrpcClient
 from tests.end_to_end.nginx import READ_TIMEOUT_S, nginx_before
 from tests.end_to_end.ray_cluster import RayCluster
 from tests.helm.rendering import render, serve_config
@@ -22,6 +24,7 @@ from tests.oracle import DISTILGPT2, SMOLLM
 
 CHECKOUT = Path(__file__).parents[2]
 REQUESTS = eight_requests(max_tokens=24)
+GRPC = GrpcClient()
 LONG = {"prompt": "Once", "max_tokens": 100, "seed": 1, "ignore_eos": True}
 
 
@@ -174,13 +177,17 @@ class TestServeDeploy:
     @classmethod
     def balancer(cls, deploy, port, tmp_path_factory):
         with nginx_before(f"http://127.0.0.1:{port}", tmp_path_factory.mktemp("nginx")) as client:
-            deploy(serve_config(render("cpu")))
+            config = serve_config(render("cpu", {"grpc": {"enabled": True}}))
+            config["grpc_options"]["port"] = GRPC.port
+            deploy(config, **{"grpc-port": GRPC.port})
             wait_for(lambda: Client(f"http://127.0.0.1:{port}").status("/ready") == 200, "/ready", 180)
             yield client
 
     def test_the_charts_cpu_example_answers(self, balancer):
-        reply = complete(balancer, prompt="The capital of France is", temperature=0, max_tokens=4)
+        body = {"prompt": "The capital of France is", "temperature": 0, "max_tokens": 4}
+        reply = complete(balancer, **body)
         assert (reply["model"], "Paris" in reply["choices"][0]["text"]) == (SMOLLM, True)
+        assert GRPC.Generate(GenerateRequest(**body)).text == reply["choices"][0]["text"]
 
     def test_an_update_to_another_model_fails_no_request(self, balancer, update):
         update()
