@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -18,6 +18,7 @@ from deploy.local_ray import free_ports
 T = TypeVar("T")
 
 _CHECKOUT = Path(__file__).parents[1]
+_CATCHING_UP_S = 0.5
 
 
 def free_port() -> int:
@@ -38,6 +39,12 @@ def is_running(process: psutil.Process) -> bool:
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def _signal(processes: list[psutil.Process], number: signal.Signals) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 class Client:
@@ -112,6 +119,17 @@ class Server(Client):
     @property
     def log(self) -> str:
         return Path(self._log.name).read_text()
+
+    @contextlib.contextmanager
+    def stopped(self) -> Iterator[None]:
+        """Give the machine to another server for a few seconds: even an idle Ray takes a tenth of a core."""
+        processes = self.processes()
+        _signal(processes, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            _signal(processes, signal.SIGCONT)
+            time.sleep(_CATCHING_UP_S)
 
     def processes(self) -> list[psutil.Process]:
         with contextlib.suppress(psutil.NoSuchProcess):
