@@ -19,7 +19,7 @@ FLAGS = (
     f"--tokenizer {oracle.SMOLLM} -tp 4 --threads-per-rank 1 --quantization int4 --max-model-len 320 "
     '--num-gpu-blocks-override 200 --speculative-config {"method":"ngram"}'
 )
-DIGITS = {"type": "array", "items": {"enum": list(range(10))}, "minItems": 20, "maxItems": 20}
+DIGITS = {"type": "string", "pattern": "^[0-9]{40}$"}
 SCHEMA = {"type": "object", "properties": {"digits": DIGITS}, "required": ["digits"], "additionalProperties": False}
 
 
