@@ -117,7 +117,8 @@ class Matrices:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if use not in self._scratch or len(self._scratch[use]) < size:
             self._scratch[use] = aligned_zeros((size,), np.uint8)
-        return self._scratch[use][:size].view(dtype).reshape(shape)
+        borrowed: Array = self._scratch[use][:size].view(dtype).reshape(shape)
+        return borrowed
 
     def _first_rows(self, count: int) -> NDArray[np.int32]:
         if len(self._in_order) < count:

@@ -24,9 +24,10 @@ from workers.backends.cpu.native.formats import (
     SEGMENTS,
 )
 from workers.backends.cpu.native.host import PANEL_COLUMNS
-from workers.backends.cpu.native.tiles import add_column, panel_tile, pointer_to, store_staged
+from workers.backends.cpu.native.tiles import add_column, panel_tile, pointer_to, prefetch, store_staged
 from workers.backends.cpu.native.vectors import LANES, Pointer, at, fma, keep_first, load, splat, sum_lanes
 
+_JUST_AHEAD_BYTES = 6144
 _LEAST_SQUARES = 1e-30
 _ONE, _UNIT = np.float32(1), np.float32(1 / ROW_NORM)
 
@@ -101,8 +102,8 @@ def matmul(
     """out = x @ matrix + bias, for staged rows.
 
     Threads share out the panels. All of a thread's pass over `block_rows` rows, which stay in the second-level
-    cache, and meanwhile it prefetches the panel that it needs next. After the last, that is one of the matrix
-    whose layout is `following`.
+    cache, and each tile prefetches its part of the next panel. A lone tile waits only for memory, which comes
+    fastest when it prefetches just ahead. After the last panel comes the matrix whose layout is `following`.
     """
     row, total = 0, ends[experts - 1]
     expert = _expert_of(row, ends, 0, experts)
@@ -116,11 +117,12 @@ def matmul(
         ahead_bytes = layout[PANEL_BYTES] // tiles
         ahead_step = ahead_bytes // max(1, layout[LINES]) + 1
         first_panel, end_panel = share(thread, threads, layout[PANELS])
+        beyond = after[ADDRESS] + share(thread, threads, after[PANELS])[0] * after[PANEL_BYTES]
         for panel in range(first_panel, end_panel):
             here = layout[ADDRESS] + panel * layout[PANEL_BYTES]
-            ahead = here + layout[PANEL_BYTES]
-            if panel + 1 == end_panel:
-                ahead = after[ADDRESS] + share(thread, threads, after[PANELS])[0] * after[PANEL_BYTES]
+            ahead = here + layout[PANEL_BYTES] if panel + 1 < end_panel else beyond
+            if tiles == 1:
+                ahead = here + _JUST_AHEAD_BYTES
             for tile in range(tiles):
                 first = row + tile * tile_rows + min(tile, longer_tiles)
                 panel_tile(
@@ -136,6 +138,8 @@ def matmul(
                     pointer_to(panels, ahead + tile * ahead_bytes),
                     ahead_step,
                 )
+        if tiles == 1:
+            prefetch(beyond, _JUST_AHEAD_BYTES)
         row += rows
     return 0
 

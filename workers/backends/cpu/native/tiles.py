@@ -44,7 +44,8 @@ _INT = types.int64
 _HALF = PANEL_COLUMNS // 2
 _HALVES = (0, _HALF)
 _PAIR_PRODUCTS = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
-_CACHE_LINE, _INTO_L2 = 64, 2
+_CACHE_LINE = 64
+_INTO_L1 = 3
 
 
 def add_pair_products(builder: Any, a: Any, b: Any, total: Any) -> Any:
@@ -114,11 +115,20 @@ class _Tile:
         touches = -(-PANEL_COLUMNS * self._panel.format.word_bytes // _CACHE_LINE) + (self._panel.name == "int4")
         for touch in range(touches):
             offset = self._place(line, step, builder.udiv(builder.mul(step, I64(touch)), I64(touches)))
-            address = builder.gep(builder.bitcast(ahead, I8.as_pointer()), [offset])
-            call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(_INTO_L2), I32(1))
+            _prefetch(builder, builder.gep(builder.bitcast(ahead, I8.as_pointer()), [offset]))
 
     def _place(self, index: Any, stride: Any, offset: Any) -> Any:
         return self._builder.add(self._builder.mul(index, stride), offset)
+
+
+def _prefetch(builder: Any, address: Any) -> None:
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(_INTO_L1), I32(1))
+
+
+@primitive(types.void, _INT, _INT)
+def prefetch(builder: Any, address: Any, size: Any) -> None:
+    with cgutils.for_range_slice(builder, address, builder.add(address, size), I64(_CACHE_LINE)) as (line, _):
+        _prefetch(builder, builder.inttoptr(line, I8.as_pointer()))
 
 
 def _segment(builder: Any, layout: Any, index: Any) -> Any:
