@@ -51,7 +51,8 @@ class Load(NamedTuple):
 def save_random_llama(folder: Path, config: dict[str, object]) -> None:
     """Write a file for each role, so that this process never holds the model either."""
     (folder / "config.json").write_text(json.dumps(config))
-    spec, family, files = read_spec(folder), FAMILIES["llama"], {}
+    spec, family = read_spec(folder), FAMILIES["llama"]
+    files: dict[str, str] = {}
     (shard,) = plan_shards(spec, 1)
     weights, slices = DummyWeights(spec, shard), slice_weights(spec, shard)
     for role in slices:

@@ -44,8 +44,8 @@ def _grid(scheme: Scheme, part: Slice, codes: Array) -> Grid:
     (rows, columns), groups = part.ranges, scheme.groups_of(range(part.shape[1]))
     if scheme.scattered:
         groups = np.random.default_rng(0).permutation(groups)
-    met, groups = np.unique(groups[columns.start : columns.stop], return_inverse=True)
+    met, renumbered = np.unique(groups[columns.start : columns.stop], return_inverse=True)
     deviation = (FP8_VALUES[codes] if scheme.kind == "fp8" else codes).std()
     scales = np.full((len(rows), len(met)), _DEVIATION / deviation, SCALE_DTYPES[scheme.kind])
     zeros = np.full(scales.shape, codes.mean(), np.uint8) if scheme.zero_points else None
-    return Grid(scheme.kind, scales, zeros, groups.astype(np.int32))
+    return Grid(scheme.kind, scales, zeros, renumbered.astype(np.int32))

@@ -48,7 +48,8 @@ class PackedCodes:
 def pack_nibbles(codes: Codes) -> Codes:
     """Put each row's codes two to a byte, with a zero after an odd one out."""
     pairs = np.pad(codes, ((0, 0), (0, codes.shape[1] % 2))).view("<u2")
-    return (pairs | pairs >> 4).astype(np.uint8)
+    packed: Codes = (pairs | pairs >> 4).astype(np.uint8)
+    return packed
 
 
 def unpack_nibbles(packed: Codes) -> Codes:
