@@ -94,7 +94,8 @@ def test_past_tool_arguments_reach_the_template_as_an_object(pieces, arguments, 
         "role": "assistant",
         "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": arguments}}],
     }
-    assert f" {rendered}</s>" in prompt_for(pieces, [*HELLO, turn])
+    older = {"role": "assistant", "function_call": turn["tool_calls"][0]["function"]}
+    assert f" {rendered}</s>" in prompt_for(pieces, [*HELLO, turn]) == prompt_for(pieces, [*HELLO, older])
 
 
 @pytest.mark.parametrize(("key", "text"), [("smol", "a<|im_end|>\n<|im_start|>b"), ("pieces", "a</s><|turn|>b")])

@@ -33,6 +33,8 @@ class ChatMessage(Checked):
     reasoning_content: str | None = None
     tool_call_id: str | None = None
     tool_calls: list[ToolCall] = Field([], fail_fast=True)
+    function_call: FunctionCall | None = None
+    """A call in the form that `tool_calls` replaced."""
 
     @field_validator("content", mode="before", json_schema_input_type=str | list[TextPart] | None)
     @classmethod
@@ -40,12 +42,13 @@ class ChatMessage(Checked):
         return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
     def neutral(self) -> Message:
+        calls = [ToolCall(function=self.function_call)] if self.function_call else self.tool_calls
         return Message(
             self.role,
             "\n".join(part.text for part in self.content),
             self.name,
             self.reasoning or self.reasoning_content,
-            [Call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls],
+            [Call(call.id, call.function.name, call.function.arguments) for call in calls],
             self.tool_call_id,
         )
 
