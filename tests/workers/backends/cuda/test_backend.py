@@ -77,9 +77,11 @@ def assert_matches_past_the_window(folder, model, **options):
     [("gemma2", "int8"), ("gemma3_text", None), ("gpt_neox", None), ("mixtral", "int4"), ("qwen3_moe", None)],
     indirect=["checkpoint"],
 )
-def test_a_family_gives_the_reference_logprobs(checkpoint, quantization):
+def test_a_family_gives_the_reference_logprobs(tmp_path, checkpoint, quantization):
     """Between them, these use every operation that any family does."""
-    assert_matches_past_the_window(checkpoint, None, quantization=quantization)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path))
+        assert_matches_past_the_window(checkpoint, None, quantization=quantization)
 
 
 FORMATS = {
