@@ -21,7 +21,7 @@ from workers.backends.cpu.native.vectors import LANES
 from workers.backends.cpu.packing import PackedMatrix, aligned_zeros, join_experts, pack_matrix
 from workers.backends.interface import RankContext
 from workers.errors import ModelError
-from workers.loading.tensors import DTYPES, Array, Weight
+from workers.loading.tensors import BFLOAT16, Array, Weight
 
 _BLOCK_BYTES = 320 * 1024
 """How much of the input is kept in the second-level cache while every panel passes over it."""
@@ -136,8 +136,9 @@ class Matrices:
         if self._allows_fixed_point:
             return "int16"
         values, wanted = weight.values, self._context.config.dtype
-        stored = next(name for name, dtype in DTYPES.items() if dtype == values.dtype)
-        if stored == "float32":
+        if values.itemsize == 2:
+            stored = "bfloat16" if values.dtype == BFLOAT16 else "float16"
+        else:
             stored = "float16" if wanted == "auto" else wanted
         return "float32" if stored == "float16" and not (CONVERTS_FLOAT16 and _fits_float16(values)) else stored
 

@@ -13,6 +13,7 @@ from workers.backends.cpu.native.formats import COLUMN_NORM, FORMATS, FP8_FACTOR
 from workers.backends.cpu.native.host import PANEL_COLUMNS
 from workers.backends.cpu.native.vectors import padded
 from workers.loading.tensors import BFLOAT16, DTYPES, Array, Weight, convert
+from workers.quantization.grid import SCALE_DTYPES
 
 _CACHE_LINE = 64
 _VALUES_AT_ONCE = 2**17
@@ -172,8 +173,7 @@ def _encode_codes(weight: Weight, rows: slice, name: str, segments: _Segments) -
     if name == "fp8":
         return grid.scales * np.float32(FP8_FACTOR), None, codes
     zeros = np.full((len(codes), 1), grid.midpoint, np.uint8) if grid.zeros is None else grid.zeros
-    scales = grid.scales.astype(np.float16 if form.scale == np.uint16 else np.float32)
-    return scales, zeros, _words(codes, form)
+    return grid.scales.astype(SCALE_DTYPES[grid.kind], copy=False), zeros, _words(codes, form)
 
 
 def _words(codes: NDArray[np.uint8], form: Format) -> NDArray[np.uint32]:

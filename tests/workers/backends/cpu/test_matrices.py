@@ -114,6 +114,13 @@ def test_more_rows_than_the_cache_holds_go_in_blocks(rig):
     assert error(rig("auto").product(values, weight), values, weight) < TOLERANCES["auto"]
 
 
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("shape", [(5, 0), (0, 5), (1, 1)])
+def test_a_slice_may_be_empty(rig, shape, dtype):
+    values, weight = normal(1, 3, shape[1]), random_weight("float32", shape=shape)
+    np.testing.assert_allclose(rig(dtype).product(values, weight), values @ weight.values.T + weight.bias, atol=1e-3)
+
+
 @pytest.mark.parametrize("size", [1e-9, 1 - 2**-10, 1 + 2**-10, 1e9])
 def test_no_sum_overflows_when_a_row_points_along_a_column(rig, size):
     values = np.vstack([np.ones(INPUTS), np.eye(1, INPUTS), -np.eye(1, INPUTS, 7), normal(1, 40, INPUTS)])

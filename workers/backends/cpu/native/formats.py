@@ -46,7 +46,7 @@ FORMATS = {
     "fp8": Format(np.uint8, 8, 1, np.float32),
     "int16": Format(np.int32, 16, 2, np.int16),
     "int8": Format(np.int8, 8, 4, np.float32),
-    "int4": Format(np.uint32, 4, 8, np.uint16 if CONVERTS_FLOAT16 else np.float32),
+    "int4": Format(np.uint32, 4, 8, np.uint16),
 }
 WITH_ZERO_POINTS = ("int8", "int4")
 
@@ -83,6 +83,9 @@ class Panel:
 
     def scales(self, place: Any) -> Any:
         """`place` counts a panel's columns, group after group."""
+        if self.format.scale == np.uint16 and not CONVERTS_FLOAT16:
+            halves = self._builder.bitcast(self._scales, I16.as_pointer())
+            return self._widen(read(self._builder, halves, place, self._vector(I16)), exponent_bits=5)
         return self._floats(self._scales, self.format.scale, place)
 
     def zero_points(self, group: Any, column: Any) -> Any:
@@ -108,7 +111,7 @@ class Panel:
         """Unpack the words at `place` into float32 values, not yet scaled: a vector for each input."""
         builder, floats = self._builder, self._vector(F32)
         if self.name == "fp8":
-            return [self._widen_fp8(read(builder, self._codes, place, self._vector(I8)))]
+            return [self._widen(read(builder, self._codes, place, self._vector(I8)), exponent_bits=4)]
         if self.format.per_word == 1:
             return [self._floats(self._codes, self.format.tag, place)]
         words = self._words(place)
@@ -121,15 +124,18 @@ class Panel:
             return [builder.bitcast(half, floats) for half in raised]
         return [builder.sitofp(builder.ashr(half, sixteen), floats) for half in raised]
 
-    def _widen_fp8(self, codes: Any) -> Any:
-        """Move the sign, and the exponent with the mantissa, to their places in a wider type."""
-        builder = self._builder
-        wide, shift, mask = (I16, 7, -0x4080) if CONVERTS_FLOAT16 else (I32, 20, -0x78100000)
-        bits = builder.sext(codes, self._vector(wide))
+    def _widen(self, small: Any, exponent_bits: int) -> Any:
+        """Make float32 of finite small floats, by moving their fields into a float16 if the host has the type."""
+        builder, floats = self._builder, self._vector(F32)
+        wide, wide_exponent_bits = (I16, 5) if CONVERTS_FLOAT16 else (I32, 8)
+        width = small.type.element.width
+        shift = wide.width - width - (wide_exponent_bits - exponent_bits)
+        mask = -(2 ** (wide.width - 1)) + (2 ** (width - 1) - 1 << shift)
+        bits = builder.sext(small, self._vector(wide))
         bits = builder.and_(builder.shl(bits, constant(bits.type, shift)), constant(bits.type, mask))
         if CONVERTS_FLOAT16:
-            return builder.fpext(builder.bitcast(bits, self._vector(ir.HalfType())), self._vector(F32))
-        return builder.fmul(builder.bitcast(bits, self._vector(F32)), constant(self._vector(F32), 2.0**120))
+            return builder.fpext(builder.bitcast(bits, self._vector(ir.HalfType())), floats)
+        return builder.fmul(builder.bitcast(bits, floats), constant(floats, 2.0 ** (128 - 2 ** (exponent_bits - 1))))
 
     def _code(self, words: Any, shift: int) -> Any:
         shifted = self._builder.lshr(words, constant(words.type, shift))

@@ -75,6 +75,7 @@ class _Tile:
         sums = [[cgutils.alloca_once_value(builder, self._zero) for _ in _HALVES] for _ in range(rows)]
         zero_points = [panel.zero_points(word(builder, segment, GROUP), I64(half)) for half in _HALVES]
         unpack, at_once = (panel.pairs, 2) if self._fixed else (panel.floats, 1)
+        add_products = add_pair_products if self._fixed else multiply_add
         lines = word(builder, segment, FIRST_LINE), word(builder, segment, END_LINE)
         with cgutils.for_range_slice(builder, *lines, I64(1)) as (line, _):
             self._prefetch(ahead, ahead_step, line)
@@ -85,12 +86,10 @@ class _Tile:
             for step, vectors in enumerate(zip(*halves, strict=True)):
                 depth = self._place(line, I64(panel.format.per_word), I64(step * at_once))
                 for row in range(rows):
-                    value = read(
-                        builder, self._x, self._place(I64(row), self._x_stride, depth), self._zero.type.element
-                    )
-                    spread = broadcast(builder, value, _HALF)
+                    place = self._place(I64(row), self._x_stride, depth)
+                    spread = broadcast(builder, read(builder, self._x, place, self._zero.type.element), _HALF)
                     for total, vector in zip(sums[row], vectors, strict=True):
-                        builder.store(self._multiply_add(spread, vector, builder.load(total)), total)
+                        builder.store(add_products(builder, spread, vector, builder.load(total)), total)
         return [[builder.load(total) for total in row] for row in sums]
 
     def add(self, sums: list[list[Any]], group: Any, x_scales: Any) -> None:
@@ -105,9 +104,6 @@ class _Tile:
                 place = self._place(I64(row), self._out_stride, I64(half))
                 before = read(builder, self._out, place, floats)
                 write(builder, self._out, place, multiply_add(builder, total, scale, before))
-
-    def _multiply_add(self, spread: Any, weights: Any, total: Any) -> Any:
-        return (add_pair_products if self._fixed else multiply_add)(self._builder, spread, weights, total)
 
     def _prefetch(self, ahead: Any, step: Any, line: Any) -> None:
         """Touch `step` bytes often enough to miss no cache line, counting a line's share of int4's many scales."""
