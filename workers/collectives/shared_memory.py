@@ -17,6 +17,8 @@ COUNTER_STRIDE = 16
 
 _ATTACHED = 1
 """The word after a rank's counter, set once it has mapped the file."""
+CORE = 2
+"""The word after that: the core that the rank was last on."""
 
 
 def new_segment_path() -> str:

@@ -5,8 +5,11 @@
 
 from workers.backends.cpu.kernels.sharing import share
 from workers.backends.cpu.native.vectors import LANES, Pointer, at, load, store
-from workers.backends.cpu.native.waiting import OK, increment, wait_for
-from workers.collectives.shared_memory import COUNTER_STRIDE
+from workers.backends.cpu.native.waiting import OK, current_core, increment, wait_for
+from workers.collectives.shared_memory import CORE, COUNTER_STRIDE
+
+_SPINNING_NS = 200_000
+"""Covers the usual lag between ranks. To yield to another program may lose the core for a whole time slice."""
 
 
 def post(
@@ -33,11 +36,15 @@ def post(
 
 
 def meet(thread: int, threads: int, counters: Pointer, rank: int, ranks: int, patience: Pointer) -> int:
-    """Enter the next round, and wait until every rank has."""
+    """Enter the next round, and wait until every rank has. A rank that shares its core with a peer does not spin."""
     if thread == 0:
-        increment(counters, rank * COUNTER_STRIDE)
+        counters[rank * COUNTER_STRIDE + CORE] = core = current_core(patience)
+        target, spinning_ns = increment(counters, rank * COUNTER_STRIDE) + 1, _SPINNING_NS
         for peer in range(ranks):
-            status = wait_for(counters, peer * COUNTER_STRIDE, counters[rank * COUNTER_STRIDE], patience)
+            if peer != rank and counters[peer * COUNTER_STRIDE + CORE] == core:
+                spinning_ns = 0
+        for peer in range(ranks):
+            status = wait_for(counters, peer * COUNTER_STRIDE, target, patience, spinning_ns)
             if status != OK:
                 return status
     return OK

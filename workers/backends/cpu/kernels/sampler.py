@@ -1,10 +1,9 @@
-"""Sampling and scoring, as `workers.sampling` defines them, with no sort."""
+"""Sampling and scoring, as `workers.sampling` defines them."""
 
 import math
 from typing import Any
 
-import numpy as np
-
+from workers.backends.cpu.kernels.drawing import bounds, sample, weigh
 from workers.backends.cpu.kernels.sharing import share
 from workers.backends.cpu.native.compiler import subroutine
 from workers.backends.cpu.native.vectors import (
@@ -13,26 +12,15 @@ from workers.backends.cpu.native.vectors import (
     all_finite,
     any_at_least,
     at,
-    exp,
-    float_from_bits,
     keep_bits,
     keep_first,
     load,
-    max_lanes,
-    maximum,
     record_at,
-    splat,
     store,
-    sum_lanes,
-    where_at_least,
 )
 from workers.batch import NON_FINITE
-from workers.sampling import TOKEN_MIX
 
 _FLOAT_MAX = 3.4e38
-_LOWEST = float(np.finfo(np.float32).min)
-_SMALLEST_WEIGHT_BITS, _ONE_BITS = 0x00800000, 0x3F800000
-_WORD = 0xFFFFFFFF
 
 
 def pick(
@@ -77,7 +65,7 @@ def pick(
             _adjust(adjusted, slot_params, history, row.position, tallies)
             if row.masked:
                 _mask(adjusted, vocab, at(masks, index * masks_stride))
-            history[row.position] = _sample(adjusted, spare, ids, vocab, slot_params, row.key[0], row.key[1])
+            history[row.position] = sample(adjusted, spare, ids, vocab, slot_params, row.key[0], row.key[1])
         result.token = history[row.position]
         if row.logprobs >= 0:
             _report(raw, work, vocab, row.logprobs, result)
@@ -110,42 +98,6 @@ def _is_finite(logits: Pointer, vocab: int) -> bool:
 
 
 @subroutine
-def _bounds(logits: Pointer, vocab: int, count: int) -> tuple[float, float]:
-    """Return a logit that `count` tokens reach, and the highest: the extremes of the peaks of so many sets."""
-    step, floor, peak = -(-count // LANES) * LANES, math.inf, -math.inf
-    for first in range(0, step, LANES):
-        peaks = splat(-math.inf)
-        for index in range(first, vocab, step):
-            peaks = maximum(peaks, keep_first(load(logits, index), vocab - index, -math.inf))
-        floor, peak = min(floor, -max_lanes(splat(0) - peaks)), max(peak, max_lanes(peaks))
-    return floor, peak
-
-
-@subroutine
-def _shortlist(logits: Pointer, ids: Pointer, vocab: int, floor: float) -> int:
-    """Move the logits that reach `floor` to the front, and list their tokens in `ids`. Return their number."""
-    kept = 0
-    for first in range(0, vocab, LANES):
-        if any_at_least(load(logits, first), floor):
-            for token in range(first, min(first + LANES, vocab)):
-                logit = logits[token]
-                logits[kept], ids[kept] = logit, token
-                kept += logit >= floor
-    return kept
-
-
-@subroutine
-def _weigh(logits: Pointer, weights: Pointer, vocab: int, peak: float, temperature: float) -> float:
-    """Write the softmax's numerators, of which the largest is 1, padded with 0. Return their sum."""
-    total, sharpness = splat(0), splat(1 / temperature)
-    for index in range(0, vocab, LANES):
-        vector = keep_first(exp((load(logits, index) - splat(peak)) * sharpness), vocab - index, 0)
-        store(weights, index, vector)
-        total = total + vector
-    return sum_lanes(total)  # type: ignore[no-any-return]
-
-
-@subroutine
 def _adjust(logits: Pointer, params: Any, history: Pointer, length: int, tallies: Pointer) -> None:
     """Apply the bias and the penalties. `tallies` is all zeros, before and after."""
     for index in range(params.bias_count):
@@ -166,99 +118,14 @@ def _adjust(logits: Pointer, params: Any, history: Pointer, length: int, tallies
 
 
 @subroutine
-def _sample(logits: Pointer, spare: Pointer, ids: Pointer, vocab: int, params: Any, key: int, second_key: int) -> int:
-    few = 0 < params.top_k < vocab // 64
-    bound, peak = _bounds(logits, vocab, params.top_k if few else 1)
-    if params.temperature == 0:
-        _shortlist(logits, ids, vocab, peak)
-        return int(ids[0])
-    if few:
-        vocab = _shortlist(logits, ids, vocab, max(bound, _LOWEST))
-    weights = logits
-    _weigh(logits, weights, vocab, peak, params.temperature)
-    floor = max(params.min_p, float_from_bits(_SMALLEST_WEIGHT_BITS))
-    if 0 < params.top_k < vocab:
-        floor = max(floor, _cut_off(weights, spare, vocab, params.top_k * 1.0, False))
-    if params.top_p < 1:
-        mass = _measure(weights, vocab, floor)[1]
-        floor = max(floor, _cut_off(weights, spare, vocab, float(params.top_p) * mass, True))
-    return _race(weights, ids, few, vocab, floor, key, second_key)
-
-
-@subroutine
-def _measure(weights: Pointer, length: int, floor: float) -> tuple[float, float]:
-    """Return the number and the sum of the weights that reach `floor`."""
-    number, mass, limit = splat(0), splat(0), splat(floor)
-    for index in range(0, length, LANES):
-        vector = load(weights, index)
-        number = number + where_at_least(vector, limit, splat(1))
-        mass = mass + where_at_least(vector, limit, vector)
-    return sum_lanes(number), sum_lanes(mass)
-
-
-@subroutine
-def _cut_off(weights: Pointer, spare: Pointer, length: int, goal: float, by_mass: bool) -> float:
-    """Return the highest floor that leaves `goal` weights, or that much mass.
-
-    Positive floats are ordered as their bits, so this bisects the bits. Whenever few weights are left in the
-    running it moves them to `spare`, which makes all but the first few passes very short.
-    """
-    low, high = _SMALLEST_WEIGHT_BITS, _ONE_BITS + 1
-    while high - low > 1:
-        # Cut-offs are seldom under 2**-16 of the peak, so the first guesses stay near it.
-        middle = max((low + high) // 2, high - (4 << 23))
-        floor = float_from_bits(middle)
-        number, mass = _measure(weights, length, floor)
-        if (mass if by_mass else number) < goal:
-            high = middle
-            continue
-        low = middle
-        if number < length // 8:
-            kept = 0
-            for first in range(0, length, LANES):
-                if any_at_least(load(weights, first), floor):
-                    for index in range(first, first + LANES):
-                        weight = weights[index]
-                        spare[kept] = weight
-                        kept += weight >= floor
-            store(spare, kept, splat(0))
-            weights, length = spare, kept
-    return float_from_bits(low)  # type: ignore[no-any-return]
-
-
-@subroutine
-def _mix(word: int) -> int:
-    word = ((word ^ (word >> 16)) * TOKEN_MIX[0]) & _WORD
-    word = ((word ^ (word >> 15)) * TOKEN_MIX[1]) & _WORD
-    return word ^ (word >> 16)
-
-
-@subroutine
-def _race(weights: Pointer, ids: Pointer, listed: bool, vocab: int, floor: float, key: int, second_key: int) -> int:
-    """If `listed`, the weights are those of the tokens in `ids`."""
-    winner, best = 0, 0.0
-    for first in range(0, vocab, LANES):
-        if any_at_least(load(weights, first), floor):
-            for index in range(first, first + LANES):
-                token = ids[index] if listed else index
-                uniform = (_mix(_mix(token ^ key) ^ second_key) + 0.5) / 2.0**32
-                # The wait is at least `uniform`, so nearly every token loses without a logarithm.
-                if weights[index] > best * uniform and weights[index] >= floor:
-                    ratio = weights[index] / -math.log1p(-uniform)
-                    if ratio > best:
-                        winner, best = token, ratio
-    return winner
-
-
-@subroutine
 def _report(logits: Pointer, work: Pointer, vocab: int, wanted: int, result: Any) -> None:
     """Fill in the logprob of `result.token`, and the `wanted` likeliest tokens."""
-    peak = _bounds(logits, vocab, np.int64(1))[1]
-    log_total = math.log(_weigh(logits, work, vocab, peak, 1.0))
+    floor, peak = bounds(logits, vocab, max(wanted, 1))
+    log_total = math.log(weigh(logits, work, vocab, peak, 1.0))
     result.logprob = max(logits[result.token] - peak - log_total, -_FLOAT_MAX)
     ids, best, found = result.top_ids, result.top_logprobs, 0
     for first in range(0, vocab if wanted else 0, LANES):
-        if found < wanted or any_at_least(load(logits, first), best[wanted - 1]):
+        if any_at_least(load(logits, first), floor if found < wanted else best[wanted - 1]):
             for token in range(first, min(first + LANES, vocab)):
                 if found < wanted or logits[token] > best[wanted - 1]:
                     found = min(found + 1, wanted)

@@ -60,7 +60,7 @@ def replay(
         if status != OK:
             team[_STATUS], team[_STOP_AT] = status, done
         increment(team, _ARRIVALS)
-        status = wait_for(team, _ARRIVALS, done * threads, patience)
+        status = wait_for(team, _ARRIVALS, done * threads, patience, 0)
         if status != OK:
             return status
         if load_acquire(team, _STOP_AT) == done:

@@ -16,7 +16,7 @@ from workers.watch import ABORTED, Watch
 OK, STOPPED_BY_ABORT, TIMED_OUT = 0, 1, 2
 """What a wait, and so a kernel, returns."""
 
-_YIELD, _SLEEP, _CLOCK, _CLOCK_ID, _ABORT_FLAG, _TIMEOUT_NS = range(6)
+_YIELD, _SLEEP, _CLOCK, _CLOCK_ID, _ABORT_FLAG, _TIMEOUT_NS, _GET_CORE = range(7)
 _SPINS = 2000
 _YIELDING_NS = 20_000_000
 _SLEEP_US = 200
@@ -26,12 +26,14 @@ def make_patience(watch: Watch, timeout_s: float) -> NDArray[np.int64]:
     """Return what `wait_for` needs. libc's addresses are passed in, as cached code cannot hold them."""
     libc = ctypes.CDLL(None)
     functions = [ctypes.cast(f, ctypes.c_void_p).value for f in (libc.sched_yield, libc.usleep, libc.clock_gettime)]
-    return np.array([*functions, time.CLOCK_MONOTONIC, watch.words[ABORTED:].ctypes.data, timeout_s * 1e9], np.int64)
+    get_core = ctypes.cast(getattr(libc, "sched_getcpu", None), ctypes.c_void_p).value or 0
+    abort_flag = watch.words[ABORTED:].ctypes.data
+    return np.array([*functions, time.CLOCK_MONOTONIC, abort_flag, int(timeout_s * 1e9), get_core], np.int64)
 
 
-def _call_address(builder: Any, address: Any, *arguments: Any) -> None:
+def _call_address(builder: Any, address: Any, *arguments: Any) -> Any:
     signature = ir.FunctionType(I32, [argument.type for argument in arguments])
-    builder.call(builder.inttoptr(address, signature.as_pointer()), arguments)
+    return builder.call(builder.inttoptr(address, signature.as_pointer()), arguments)
 
 
 @primitive(types.int64, None, types.int64)
@@ -69,14 +71,25 @@ def _now_ns(builder: Any, clock_gettime: Any, clock: Any) -> Any:
     return builder.add(builder.mul(seconds, I64(10**9)), nanoseconds)
 
 
+@primitive(types.int32, types.int64)
+def _get_core(builder: Any, sched_getcpu: Any) -> Any:
+    return _call_address(builder, sched_getcpu)
+
+
+@subroutine
+def current_core(patience: Pointer) -> int:
+    """Where the system cannot say, all seem to be on core 0."""
+    return _get_core(patience[_GET_CORE]) if patience[_GET_CORE] else 0
+
+
 @subroutine
 def is_aborted(patience: Pointer) -> bool:
     return bool(_peek(patience[_ABORT_FLAG]))
 
 
 @subroutine
-def wait_for(words: Pointer, index: int, target: int, patience: Pointer) -> int:
-    """Wait until `words[index] >= target`."""
+def wait_for(words: Pointer, index: int, target: int, patience: Pointer, spinning_ns: int) -> int:
+    """Wait until `words[index] >= target`, and keep the core for at least `spinning_ns`."""
     for _ in range(_SPINS):
         if load_acquire(words, index) >= target:
             return OK
@@ -87,8 +100,8 @@ def wait_for(words: Pointer, index: int, target: int, patience: Pointer) -> int:
             return STOPPED_BY_ABORT
         if waited > patience[_TIMEOUT_NS]:
             return TIMED_OUT
-        if waited < _YIELDING_NS:
-            _yield(patience[_YIELD])
-        else:
+        if waited > _YIELDING_NS:
             _sleep(patience[_SLEEP])
+        elif waited >= spinning_ns:
+            _yield(patience[_YIELD])
     return OK
