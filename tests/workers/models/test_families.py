@@ -27,7 +27,7 @@ def continuations(prompts, max_tokens=4):
 @pytest.mark.parametrize("size", [1, 2, 3])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_matches_in_chunks_and_from_the_cache(small_model, family, size, backend):
-    model, again = small_model(family), continuations([PROMPTS[-1][:38] + [5, 6]], 2)
+    model, again = small_model(family), continuations([[*PROMPTS[-1][:38], 5, 6]], 2)
     with ThreadRanks(size, worker_config(model, backend=backend, **SMALL_STEPS)) as ranks:
         assert measure(ranks, model, PROMPTS, max_tokens=3) < FLOAT32_TOLERANCE
         generations = ranks.generate(again)
