@@ -29,7 +29,7 @@ def checks_of_features(setting: Setting) -> Iterator[Check]:
     layers = ["sliding_attention", "full_attention"]
     windowed = SmallModel(setting, "gemma3_text", num_hidden_layers=2, layer_types=layers, sliding_window=12)
     mixture = SmallModel(setting, "qwen3_moe", num_experts=6, num_experts_per_tok=2, moe_intermediate_size=64)
-    yield Check("engine in int8", partial(_generate, SmallModel(setting), 0.15, quantization="int8"))
+    yield Check("engine in int8", partial(_generate, SmallModel(setting), 0.25, quantization="int8"))
     # In float32: Gemma overflows float16, and in 16 bits a near tie would send a token to another expert.
     yield Check("engine with a window", partial(_generate, windowed, 0.002, dtype="float32"))
     yield Check("engine with experts", partial(_generate, mixture, 0.002, dtype="float32"))

@@ -6,14 +6,17 @@ import torch
 import triton.language as tl
 
 from benchmarks.gpu_check.kernels import CASES
+from benchmarks.gpu_check.matmuls import Coding, in_groups, random_weight
 from benchmarks.gpu_check.paged import PagedProblem
 from benchmarks.gpu_check.sampling import RECIPES, compare_picks_of
-from benchmarks.gpu_check.twins import agree
+from benchmarks.gpu_check.twins import MIXTRAL_LIKE, Twins, agree
 from tests.workers.backends.cuda.offline import CHIPS
 from workers.backends.cuda.device import Interpreter
 from workers.backends.cuda.kernels.fp8 import from_cache, to_cache
 from workers.backends.cuda.kernels.jit import jit
 from workers.backends.cuda.kernels.tiling import Heads, plan_attention
+from workers.loading.tensors import dequantize
+from workers.models.spec import Mixture
 from workers.sampling import MAX_LOGIT_BIASES, MAX_LOGPROBS, SamplingParams
 
 pytestmark = [pytest.mark.triton]
@@ -61,6 +64,14 @@ def test_invariant_attention_gives_a_row_the_same_bits_however_its_sequence_is_c
         part = PagedProblem(plan, [(start, count)], CPU, torch.float16)
         part.cache, part.table, part.qkv = whole.cache, whole.table, whole.qkv[start : start + count]
         assert torch.equal(part.run(), rows[start : start + count])
+
+
+@pytest.mark.parametrize("kinds", [(None, "int4"), ("int8", None), ("int8", "int4")])
+def test_experts_that_differ_in_kind_are_held_unpacked(kinds):
+    twins = Twins(replace(MIXTRAL_LIKE, mixture=Mixture(2, 1, 8, True, (0,))), CPU, torch.float32)
+    weights = [random_weight(8, 32, kind and Coding(kind, in_groups(32))) for kind in kinds]
+    held = twins.cuda.load_experts(iter(weights)).weight
+    assert np.array_equal(held, [dequantize(weight).values for weight in weights])
 
 
 @jit

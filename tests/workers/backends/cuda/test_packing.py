@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from benchmarks.gpu_check.matmuls import Coding, in_groups, random_weight
+from workers.backends.cuda import packing
+
+
+def pack(coding):
+    weight = random_weight(5, len(coding.groups), coding)
+    return weight, packing.pack_matrices([weight.values], [weight.grid], None, torch.device("cpu"), native_fp8=False)
+
+
+@settings(deadline=None, derandomize=True)
+@given(
+    st.sampled_from(["int4", "int8"]),
+    st.lists(st.sampled_from([7, 16, 32, 48, 64, 96, 128]), min_size=1, max_size=4),
+    st.booleans(),
+)
+def test_every_code_is_where_the_kernels_look_for_it_and_in_its_own_group(kind, sizes, scattered):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(packing, "_CODES_AT_ONCE", 2 * sum(sizes))
+        weight, matrix = pack(Coding(kind, np.arange(len(sizes), dtype=np.int32).repeat(sizes), scattered=scattered))
+    places, turns = np.arange(sum(sizes)), matrix.codes[0].numpy().swapaxes(0, 1)
+    order = places if matrix.order is None else matrix.order.numpy()
+    codes = np.concatenate([turns & 15, turns >> 4], axis=2) if kind == "int4" else turns
+    assert np.array_equal(codes.reshape(5, -1)[:, places], weight.values[:, order])
+    strips = places // turns.shape[2] + matrix.skipped_strips
+    groups = strips // (matrix.strips_per_group or 2**30) if matrix.groups is None else matrix.groups[0]
+    assert np.array_equal(groups, weight.grid.groups[order])
+
+
+@pytest.mark.parametrize(
+    ("size", "first", "scattered", "strip"),
+    [(128, 0, False, 64), (128, 96, False, 32), (32, 16, False, 16), (128, 0, True, 64), (None, 0, False, 64)],
+)
+def test_the_usual_groupings_need_no_scale_for_each_code(size, first, scattered, strip):
+    _, matrix = pack(Coding("int4", in_groups(1024, size, first), scattered=scattered))
+    assert matrix.groups is None
+    assert matrix.codes.shape[3] == strip
