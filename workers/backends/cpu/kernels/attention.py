@@ -153,8 +153,11 @@ def attend(
                         for query in range(height):
                             seen = start + token + 1 - chunk
                             state, row = at(tile_states, query * stride), at(scores, query * SCORES_STRIDE)
-                            softmax.weigh(state, head_size, row, low, high, seen - window, min(seen, CHUNK), cap)
+                            softmax.find_peak(state, row, low, high, seen - window, min(seen, CHUNK), cap)
                             token, head = (token + 1, 0) if head + 1 == group else (token, head + 1)
+                        for query in range(height):
+                            state, row = at(tile_states, query * stride), at(scores, query * SCORES_STRIDE)
+                            softmax.weigh(state, head_size, row, low, high)
                         value_tile(
                             height, head_size, at(scores, low), values, at(places, low), high - low,
                             at(tile_states, softmax.OUTPUT), stride, keys, at(places_ahead, later_first % CHUNK),

@@ -1,7 +1,8 @@
 """Attention's softmax, taken one chunk of positions at a time.
 
-A query's `state` is a vector of partial sums of its weights, then its highest score so far, and from `OUTPUT` on its
-weighted values. Scores are logarithms to base 2. A chunk in which a query sees nothing changes no bit of that.
+A query's `state` holds vectors of partial sums of its weights and of its highest score with and without the latest
+chunk, and from `OUTPUT` on its weighted values. Scores are logarithms to base 2. A chunk in which a query sees nothing
+changes no bit of its result.
 """
 
 import math
@@ -22,7 +23,7 @@ from workers.backends.cpu.native.vectors import (
     sum_lanes,
 )
 
-_TOTALS, _PEAK, OUTPUT = 0, LANES, 2 * LANES
+_TOTALS, _PEAK, _PEAK_BEFORE, OUTPUT = range(0, 4 * LANES, LANES)
 _LOWEST = -3e38
 
 
@@ -35,10 +36,8 @@ def begin(state: Pointer, head_size: int) -> None:
 
 
 @subroutine
-def weigh(
-    state: Pointer, head_size: int, scores: Pointer, first: int, end: int, low: int, high: int, cap: float
-) -> None:
-    """Turn the scores from `first` to `end` into weights, which are 0 outside `low` to `high`, and rescale `state`."""
+def find_peak(state: Pointer, scores: Pointer, first: int, end: int, low: int, high: int, cap: float) -> None:
+    """Cap the scores from `first` to `end`, hide those outside `low` to `high`, and take in their highest."""
     first &= -LANES
     if cap > 0:
         for index in range(first, end, LANES):
@@ -50,14 +49,21 @@ def weigh(
     peak = before = load(state, _PEAK)
     for index in range(first, end, LANES):
         peak = maximum(peak, load(scores, index))
-    peak = splat(max_lanes(peak))
-    shrink = exp2_negative(before - peak)
+    store(state, _PEAK_BEFORE, before)
+    store(state, _PEAK, splat(max_lanes(peak)))
+
+
+@subroutine
+def weigh(state: Pointer, head_size: int, scores: Pointer, first: int, end: int) -> None:
+    """After `find_peak`, turn the scores into weights, and scale what `state` held to match."""
+    first &= -LANES
+    peak = load(state, _PEAK)
     totals = splat(0)
     for index in range(first, end, LANES):
         weights = exp2_negative(load(scores, index) - peak)
         store(scores, index, weights)
         totals = totals + weights
-    store(state, _PEAK, peak)
+    shrink = exp2_negative(load(state, _PEAK_BEFORE) - peak)
     store(state, _TOTALS, load(state, _TOTALS) * shrink + totals)
     for index in range(OUTPUT, OUTPUT + head_size, LANES):
         store(state, index, load(state, index) * shrink)

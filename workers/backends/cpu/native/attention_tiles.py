@@ -31,8 +31,8 @@ CHUNK = 256
 """Positions are taken so many at a time, counted from the start of the sequence."""
 SCORES_STRIDE = CHUNK + LANES
 
-_SUMS = 24 if PANEL_COLUMNS >= 2 * LANES else 6
-"""The vectors that fill three quarters of the host's registers."""
+_SUMS = 24 if PANEL_COLUMNS >= 2 * LANES else 4
+"""The most sums, in vectors, that leave registers for the factors of a tile more than one vector wide."""
 _INT = types.int64
 
 
@@ -44,7 +44,7 @@ def _each_height(builder: Any, queries: Any) -> Iterator[tuple[int, int]]:
         case = builder.append_basic_block(f"tile.{height}")
         switch.add_case(I64(height), case)
         builder.position_at_end(case)
-        yield height, max(width for width in (1, 2, MOST_VECTORS) if width * height <= _SUMS)
+        yield height, max((width for width in (2, MOST_VECTORS) if width * height <= _SUMS), default=1)
         builder.branch(done)
     builder.position_at_end(done)
 
