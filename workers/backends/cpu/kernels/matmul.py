@@ -67,17 +67,19 @@ def stage(
             whole = at(scratch, thread * x_stride)
         for index in range(layout[SEGMENTS]):
             segment = at(layout, LAYOUT_WORDS + index * SEGMENT_WORDS)
-            source, count, factor = at(whole, segment[FIRST_INPUT]), segment[INPUTS], splat(1)
+            source, factor = at(whole, segment[FIRST_INPUT]), splat(1)
+            last = (segment[INPUTS] - 1) & -LANES
+            tail = keep_first(load(source, last), segment[INPUTS] - last, 0)
             if fixed:
-                squares = splat(_LEAST_SQUARES)
-                for offset in range(0, count, LANES):
-                    values = keep_first(load(source, offset), count - offset, 0)
-                    squares = fma(values, values, squares)
-                scale = math.sqrt(sum_lanes(squares)) * _UNIT
+                even, odd = splat(_LEAST_SQUARES), tail * tail
+                for offset in range(0, last, LANES):
+                    even, odd = odd, fma(load(source, offset), load(source, offset), even)
+                scale = math.sqrt(sum_lanes(even + odd)) * _UNIT
                 scales[index * scales_stride + row], factor = scale, splat(_ONE / scale)
             target = at(staged, row * staged_stride + segment[FIRST_LINE] * per_word)
-            for offset in range(0, count, LANES):
-                store_staged(target, offset, keep_first(load(source, offset), count - offset, 0) * factor)
+            for offset in range(0, last, LANES):
+                store_staged(target, offset, load(source, offset) * factor)
+            store_staged(target, last, tail * factor)
     return 0
 
 
