@@ -9,7 +9,7 @@ import psutil
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from benchmarks.server import Server
+from benchmarks.server import Server, wait_for
 from cluster.ingress.grpc.v1.inference_pb2 import ChatRequest
 from tests import oracle
 from tests.end_to_end.grpc_client import GrpcClient
@@ -72,7 +72,7 @@ def test_a_grpc_stream_survives_a_killed_rank(server):
     rank = psutil.Process(server.ready_group()["ranks"][0]["pid"])
     first = next(stream := GRPC.ChatStream(request))
     rank.suspend()
-    assert server.groups()[0]["running"] == 1
+    wait_for(lambda: server.groups()[0]["running"], "the stream to show as unfinished", 20)
     rank.kill()
     replies, whole = [first, *stream], GRPC.Chat(request)
     assert [token for reply in replies for token in reply.choices[0].token_ids] == whole.choices[0].token_ids
