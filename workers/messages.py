@@ -51,9 +51,9 @@ class WorkerConfig:
     runner_cls: str = "workers.runner:Runner"
 
     @property
-    def identity(self) -> str | None:
+    def identity(self) -> str:
         """A request resumes only on a group with the same."""
-        return f"{self.weights} {self.quantization}" if self.quantization else self.weights
+        return f"{self.weights} {self.quantization}" if self.quantization else str(self.weights)
 
 
 @message

@@ -75,7 +75,7 @@ def fault_free(request: Request, windows: Windows = NO_WINDOWS) -> Answer:
         logits = logits_of([context[-1] for context in contexts])
         sampled = position == len(tokens)
         if sampled:
-            tokens.append(sample(logits, request.sampling, position, request.grammar and mask_after(tokens)))
+            tokens.append(sample(logits, request.sampling, position, mask_after(tokens) if request.grammar else None))
         if position >= request.first_position and request.sampling.logprobs is not None:
             logprobs.append(logprobs_of(logits, tokens[position]))
         if sampled and tokens[-1] in request.stop_token_ids:

@@ -33,7 +33,7 @@ class ControllerActor:
         self._record = GroupRecord(
             id=self._controller.id,
             endpoint=await self._server.start(launcher.host),
-            weights=str(group.worker.identity),
+            weights=group.worker.identity,
             actor_name=str(context.get_actor_name()),
             node_id=context.get_node_id(),
             pid=os.getpid(),

@@ -11,7 +11,7 @@ from cluster.controller.mask_maker import MaskMaker
 from cluster.controller.messages import GroupStatus, RankStatus
 from cluster.engine.config import EngineConfig
 from cluster.engine.engine import CanaryError, Engine
-from cluster.engine.request import Output, Request
+from cluster.engine.request import Output, Request, RequestError
 from cluster.engine.scheduler import Scheduler
 from cluster.engine.sequence import Sequence
 from cluster.group.config import GroupConfig
@@ -186,7 +186,7 @@ class Controller:
         self._settled.set()
         self.on_status()
 
-    def _on_mask(self, sequence: Sequence, mask: bytes | Exception) -> None:
+    def _on_mask(self, sequence: Sequence, mask: bytes | RequestError) -> None:
         self.engine.give_mask(sequence, mask)
         self._clear_mask_deadline()
         self._pump()

@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
+from cluster.engine.request import RequestError
 from cluster.engine.sequence import Sequence
 from cluster.ingress.text.loading import load_tokenizer
 from workers.loading.hub import ModelSource, fetch_description
@@ -20,10 +21,6 @@ from workers.models.families import read_spec
 _COMPILERS = 2
 _MOST_THREADS = 8
 _GRAMMARS_KEPT = 32
-
-
-class GrammarError(Exception):
-    """A grammar cannot go on from the tokens so far."""
 
 
 @dataclass
@@ -37,7 +34,10 @@ class MaskMaker:
     """A matcher is only a cache of the tokens, so a sequence that comes from another controller just replays them."""
 
     def __init__(
-        self, model: ModelSource, tokenizer: ModelSource | None, on_made: Callable[[Sequence, bytes | Exception], None]
+        self,
+        model: ModelSource,
+        tokenizer: ModelSource | None,
+        on_made: Callable[[Sequence, bytes | RequestError], None],
     ) -> None:
         self._model, self._tokenizer, self._on_made = model, tokenizer, on_made
         self._compilers = ThreadPoolExecutor(_COMPILERS, "grammar-compiler")
@@ -65,18 +65,17 @@ class MaskMaker:
             threads.shutdown(wait=False, cancel_futures=True)
 
     def _work(self, sequence: Sequence, loop: asyncio.AbstractEventLoop) -> None:
-        outcome: bytes | Exception
         try:
             outcome = self._make(sequence)
-        except Exception as error:  # Whatever the cause, it is this sequence's alone.
-            outcome = error
+        except BaseException as error:  # A panic in Rust is no `Exception`, and the sequence must not wait for ever.
+            outcome = RequestError("failed", f"the grammar could not be followed: {error}")
         loop.call_soon_threadsafe(self._finish, sequence, outcome)
 
-    def _finish(self, sequence: Sequence, outcome: bytes | Exception) -> None:
+    def _finish(self, sequence: Sequence, outcome: bytes | RequestError) -> None:
         self._busy.remove(sequence)
         self._on_made(sequence, outcome)
 
-    def _make(self, sequence: Sequence) -> bytes:
+    def _make(self, sequence: Sequence) -> bytes | RequestError:
         grammar = sequence.request.grammar
         assert grammar is not None
         if (position := self._positions.get(sequence)) is None:
@@ -88,13 +87,13 @@ class MaskMaker:
         position.consumed = len(sequence.tokens)
         mask = bytearray(matcher.compute_bitmask()[: -(-self._vocabulary.vocab_size // 32) * 4])
         if matcher.is_error():
-            raise GrammarError(matcher.get_error().partition("\n")[0][:200])
+            return _dead_end(matcher.get_error().partition("\n")[0][:200])
         for token in (*self._vocabulary.eos_tokens, *grammar.end_tokens):
             mask[token >> 3] &= ~(1 << (token & 7))
         for token in grammar.end_tokens if matcher.is_accepting() else ():
             mask[token >> 3] |= 1 << (token & 7)
         if not np.frombuffer(mask, np.uint32).any():
-            raise GrammarError("no token of this model can come next")
+            return _dead_end("no token of this model can come next")
         return bytes(mask)
 
     def _compile_anew(self, source: str) -> LLMatcher:
@@ -108,3 +107,7 @@ class MaskMaker:
     def _vocabulary(self) -> LLTokenizer:
         vocab_size = read_spec(fetch_description(self._model)).vocab_size
         return load_tokenizer(fetch_description(self._tokenizer or self._model)).for_grammars(vocab_size)
+
+
+def _dead_end(reason: str) -> RequestError:
+    return RequestError("bad_grammar", f"the grammar cannot go on from the text so far ({reason}): simplify it")

@@ -76,12 +76,12 @@ class Engine:
             if self.scheduler is not None:
                 self.scheduler.remove(request_id)
 
-    def give_mask(self, sequence: Sequence, mask: bytes | Exception) -> None:
+    def give_mask(self, sequence: Sequence, mask: bytes | RequestError) -> None:
         """Take a mask that `scheduler.masks` wanted, or the reason that there can be none."""
         if isinstance(mask, bytes):
             sequence.mask = mask
         elif self.sequences.get(sequence.id) is sequence:
-            self._refuse(sequence.id, "failed", f"the grammar cannot go on: {mask}")
+            self._refuse(sequence.id, mask.kind, mask.message)
 
     def next_epoch(self) -> int:
         """Number the epoch that the ranks are about to form."""

@@ -7,10 +7,11 @@ from workers.wire import frequent_message, message
 
 FinishReason = Literal["stop", "length"]
 
-ErrorKind = Literal["failed", "too_long", "overloaded", "unavailable"]
+ErrorKind = Literal["failed", "bad_grammar", "too_long", "overloaded", "unavailable"]
 """Why a request ended early.
 
 failed: the request itself breaks the model, and must not be tried elsewhere.
+bad_grammar: its grammar allows no next token, or has grown too complex to follow.
 too_long: it does not fit the context or the KV cache that the group has now.
 overloaded: too many sequences are waiting.
 unavailable: the group cannot serve it; another might.

@@ -172,10 +172,11 @@ class Scheduler:
         self._cache.start(lease)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(lease.reused, sequence.request.prompt_len)
-        if not sequence.has_grammar:
-            lease.guesser = self._config.speculation and Guesser(self._config.speculation)
-        elif sequence.mask is None:
-            self.masks.want(sequence)
+        if sequence.has_grammar:
+            if sequence.mask is None:
+                self.masks.want(sequence)
+        elif self._config.speculation is not None:
+            lease.guesser = Guesser(self._config.speculation)
         self.running[sequence.id], self._uncached[lease] = lease, None
         return lease
 

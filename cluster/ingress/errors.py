@@ -6,6 +6,7 @@ from cluster.engine.request import ErrorKind, RequestError
 
 _STATUS_OF_KIND: dict[ErrorKind, int] = {
     "failed": 500,
+    "bad_grammar": 400,
     "too_long": 400,
     "overloaded": 429,
     "unavailable": 503,

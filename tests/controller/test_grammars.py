@@ -71,7 +71,7 @@ def test_a_sequence_that_resumes_elsewhere_carries_on_in_its_grammar(group, expe
 
 def test_a_grammar_that_cannot_be_followed_fails_alone(group, expected):
     bad, *others = group.generate([guided("bad", "(a"), guided("a"), free("b")])
-    assert bad.error.kind == "failed" and "grammar" in bad.error.message
+    assert bad.error.kind == "bad_grammar" and "grammar" in bad.error.message
     assert [each.tokens for each in others] == expected
 
 
