@@ -54,6 +54,6 @@ class PagedAttention:
         program.add(cache_write.write_cache, *tokens, *paged, *source, self._claims)
         program.add(
             attention.attend,
-            *(batch.sequence_count, batch.runs, *paged, self._first_heads, *source, out.data, out.stride),
+            *(batch.sequence_count, batch.runs, *tokens[1:], *paged, self._first_heads, *source, out.data, out.stride),
             *(self._scratch, *self._scratch.shape[1:], self._lists, self._claims),
         )

@@ -1,28 +1,15 @@
-"""Paged attention.
+"""Paged attention: which queries go through the cache together.
 
-A layer's keys are [blocks, KV heads, head size, block size] and its values [blocks, KV heads, block size,
-head size], so that both products run along vectors with no sums across lanes. A vector of keys may take in
-unwritten slots, but their lanes are dropped, never multiplied by zero; unwritten values are not used.
-
-A query is one head of one token. The queries of a sequence that share a KV head form bands, and a band meets each
-chunk of positions once, tile by tile, so the chunk comes from memory once. Chunks start at fixed positions, which
-makes a query's result independent of its band.
+A query is one head of one token. The queries of a sequence that share a KV head form bands, which share its reads.
+Neighbouring sequences that begin with the same blocks form bands together, and part where their tables do.
 """
 
-import math
 from typing import Any
 
 import numpy as np
 
-from workers.backends.cpu.kernels import softmax
-from workers.backends.cpu.native.attention_tiles import (
-    CHUNK,
-    MOST_VECTORS,
-    QUERIES,
-    SCORES_STRIDE,
-    score_tile,
-    value_tile,
-)
+from workers.backends.cpu.kernels import chunks, softmax
+from workers.backends.cpu.native.attention_tiles import CHUNK, QUERIES, SCORES_STRIDE
 from workers.backends.cpu.native.compiler import subroutine
 from workers.backends.cpu.native.vectors import LANES, Pointer, at, load, padded, prefetch, record_at, splat, store
 from workers.backends.cpu.native.waiting import increment
@@ -36,9 +23,7 @@ LAYER = np.dtype(
 )
 
 _BAND = 16 * QUERIES
-_LOG2_E = 1 / math.log(2)
-_PLACES, _PLACES_AHEAD, _SPANS = 0, CHUNK + LANES, 2 * (CHUNK + LANES)
-LIST_WORDS = _SPANS + 2 * (CHUNK + MOST_VECTORS)
+LIST_WORDS = 3 * _BAND + chunks.LIST_WORDS
 """What each thread needs of `lists`."""
 
 
@@ -49,22 +34,19 @@ def scratch_shape(head_size: int) -> tuple[int, int]:
 
 
 @subroutine
-def _locate(layer: Any, table: Pointer, kv_head: int, first: int, end: int, places: Pointer, spans: Pointer) -> int:
-    """List where the value of each position is, and the spans of `score_tile`. Return the number of spans."""
-    size, kv_heads, head_size, count = layer.block_size, layer.kv_heads, layer.head_size, 0
-    block, column, end = first // size, first % CHUNK, first % CHUNK + end - first
-    offset = first - block * size
-    while column < end:
-        page, held = (table[block] * kv_heads + kv_head) * head_size * size, min(size - offset, end - column, LANES)
-        for index in range(LANES):
-            places[column + index] = page + (offset + index) * head_size
-        spans[2 * count], spans[2 * count + 1] = page + offset, column
-        count, offset, column = count + 1, offset + held, column + held
-        if offset == size:
-            block, offset = block + 1, 0
-    for index in range(2 * count, 2 * (count + MOST_VECTORS - 1)):
-        spans[index] = spans[index - 2]
-    return count
+def _family(layer: Any, tables: Pointer, runs: Pointer, sequences: int) -> tuple[int, int, int]:
+    """Count the first sequences of `runs` that have whole chunks in common, their tokens, and those positions."""
+    eldest, members, tokens, shared = at(tables, runs[0] * layer.table_width), 1, np.int64(runs[2]), 0
+    while members < sequences and runs[1] + runs[2] <= layer.window:
+        run = at(runs, 3 * members)
+        table, most, same = at(tables, run[0] * layer.table_width), min(runs[1], run[1]), 0
+        while same * layer.block_size < most and table[same] == eldest[same]:
+            same += 1
+        common = min(most, same * layer.block_size) & -CHUNK
+        if common < max(shared, CHUNK) or run[1] + run[2] > layer.window:
+            break
+        members, tokens, shared = members + 1, tokens + run[2], shared or common
+    return members, tokens, shared
 
 
 def attend(
@@ -72,6 +54,8 @@ def attend(
     threads: int,
     sequences: Pointer,
     runs: Pointer,
+    token_slots: Pointer,
+    token_positions: Pointer,
     tables: Pointer,
     layers: Pointer,
     first_heads: Pointer,
@@ -92,82 +76,56 @@ def attend(
     Threads take bands in turn by counting up `claims`, which must start at 0.
     """
     layer = record_at(layers, 0)
-    head_size, window, scale, cap = layer.head_size, layer.window, splat(layer.scale * _LOG2_E), layer.cap * _LOG2_E
+    head_size, window, scale = layer.head_size, layer.window, splat(layer.scale * softmax.LOG2_E)
     queries = at(scratch, thread * scratch_rows * stride)
     states, scores = at(queries, _BAND * stride), at(queries, 2 * _BAND * stride)
-    lists = at(lists, thread * LIST_WORDS)
-    places, places_ahead, spans = at(lists, _PLACES), at(lists, _PLACES_AHEAD), at(lists, _SPANS)
-    turn, claimed, first_row = 0, increment(claims, 0), 0
-    for sequence in range(sequences[0]):
-        table = at(tables, runs[3 * sequence] * layer.table_width)
-        start, count = runs[3 * sequence + 1], runs[3 * sequence + 2]
-        band = min(_BAND, -(-count * layer.heads // (threads * QUERIES)) * QUERIES)
+    rows = at(lists, thread * LIST_WORDS)
+    positions, targets, lists = at(rows, _BAND), at(rows, 2 * _BAND), at(rows, 3 * _BAND)
+    turn, claimed, sequence, first_row = 0, increment(claims, 0), 0, 0
+    while sequence < sequences[0]:
+        members, tokens, shared = _family(layer, tables, at(runs, 3 * sequence), sequences[0] - sequence)
+        sequence += members
+        band = min(_BAND, -(-tokens * layer.heads // (threads * QUERIES)) * QUERIES)
         for kv_head in range(layer.kv_heads):
             first_head, group = first_heads[kv_head], first_heads[kv_head + 1] - first_heads[kv_head]
-            for first in range(0, count * group, band):
+            for first in range(0, tokens * group, band):
                 turn += 1
                 if turn <= claimed:
                     continue
-                size = min(band, count * group - first)
-                token, head = divmod(first, group)
-                lowest = max(0, start + token + 1 - window)
+                size, row, head = min(band, tokens * group - first), first_row + first // group, first % group
                 for query in range(size):
-                    source = at(qkv, (first_row + token) * qkv_stride + (first_head + head) * head_size)
-                    target = at(out, (first_row + token) * out_stride + (first_head + head) * head_size)
+                    column = (first_head + head) * head_size
+                    rows[query], positions[query], targets[query] = row, token_positions[row], row * out_stride + column
+                    source = at(qkv, row * qkv_stride + column)
                     for index in range(0, head_size, LANES):
-                        prefetch(source, band // group * qkv_stride + index)
-                        prefetch(target, index)
+                        prefetch(out, targets[query] + index)
                         store(queries, query * stride + index, load(source, index) * scale)
                     softmax.begin(at(states, query * stride), head_size)
-                    token, head = (token + 1, 0) if head + 1 == group else (token, head + 1)
-                length = start + token + (head > 0)
+                    row, head = (row + 1, 0) if head + 1 == group else (row, head + 1)
 
-                for chunk in range(lowest & -CHUNK, length, CHUNK):
-                    # Keys are prefetched a chunk ahead, and after a band's last, those of what is likely next.
-                    later, later_head, later_first, later_end = table, kv_head, chunk + CHUNK, length
-                    if later_first >= length:
-                        later_head, later_first = (kv_head + 1) % layer.kv_heads, lowest
-                        if later_head == 0 and sequence + 1 < sequences[0]:
-                            later = at(tables, runs[3 * sequence + 3] * layer.table_width)
-                            later_end = runs[3 * sequence + 4] + 1
-                            later_first = max(0, later_end - window)
-                    later_end = min(later_end, (later_first & -CHUNK) + CHUNK)
-                    _locate(layer, later, later_head, later_first, later_end, places_ahead, spans)
-                    low = max(0, lowest - chunk)
-                    span_count = _locate(layer, table, kv_head, chunk + low, min(length, chunk + CHUNK), places, spans)
+                query, together = 0, shared > 0
+                while query < size:
+                    slot, end = token_slots[rows[query]], query + 1
+                    while end < size and (together or token_slots[rows[end]] == slot):
+                        end += 1
+                    table = at(tables, slot * layer.table_width)
+                    lowest = 0 if together else max(shared, positions[query] + 1 - window)
+                    stretch = (table, kv_head, lowest, shared if together else positions[end - 1] + 1)
+                    # What follows is known within the band, and after it is a guess.
+                    row, later_head, lowest = rows[0 if together else min(end, size - 1)], kv_head, shared
+                    if end == size and not together:
+                        later_head, lowest = (kv_head + 1) % layer.kv_heads, 0
+                        row = first_row + (tokens if later_head == 0 and sequence < sequences[0] else 0)
+                    table, length = at(tables, token_slots[row] * layer.table_width), token_positions[row] + 1
+                    chunks.attend_stretch(
+                        layer, (keys, values), stretch, (table, later_head, max(lowest, length - window), length),
+                        end - query, at(positions, query), at(queries, query * stride), at(states, query * stride),
+                        stride, scores, lists,
+                    )  # fmt: skip
+                    query, together = 0 if together else end, False
 
-                    for tile in range(0, size, QUERIES):
-                        height = min(QUERIES, size - tile)
-                        high = min(CHUNK, start + (first + tile + height - 1) // group + 1 - chunk)
-                        if high <= low:
-                            continue
-                        needed = span_count
-                        while spans[2 * needed - 1] >= high:
-                            needed -= 1
-                        tile_queries, tile_states = at(queries, tile * stride), at(states, tile * stride)
-                        score_tile(
-                            height, head_size, tile_queries, stride, keys, layer.block_size, spans, needed, scores,
-                            values,
-                        )  # fmt: skip
-                        token, head = divmod(first + tile, group)
-                        for query in range(height):
-                            seen = start + token + 1 - chunk
-                            state, row = at(tile_states, query * stride), at(scores, query * SCORES_STRIDE)
-                            softmax.find_peak(state, row, low, high, seen - window, min(seen, CHUNK), cap)
-                            token, head = (token + 1, 0) if head + 1 == group else (token, head + 1)
-                        for query in range(height):
-                            state, row = at(tile_states, query * stride), at(scores, query * SCORES_STRIDE)
-                            softmax.weigh(state, head_size, row, low, high)
-                        value_tile(
-                            height, head_size, at(scores, low), values, at(places, low), high - low,
-                            at(tile_states, softmax.OUTPUT), stride, keys, at(places_ahead, later_first % CHUNK),
-                        )  # fmt: skip
-
-                token, head = divmod(first, group)
                 for query in range(size):
-                    target = at(out, (first_row + token) * out_stride + (first_head + head) * head_size)
-                    softmax.finish(at(states, query * stride), head_size, target)
-                    token, head = (token + 1, 0) if head + 1 == group else (token, head + 1)
+                    softmax.finish(at(states, query * stride), head_size, at(out, targets[query]))
                 claimed = increment(claims, 0)
-        first_row += count
+        first_row += tokens
     return 0

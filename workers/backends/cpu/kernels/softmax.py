@@ -24,6 +24,7 @@ from workers.backends.cpu.native.vectors import (
 )
 
 _TOTALS, _PEAK, _PEAK_BEFORE, OUTPUT = range(0, 4 * LANES, LANES)
+LOG2_E = 1 / math.log(2)
 _LOWEST = -3e38
 
 
@@ -41,7 +42,7 @@ def find_peak(state: Pointer, scores: Pointer, first: int, end: int, low: int, h
     first &= -LANES
     if cap > 0:
         for index in range(first, end, LANES):
-            store(scores, index, capped(load(scores, index), cap))
+            store(scores, index, capped(load(scores, index), cap * LOG2_E))
     for index in range(first, min(low, end), LANES):
         store(scores, index, keep_bits(load(scores, index), -1 << min(low - index, LANES), -math.inf))
     for index in range(max(first, high & -LANES), end, LANES):

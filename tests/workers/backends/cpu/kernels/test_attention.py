@@ -1,5 +1,7 @@
 """The attention kernels against the formula in float64, at lengths that cross their chunks and bands."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -7,11 +9,12 @@ from workers.backends.cpu.kernels import attention, cache_write
 from workers.backends.cpu.native.host import CONVERTS_FLOAT16
 from workers.backends.cpu.native.program import Program, Team
 from workers.backends.cpu.native.vectors import padded
+from workers.batch import Batch
 from workers.block_tables import blocks_for
 from workers.cache_layout import first_block_seen
 from workers.watch import Watch
 
-LENGTH, SCALE = 600, 0.2
+LENGTH, SLOTS, SCALE = 600, 8, 0.2
 KV_HEAD_OF = np.array([0, 1, 1, 1, 2, 2])
 HEADS, KV_HEADS = 6, 3
 UNMAPPED = 2**30
@@ -26,33 +29,44 @@ def formula(qkv, window, cap):
     return (weights @ values[KV_HEAD_OF] / weights.sum(2, keepdims=True)).swapaxes(0, 1)
 
 
-def run_kernels(qkv, steps, threads, block_size, window, cap, dtype):
-    """Compute so many tokens at each step, over a cache of NaN, with no blocks behind the window."""
-    head_size, blocks = qkv.shape[2], blocks_for(LENGTH, block_size)
-    table = np.random.default_rng(0).permutation(blocks).astype(np.int32)
-    cache = np.full((2, blocks + 1, KV_HEADS * head_size * block_size), np.nan, dtype)
-    cache = cache.view(np.uint16) if dtype == np.float16 else cache
-    layer = np.array([(HEADS, KV_HEADS, head_size, block_size, blocks, window, SCALE, cap)], attention.LAYER)
-    x, out = np.full((2, LENGTH, padded(qkv[0].size)), np.nan, np.float32)
-    x[:, : qkv[0].size] = qkv.reshape(LENGTH, -1)
-    scratch = np.full((threads, *attention.scratch_shape(head_size)), np.nan, np.float32)
-    lists, claims = np.zeros((threads, attention.LIST_WORDS), np.int64), np.zeros(1, np.int64)
-    slots, positions = np.zeros(LENGTH, np.int32), np.arange(LENGTH, dtype=np.int32)
-    team, start = Team(threads, Watch(), 60), 0
-    for count in steps:
-        table[: first_block_seen(start, window, block_size)] = UNMAPPED
-        program, source = Program(team), (*cache, x[start:], x.shape[1])
-        program.add(cache_write.write_cache, np.array([count]), slots, positions[start:], table, layer, *source, claims)
+class Rig:
+    """Sequences of the same tokens, over a cache of NaN. Blocks behind the window are taken away."""
+
+    def __init__(self, qkv, threads, block_size, window, cap, dtype):
+        self.qkv, self.threads, self.block_size, self.window = qkv, threads, block_size, window
+        head_size, width = qkv.shape[2], blocks_for(LENGTH, block_size)
+        self.tables = np.random.default_rng(0).permutation(SLOTS * width).astype(np.int32).reshape(SLOTS, width)
+        cache = np.full((2, SLOTS * width + 1, KV_HEADS * head_size * block_size), np.nan, dtype)
+        self.cache = cache.view(np.uint16) if dtype == np.float16 else cache
+        self.layer = np.array([(HEADS, KV_HEADS, head_size, block_size, width, window, SCALE, cap)], attention.LAYER)
+
+    def step(self, *runs):
+        """Compute each (slot, start, count), and return [tokens, heads, head size]."""
+        for slot, start, _ in runs:
+            self.tables[slot, : first_block_seen(start, self.window, self.block_size)] = UNMAPPED
+        runs, head_size = np.array(runs, np.int32), self.qkv.shape[2]
+        batch = Batch.of(*runs.T)
+        count, tokens = len(batch.positions), (batch.token_slots, batch.positions)
+        x, out = np.full((2, count, padded(self.qkv[0].size)), np.nan, np.float32)
+        x[:, : self.qkv[0].size] = self.qkv[batch.positions].reshape(count, -1)
+        scratch = np.full((self.threads, *attention.scratch_shape(head_size)), np.nan, np.float32)
+        lists, claims = np.zeros((self.threads, attention.LIST_WORDS), np.int64), np.zeros(1, np.int64)
+        team, source = Team(self.threads, Watch(), 60), (*self.cache, x, x.shape[1])
+        program = Program(team)
+        program.add(cache_write.write_cache, np.array([count]), *tokens, self.tables, self.layer, *source, claims)
         program.add(
             attention.attend,
-            *(np.array([1]), np.array([0, start, count], np.int32), table, layer),
-            *(np.searchsorted(KV_HEAD_OF, range(KV_HEADS + 1)), *source, out[start:], out.shape[1]),
+            *(np.array([len(runs)]), runs, *tokens, self.tables, self.layer),
+            *(np.searchsorted(KV_HEAD_OF, range(KV_HEADS + 1)), *source, out, out.shape[1]),
             *(scratch, *scratch.shape[1:], lists, claims),
         )
         program.run()
-        start += count
-    team.close()
-    return out[:, : HEADS * head_size].reshape(LENGTH, HEADS, head_size)
+        team.close()
+        return out[:, : HEADS * head_size].reshape(count, HEADS, head_size)
+
+
+def random_qkv(head_size):
+    return np.random.default_rng(head_size).normal(0, 1.5, (LENGTH, HEADS + 2 * KV_HEADS, head_size)).astype(np.float16)
 
 
 @pytest.mark.parametrize(
@@ -67,9 +81,25 @@ def run_kernels(qkv, steps, threads, block_size, window, cap, dtype):
     ],
 )
 def test_attention_follows_the_formula_with_the_same_bits_in_any_steps(head_size, block_size, window, cap, dtype):
-    shape = (LENGTH, HEADS + 2 * KV_HEADS, head_size)
-    qkv = np.random.default_rng(head_size).normal(0, 1.5, shape).astype(np.float16)
-    settings = (block_size, window, cap, dtype if CONVERTS_FLOAT16 else np.float32)
-    whole = run_kernels(qkv, [LENGTH], 1, *settings)
+    qkv, settings = random_qkv(head_size), (block_size, window, cap, dtype if CONVERTS_FLOAT16 else np.float32)
+    whole, rig = Rig(qkv, 1, *settings).step((0, 0, LENGTH)), Rig(qkv, 2, *settings)
     np.testing.assert_allclose(whole, formula(qkv, window, cap), atol=5e-5)
-    np.testing.assert_array_equal(run_kernels(qkv, [1, 2, 250, 1, 1, 1, 1, 40, 213, 5, 84, 1], 2, *settings), whole)
+    edges = [0, 1, 3, 253, 254, 255, 256, 257, 297, 510, 515, 599, LENGTH]
+    steps = [rig.step((0, start, end - start)) for start, end in pairwise(edges)]
+    np.testing.assert_array_equal(np.concatenate(steps), whole)
+
+
+@pytest.mark.parametrize(("threads", "block_size", "window"), [(1, 16, LENGTH), (3, 21, LENGTH), (1, 16, 560)])
+def test_sequences_that_share_blocks_get_the_bits_that_they_would_alone(threads, block_size, window):
+    """Each has tokens of its own after so many shared positions, and then some to compute."""
+    shapes = [(530, 540, 1), (530, 530, 40), (300, 520, 2), (300, 300, 1), (530, 598, 1), (100, 400, 1), (530, 531, 1)]
+    common, rig = random_qkv(16), Rig(random_qkv(16), threads, block_size, window, 0, np.float32)
+    rig.step((SLOTS - 1, 0, 530))
+    for slot, (shared, start, _) in enumerate(shapes):
+        blocks = shared // block_size
+        rig.tables[slot, :blocks], rig.qkv = rig.tables[-1, :blocks], np.roll(common, slot + 1, 0)
+        rig.step((slot, blocks * block_size, start - blocks * block_size))
+    runs = [(slot, start, count) for slot, (_, start, count) in enumerate(shapes)]
+    together = rig.step(*runs)
+    assert np.isfinite(together).all()
+    np.testing.assert_array_equal(together, np.concatenate([rig.step(run) for run in runs]))
