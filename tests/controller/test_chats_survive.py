@@ -46,14 +46,18 @@ async def answer(http, body):
     )
 
 
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.002)
+
+
 async def kill_a_rank_midway(router):
     def under_way():
         running = [entry.progress for entry in router._entries.values()]
         return [each.request for each in running if each.next_position > each.request.prompt_len + 2]
 
-    async with asyncio.timeout(60):
-        while sum(request.grammar is not None for request in under_way()) < 2 or len(under_way()) < 8:  # noqa: ASYNC110
-            await asyncio.sleep(0.002)
+    await until(lambda: sum(each.grammar is not None for each in under_way()) == 2 and len(under_way()) >= 8)
     os.kill(router.describe()["groups"][0]["ranks"][2]["pid"], signal.SIGKILL)
 
 
@@ -69,6 +73,8 @@ def test_32_users_of_a_few_prompts_a_structured_stream_and_a_tool_call_lose_noth
             undisturbed = await asyncio.gather(*(answer(http, body) for body in bodies))
             users = (answer(http, bodies[pick]) for pick in picks)
             *answers, _ = await asyncio.gather(*users, kill_a_rank_midway(server.router))
+            # The step after a stop is still in flight when its client has the answer.
+            await until(lambda: server.router.describe()["groups"][0]["kv_blocks_in_use"] == 0)
             return undisturbed, answers, server.router.describe()["groups"][0]
 
     undisturbed, answers, group = asyncio.run(run())
@@ -76,4 +82,4 @@ def test_32_users_of_a_few_prompts_a_structured_stream_and_a_tool_call_lose_noth
     assert [reasons for *_, reasons in undisturbed[2:]] == [["length"]] * 3
     jsonschema.validate(json.loads(answers[0][0]), SCHEMA)
     jsonschema.validate(json.loads(answers[1][1]), SCHEMA)
-    assert (group["recoveries"], len(group["ranks"]), group["kv_blocks_in_use"]) == (1, 4, 0)
+    assert (group["recoveries"], len(group["ranks"])) == (1, 4)
