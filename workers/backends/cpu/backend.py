@@ -21,6 +21,7 @@ from workers.backends.interface import RankContext, ReadyPicks
 from workers.batch import Batch, LogitRows, Masks
 from workers.collectives.interface import Collective
 from workers.collectives.shared_memory import SharedMemoryCollective, new_segment_path
+from workers.loading.schemes import own_mode
 from workers.loading.shard_reader import DummyWeights
 from workers.loading.tensors import WeightSource
 from workers.models.decoder import Decoder
@@ -47,7 +48,7 @@ class CpuBackend(HostSlots):
     def warm(cls, context: RankContext) -> None:
         """Record the programs of a toy with the model's types, which brings in every kernel it will use."""
         toy = replace(context, spec=context.spec.miniature())
-        backend = cls(toy, DummyWeights(toy.spec, toy.shard))
+        backend = cls(toy, DummyWeights(toy.spec, toy.shard, own_mode(toy.spec, toy.config.quantization)))
         backend.join(cls.attach(toy, new_segment_path()), num_blocks=1)
         backend.close()
 

@@ -36,7 +36,7 @@ def scratch_shape(head_size: int) -> tuple[int, int]:
 @subroutine
 def _family(layer: Any, tables: Pointer, runs: Pointer, sequences: int) -> tuple[int, int, int]:
     """Count the first sequences of `runs` that have whole chunks in common, their tokens, and those positions."""
-    eldest, members, tokens, shared = at(tables, runs[0] * layer.table_width), 1, np.int64(runs[2]), 0
+    eldest, members, tokens, shared = at(tables, runs[0] * layer.table_width), 1, runs[2], 0
     while members < sequences and runs[1] + runs[2] <= layer.window:
         run = at(runs, 3 * members)
         table, most, same = at(tables, run[0] * layer.table_width), min(runs[1], run[1]), 0

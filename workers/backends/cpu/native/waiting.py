@@ -26,7 +26,7 @@ def make_patience(watch: Watch, timeout_s: float) -> NDArray[np.int64]:
     """Return what `wait_for` needs. libc's addresses are passed in, as cached code cannot hold them."""
     libc = ctypes.CDLL(None)
     functions = [ctypes.cast(f, ctypes.c_void_p).value for f in (libc.sched_yield, libc.usleep, libc.clock_gettime)]
-    get_core = ctypes.cast(getattr(libc, "sched_getcpu", None), ctypes.c_void_p).value or 0
+    get_core = ctypes.cast(getattr(libc, "sched_getcpu", 0), ctypes.c_void_p).value or 0
     abort_flag = watch.words[ABORTED:].ctypes.data
     return np.array([*functions, time.CLOCK_MONOTONIC, abort_flag, int(timeout_s * 1e9), get_core], np.int64)
 
