@@ -51,9 +51,13 @@ def add_model_routes(app: FastAPI, preparer: Preparer, source: TokenSource) -> N
     intake, config = preparer.intake, preparer.intake.config
 
     async def read(request: Request, translate: Translate[T], max_bytes: int = config.max_body_bytes) -> T:
-        body = await read_body(request, max_bytes)
-        reader, max_model_len = JsonReader(config.max_json_depth, config.max_json_items), source.max_model_len
-        return await preparer.run(len(body), lambda: translate(reader.parse_object(body), intake, max_model_len))
+        body, max_model_len = await read_body(request, max_bytes), source.max_model_len
+
+        def work() -> T:
+            data = JsonReader(config.max_json_depth, config.max_json_items).parse_object(body)
+            return translate(data, intake, max_model_len)
+
+        return await preparer.run(len(body), work)
 
     def generating(translate: Translate[Wording]) -> Callable[[Request], Awaitable[Response]]:
         async def generate(request: Request) -> Response:

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from cluster.ingress.config import IngressConfig
+from cluster.ingress.grammar.checker import NewGrammarError, without_waiting
 from cluster.ingress.intake import Intake
 
 _LARGE_BYTES = 256 * 1024
@@ -19,8 +20,15 @@ class Preparer:
         self.intake = Intake(config)
         # Large requests take turns, which bounds their memory and leaves the other threads to small ones.
         self._large_lane = ThreadPoolExecutor(1, thread_name_prefix="large-requests")
+        # These mostly wait for a child process, which a request without a new grammar must not queue behind.
+        self._grammar_lane = ThreadPoolExecutor(32, thread_name_prefix="new-grammars")
 
     async def run(self, size_bytes: int, work: Callable[[], T]) -> T:
-        """Do `work` for a request of this size on a thread."""
-        lane = self._large_lane if size_bytes > _LARGE_BYTES else None
-        return await asyncio.get_running_loop().run_in_executor(lane, work)
+        """Do `work` for a request of this size on a thread. It may be started twice, so it must keep no state."""
+        run_on = asyncio.get_running_loop().run_in_executor
+        if size_bytes > _LARGE_BYTES:
+            return await run_on(self._large_lane, work)
+        try:
+            return await run_on(None, without_waiting, work)
+        except NewGrammarError:
+            return await run_on(self._grammar_lane, work)

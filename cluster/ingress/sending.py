@@ -56,7 +56,7 @@ class GeneratedResponse(Response):
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         deltas, usage = await self._generation.read_all(), self._generation.usage()
-        if deltas[0].scores:
+        if deltas[0].scores or deltas[0].prompt_scores:
             # Wording the logprobs of many long prompts takes seconds.
             body = await asyncio.to_thread(self._wording.body, deltas, usage)
         else:

@@ -39,6 +39,7 @@ def test_a_killed_run_leaves_no_rank_and_two_groups_finish_it_with_the_right_tok
     files.write(
         *(line(str(prompt[0]), prompt=prompt, **body) for prompt in prompts),
         json.dumps(chat | {"body": body | {"messages": [{"role": "user", "content": "Hi"}]}}),
+        json.dumps({"custom_id": "response", "url": "/v1/responses", "body": body | {"input": "Hi"}}),
         line("too long", max_tokens=999),
     )
     environment = os.environ | {"RAY_ADDRESS": "", "VLLM_API_KEY": "for-servers", "PYTHONPROFILEIMPORTTIME": "1"}
@@ -56,11 +57,13 @@ def test_a_killed_run_leaves_no_rank_and_two_groups_finish_it_with_the_right_tok
     assert "ERROR" not in messages and " POST " not in messages
     assert messages.count("ready on 1 rank") == 2
     assert " ray\n" not in messages and " fastapi\n" in messages, "Ray was imported"
-    *completions, chatted, refused = files.rows()
+    *completions, chatted, responded, refused = files.rows()
     for prompt, row in zip(prompts, completions, strict=True):
         tokens = row["response"]["body"]["choices"][0]["token_ids"]
         assert tokens == oracle.logprobs(model, prompt + tokens)[2:-1].argmax(-1).tolist() and len(tokens) == 6
     assert chatted["response"]["body"]["choices"][0]["message"]["role"] == "assistant"
+    said = responded["response"]["body"]["output"][0]["content"][0]["text"]
+    assert said == chatted["response"]["body"]["choices"][0]["message"]["content"]
     assert refused["error"]["code"] == "context_length_exceeded"
 
 
