@@ -48,6 +48,7 @@ def test_every_route_is_described_and_no_other(server, spec, schema):
     pages = {("get", path) for path in ("/docs", "/openapi.json", *PAGE_FILES)}
     assert {(method, path) for path, methods in spec["paths"].items() for method in methods} == routes - pages
     schema.validate()
+    assert [name for name in spec["components"]["schemas"] if "__" in name] == [], "two classes share a name"
 
 
 @pytest.mark.parametrize(
@@ -86,10 +87,10 @@ def test_no_field_of_a_completion_or_chat_is_left_out(server):
             shape.model_validate(reply, extra="forbid")
 
 
-@pytest.mark.parametrize("operation", [one for one in OPERATIONS if one.path != "/cluster"], ids=lambda one: one.id)
+@pytest.mark.parametrize("operation", OPERATIONS, ids=lambda one: one.id)
 def test_generated_requests_get_described_answers_and_no_5xx(server, schema, operation):
-    """The scripted source has no real groups to show, so `/cluster` is left to the tests of a real server."""
     source = server.source
+    source.cluster = {"groups": [], "ingress": {}}
     source.scripts, source.tokens_per_output = [source.scripts[0] * source.max_model_len], [1, 1000]
 
     @hypothesis.given(schema[operation.path][operation.method].as_strategy())

@@ -31,7 +31,7 @@ UNSUPPORTED: Unsupported = {
 _ONLY_FUNCTIONS = "Only function tools are supported, alone or in a namespace. Leave out hosted and custom ones"
 
 
-class FunctionTool(Checked):
+class ResponseFunction(Checked):
     type: Literal["function"]
     name: str
     description: str | None = None
@@ -43,7 +43,7 @@ class NamespaceTool(Checked):
     type: Literal["namespace"]
     name: str = Field(max_length=256)
     description: str = ""
-    tools: list[FunctionTool] = Field(fail_fast=True)
+    tools: list[ResponseFunction] = Field(fail_fast=True)
 
 
 class FunctionChoice(Checked):
@@ -51,19 +51,19 @@ class FunctionChoice(Checked):
     name: str
 
 
-class AllowedTools(Checked):
+class AllowedFunctions(Checked):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
     tools: list[FunctionChoice] = Field(fail_fast=True)
 
 
 _AnyTool = Annotated[
-    Annotated[FunctionTool, Tag("function")] | Annotated[NamespaceTool, Tag("namespace")], by_type(_ONLY_FUNCTIONS)
+    Annotated[ResponseFunction, Tag("function")] | Annotated[NamespaceTool, Tag("namespace")], by_type(_ONLY_FUNCTIONS)
 ]
 _AnyChoice = Annotated[
     Annotated[Literal["auto", "none", "required"], Tag("mode")]
     | Annotated[FunctionChoice, Tag("function")]
-    | Annotated[AllowedTools, Tag("allowed_tools")],
+    | Annotated[AllowedFunctions, Tag("allowed_tools")],
     by_type("It should be auto, none, required, a function or allowed_tools", of_string="mode"),
 ]
 
@@ -106,7 +106,7 @@ class ResponsesFields(Options):
     include: list[str] = Field([], fail_fast=True)
     """Only "message.output_text.logprobs" adds anything."""
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    metadata: dict[str, str] = Field({}, max_length=64)
+    metadata: dict[str, str] = Field({}, max_length=64, fail_fast=True)
     stream: bool = False
     chat_template_kwargs: dict[str, Any] = Field({})
 
@@ -120,10 +120,10 @@ class ResponsesFields(Options):
     def logprobs(self) -> int | None:
         return self.top_logprobs if self.top_logprobs or "message.output_text.logprobs" in self.include else None
 
-    def functions(self) -> Iterator[tuple[str | None, FunctionTool]]:
+    def functions(self) -> Iterator[tuple[str | None, ResponseFunction]]:
         """Yield each function with its namespace."""
         for tool in self.tools:
-            if isinstance(tool, FunctionTool):
+            if isinstance(tool, ResponseFunction):
                 yield None, tool
             else:
                 yield from ((tool.name, function) for function in tool.tools)
