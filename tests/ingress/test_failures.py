@@ -95,17 +95,17 @@ def test_a_cancelled_handler_frees_its_sequence_and_leaves_no_task(pieces, strea
 
 
 def test_health_answers_while_a_huge_chat_is_tokenized(smol):
-    smol.source.max_model_len = 500_000
+    smol.source.max_model_len = 5_500_000  # Only its tokens can show that this request does not fit.
     messages = [{"role": "user", "content": "word " * 1_000_000}]
     waits_s = []
     with ThreadPoolExecutor(1) as pool:
-        refusal = pool.submit(smol.post, CHAT, messages=messages)
+        refusal = pool.submit(smol.post, CHAT, messages=messages, max_tokens=5_000_000)
         while not refusal.done():
             start = time.monotonic()
             assert smol.http.get("/health").status_code == 200
             waits_s.append(time.monotonic() - start)
             time.sleep(0.05)
-    assert "tokens. Shorten it" in refusal.result().json()["error"]["message"]
+    assert "tokens and 5000000 more" in refusal.result().json()["error"]["message"]
     assert max(waits_s) < 1
 
 
