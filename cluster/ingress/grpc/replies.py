@@ -7,7 +7,7 @@ from cluster.ingress.grpc.v1 import inference_pb2 as pb
 from cluster.ingress.job import Delta, Job, Score, Usage
 from cluster.ingress.text.tokenizer import Tokenizer
 
-R = TypeVar("R", pb.GenerateReply, pb.ChatReply)
+R = TypeVar("R", bound=pb.GenerateReply | pb.ChatReply)
 
 
 @dataclass(frozen=True)
