@@ -15,14 +15,26 @@ from workers.models.config import read_json
 
 class Layout(NamedTuple):
     single_file: str
-    index_file: str
+    """A name, or a pattern for one."""
+    index_file: str = ""
+
+    def files_in(self, folder: Path) -> list[str]:
+        if len(found := sorted(path.name for path in folder.glob(self.single_file) if path.exists())) > 1:
+            raise ModelError(f"{folder} has {' and '.join(found)}: rename the one to serve to {SINGLE_FILE}")
+        if found or not (folder / self.index_file).is_file():
+            return found
+        weight_map = read_json(folder / self.index_file).get("weight_map")
+        if not isinstance(weight_map, dict) or not weight_map:
+            raise ModelError(f"{folder / self.index_file} has no weight_map")
+        return sorted(set(map(str, weight_map.values())))
 
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 SAFETENSORS = Layout(SINGLE_FILE, INDEX_FILE)
 PICKLED = Layout("pytorch_model.bin", "pytorch_model.bin.index.json")
-LAYOUTS = {"auto": (SAFETENSORS, PICKLED), "safetensors": (SAFETENSORS,), "pt": (PICKLED,)}
+AUTO_GPTQ = Layout("gptq_model-*.safetensors")
+LAYOUTS = {"auto": (SAFETENSORS, PICKLED, AUTO_GPTQ), "safetensors": (SAFETENSORS, AUTO_GPTQ), "pt": (PICKLED,)}
 """What each `--load-format` looks for, in order."""
 
 _HEADER_SIZE = struct.Struct("<Q")
@@ -31,14 +43,9 @@ _LFS_POINTER = b"version https://git-lfs"
 
 def list_weight_files(folder: Path, load_format: str = "auto") -> list[str]:
     """Name the files that hold the weights, and no leftovers beside them. If there are none, name the likeliest."""
-    for single_file, index_file in LAYOUTS[load_format]:
-        if (folder / single_file).exists():
-            return [single_file]
-        if (folder / index_file).exists():
-            weight_map = read_json(folder / index_file).get("weight_map")
-            if not isinstance(weight_map, dict):
-                raise ModelError(f"{folder / index_file} has no weight_map")
-            return sorted(set(map(str, weight_map.values())))
+    for layout in LAYOUTS[load_format]:
+        if names := layout.files_in(folder):
+            return names
     return [LAYOUTS[load_format][0].single_file]
 
 
@@ -54,7 +61,9 @@ def index_checkpoint(folder: Path, load_format: str = "auto") -> dict[str, Store
 
 def _check_present(path: Path, load_format: str) -> None:
     if not path.is_file():
-        wanted = ", or else ".join(f"{single} or all that {index} names" for single, index in LAYOUTS[load_format])
+        wanted = ", or else ".join(
+            f"{single} or all that {index} names" if index else single for single, index in LAYOUTS[load_format]
+        )
         raise ModelError(f"{path} is missing: with --load-format {load_format} the weights must be {wanted}")
     try:
         with path.open("rb") as file:

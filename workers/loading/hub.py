@@ -5,7 +5,8 @@ import os
 from pathlib import Path
 
 from workers.errors import ModelError
-from workers.loading.checkpoint import INDEX_FILE, PICKLED, list_weight_files
+from workers.loading.checkpoint import INDEX_FILE, LAYOUTS, PICKLED, list_weight_files
+from workers.quantization.declared import SETTINGS_FILES
 from workers.wire import message
 
 _DESCRIPTION_FILES = [
@@ -18,6 +19,7 @@ _DESCRIPTION_FILES = [
     "vocab.json",
     "merges.txt",
     "chat_template.*",
+    *SETTINGS_FILES,
     INDEX_FILE,
     PICKLED.index_file,
 ]
@@ -63,10 +65,10 @@ def fetch_description(source: ModelSource) -> Path:
 def fetch_weights(source: ModelSource, load_format: str = "auto") -> Path:
     """Return a folder with the weights too. The hub's locks let one process of a node download each file."""
     folder = fetch_description(source)
-    for tried in ("safetensors", "pt") if load_format == "auto" else (load_format,):
+    for layout in LAYOUTS[load_format]:
         if source.commit is None or all((folder / name).exists() for name in list_weight_files(folder, load_format)):
             break
-        _download(source.name, source.commit, source.download_dir, list_weight_files(folder, tried))
+        _download(source.name, source.commit, source.download_dir, layout.files_in(folder) or [layout.single_file])
     return folder
 
 

@@ -23,8 +23,11 @@ def open_weights(
     shard: Shard,
     threads: int = 1,
     report: Callable[[Progress], None] = lambda _: None,
-) -> WeightSource:
-    """Return a shard's weights, downloading them if need be, and quantized as the checkpoint or the config says."""
+) -> ReportedWeights:
+    """Return a shard's weights, downloading them if need be, and quantized as the checkpoint or the config says.
+
+    Their `spec` is the model to build from them: see `ShardReader.spec`.
+    """
     mode = own_mode(spec, config.quantization)
     weights: WeightSource
     if config.load_format == "dummy":
@@ -33,6 +36,7 @@ def open_weights(
         report(Progress("fetching weights", 0))
         folder = fetch_weights(config.model, config.load_format)
         weights = reader = ShardReader(folder, spec, shard, config.load_format)
+        spec = reader.spec
         identity = identify_weights(config.model, config.load_format)
         if config.weights not in (None, identity):
             raise ModelError(f"{config.model.name} is not the checkpoint that the server started with: restart it")

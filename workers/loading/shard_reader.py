@@ -1,12 +1,14 @@
 """One rank's slices of the weights, read from a checkpoint."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from workers.errors import ModelError
 from workers.loading.checkpoint import index_checkpoint
 from workers.loading.dummy import DummyWeights
 from workers.loading.formats import QuantizedMatrix, StoredModule, open_quantized
+from workers.loading.renaming import stores_another_head, with_usual_names
 from workers.loading.schemes import FLOAT_ROLES
 from workers.loading.tensors import Array, Weight, WeightSource, dequantize, join, stack
 from workers.models.families import FAMILIES
@@ -22,18 +24,20 @@ class ShardReader:
 
     def __init__(self, folder: Path, spec: ModelSpec, shard: Shard, load_format: str = "auto") -> None:
         self._folder = folder
-        self._spec = spec
         self._family = FAMILIES[spec.family]
-        self._slices = slice_weights(spec, shard)
-        self._tensors = index_checkpoint(folder, load_format)
+        self._tensors = with_usual_names(index_checkpoint(folder, load_format), spec, self._family)
         if scaled := next((name for name in self._tensors if name.endswith(".act.scales")), None):
             raise ModelError(f"{scaled} rescales an activation, which is not supported: use a GPTQ or 16-bit model")
+        untied = spec.tied_embeddings and stores_another_head(self._tensors, self._family)
+        self.spec = replace(spec, tied_embeddings=False) if untied else spec
+        """As in transformers, a stored head that differs from the embedding outranks a config that ties them."""
+        self._slices = slice_weights(self.spec, shard)
 
     def check(self) -> None:
         """Raise `ModelError` unless every weight is there, in the shape that the config gives."""
         for role in self._slices:
-            for layer in layers_with(self._spec, role):
-                for expert in experts_with(self._spec, role):
+            for layer in layers_with(self.spec, role):
+                for expert in experts_with(self.spec, role):
                     self._open(self._locate(role, layer, expert))
 
     def read(self, role: str, layer: int = 0, expert: int = 0, *, columns: range | None = None) -> Weight:
@@ -49,7 +53,7 @@ class ShardReader:
         return dequantize(weight) if role in FLOAT_ROLES else weight
 
     def _locate(self, role: str, layer: int, expert: int) -> Location:
-        return self._family.locate(self._spec, self._slices, role, layer, expert)
+        return self._family.locate(self.spec, self._slices, role, layer, expert)
 
     def _open(self, location: Location) -> tuple[Array | QuantizedMatrix, Array | None]:
         """Map a whole stored weight, outputs first, and its bias if this rank needs it."""
@@ -57,10 +61,10 @@ class ShardReader:
         if location.has_bias and not module.find("bias"):
             raise self._missing(location, "bias")
         bias = module.map("bias", location.shape[:1]) if location.has_bias else None
-        if module.is_quantized and self._spec.quantization and location.columns is not None:
+        if module.is_quantized and self.spec.quantization and location.columns is not None:
             if location.transposed and not module.find("qweight"):
                 raise ModelError(f"{module.name} is both transposed and quantized, which is not supported")
-            return open_quantized(module, self._spec.quantization, location.shape), bias
+            return open_quantized(module, self.spec.quantization, location.shape), bias
         if not module.find("weight"):
             raise ModelError(f"{module.name} is quantized, but config.json has no quantization_config to say how")
         if location.transposed:
@@ -82,7 +86,7 @@ class ReportedWeights:
     """Tells `report` what fraction of the shard has been read."""
 
     def __init__(self, source: WeightSource, spec: ModelSpec, shard: Shard, report: Callable[[float], None]):
-        self._source = source
+        self._source, self.spec = source, spec
         self._slices = slice_weights(spec, shard)
         self._total = count_parameters(spec, shard)
         self._done = 0

@@ -56,13 +56,17 @@ class Family:
         """Return a family whose checkpoints differ from this one's only in `sources`."""
         return replace(self, read_spec=read_spec, sources={**self.sources, **sources})
 
+    def names(self, role: str, layer: int = 0, expert: int = 0) -> tuple[str, ...]:
+        """Return the full names that a weight's module may have, the likeliest first."""
+        source = self.sources[role]
+        names = [name.format(layer=layer, expert=expert) for name in (source.module, *source.aliases)]
+        return tuple(prefix + name for name in names for prefix in (self.prefix, *self.other_prefixes, ""))
+
     def locate(
         self, spec: ModelSpec, slices: Mapping[str, Slice], role: str, layer: int = 0, expert: int = 0
     ) -> Location:
         """Find the part of a weight that `slices`, from `slice_weights`, gives to a rank."""
         source, part = self.sources[role], slices[role]
-        names = [name.format(layer=layer, expert=expert) for name in (source.module, *source.aliases)]
-        modules = tuple(prefix + name for name in names for prefix in (self.prefix, *self.other_prefixes, ""))
         fused, wanted = source.fused or (role,), part.ranges[0]
         sizes, turn = [slices[other].shape[0] for other in fused], fused.index(role)
         if source.interleaved:
@@ -73,4 +77,4 @@ class Family:
             rows = (range(offset + wanted.start, offset + wanted.stop),)
         shape = (source.skipped_rows + sum(sizes), *part.shape[1:])
         columns = part.ranges[1] if len(shape) == 2 else None
-        return Location(modules, shape, source.transposed, rows, columns, part.has_bias)
+        return Location(self.names(role, layer, expert), shape, source.transposed, rows, columns, part.has_bias)

@@ -16,7 +16,11 @@ def with_windows(spec: ModelSpec, config: Config, slides: Callable[[int], bool] 
         sliding = [item.choice("layer_types", _SLIDES) for item in config.each("layer_types", spec.num_layers)]
     else:
         sliding = ["sliding_window" in config.values and slides(layer) for layer in range(spec.num_layers)]
-    if not any(sliding) or (window := config.size("sliding_window")) >= spec.max_positions:
+    if not any(sliding):
+        return spec
+    window = config.size("sliding_window")
+    # A window that the context cannot fill changes nothing, unless it also marks the layers of a second RoPE.
+    if window >= spec.max_positions and spec.window_rope_frequencies is None:
         return spec
     return replace(spec, windows=tuple(window if it_slides else None for it_slides in sliding))
 

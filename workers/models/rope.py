@@ -110,10 +110,10 @@ def read_rope(config: Config, head_size: int, *, partial: bool = False) -> Rope:
     width = int(head_size * share)
     if share == 1 and width % 2:
         raise ModelError(f"config.json: RoPE needs an even head size, not {head_size}")
-    if width % 2 or not 0 < width <= head_size:
+    if not 0 < width + width % 2 <= head_size:  # As in transformers, an odd width takes one more value along.
         raise ModelError(
             f"config.json: partial_rotary_factor {share:g} rotates {width} of a head's {head_size} values, "
-            f"but that must be an even number from 2 to {head_size}"
+            f"but that must be from 1 to {head_size}"
         )
     exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
     periods = (rope.number("rope_theta") ** exponents.astype(np.float64)).astype(np.float32)

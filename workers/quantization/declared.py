@@ -2,24 +2,30 @@
 
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from workers.errors import ModelError
-from workers.models.config import Config
+from workers.models.config import Config, read_json
 from workers.quantization.grid import Kind
 from workers.quantization.scheme import Declared, Rule, Scheme
 
+SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+
+_OLD_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}
 _ANY, _HEAD = "", r"(lm_head|embed_out)$"
 _INTEGERS: dict[int, Kind] = {4: "int4", 8: "int8"}
 _COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
 
 
-def read_declared(config: Config) -> Declared | None:
+def read_declared(config: Config, folder: Path | None = None) -> Declared | None:
     """Return how a model's matrices are stored; None if as plain floats."""
-    if not (values := config.values.get("quantization_config") or config.values.get("compression_config")):
+    values = config.values.get("quantization_config") or config.values.get("compression_config")
+    if not (values := values or (folder and _read_beside(folder))):
         return None
     section = _section(values, "quantization_config")
-    declared = section.choice("quant_method", _READERS)(section)
+    if (declared := section.choice("quant_method", _READERS)(section)) is None:
+        return None
     for pattern in (*declared.ignored, *(rule.pattern for rule in declared.rules)):
         try:
             re.compile(pattern)
@@ -28,11 +34,21 @@ def read_declared(config: Config) -> Declared | None:
     return declared
 
 
+def _read_beside(folder: Path) -> dict[str, Any] | None:
+    """Read the file in which AutoGPTQ and AutoAWQ kept their settings before `config.json` had a place for them."""
+    for name, method in SETTINGS_FILES.items():
+        if (folder / name).is_file():
+            values = {_OLD_KEYS.get(key, key): value for key, value in read_json(folder / name).items()}
+            if "bits" in values:  # Other tools use these file names too.
+                return {"quant_method": method} | values
+    return None
+
+
 def _read_awq(config: Config) -> Declared:
+    """The zero points are stored even where `zero_point` is false."""
     _one_of(config, "bits", (4,))
     _one_of(config, "version", ("gemm",), "gemm")
     _one_of(config, "format", ("gemm",), "gemm")
-    config.require("zero_point", True)
     ignored = [f".*{re.escape(name)}" for name in _names(config, "modules_to_not_convert")]
     return Declared("awq", (Rule(_ANY, Scheme("int4", _group_size(config), zero_points=True)),), (*ignored, _HEAD))
 
@@ -67,20 +83,21 @@ def _read_fp8(config: Config) -> Declared:
     return Declared("fp8", (Rule(_ANY, scheme),), (*ignored, _HEAD))
 
 
-def _read_compressed_tensors(config: Config) -> Declared:
+def _read_compressed_tensors(config: Config) -> Declared | None:
     if config.values.get("transform_config"):
         raise ModelError("config.json: transform_config is not supported: it rotates the activations")
     sparsity = _section(config.values.get("sparsity_config", {}), "sparsity_config").values.get("format", "dense")
     if sparsity != "dense":
         raise ModelError(f"config.json: sparsity_config's format {sparsity!r} is not supported; 'dense' is")
-    stored_as = _one_of(config, "format", _COMPRESSED_FORMATS)
     targets: dict[str, Scheme] = {}
-    for name, values in _section(config.values.get("config_groups"), "config_groups").values.items():
+    for name, values in _section(config.values.get("config_groups", {}), "config_groups").values.items():
         group = _section(values, name)
-        _one_of(group, "format", _COMPRESSED_FORMATS, stored_as)
         if "weights" in group.values:
+            _one_of(group, "format", _COMPRESSED_FORMATS, _one_of(config, "format", _COMPRESSED_FORMATS))
             scheme = _compressed_scheme(_section(group.values["weights"], "weights"))
             targets |= dict.fromkeys(_names(group, "targets"), scheme)
+    if not targets:  # It has scales for activations or the KV cache alone.
+        return None
     # A module's own name goes before a pattern, and a pattern before its class.
     in_order = sorted(targets, key=lambda target: (target == "Linear", target.startswith("re:"), target))
     rules = tuple(Rule(_target_pattern(target), targets[target]) for target in in_order)
@@ -107,7 +124,7 @@ def _target_pattern(target: str) -> str:
     return target.removeprefix("re:") if target.startswith("re:") else f"{re.escape(target)}$"
 
 
-_READERS: dict[str, Callable[[Config], Declared]] = {
+_READERS: dict[str, Callable[[Config], Declared | None]] = {
     "awq": _read_awq,
     "gptq": _read_gptq,
     "fp8": _read_fp8,

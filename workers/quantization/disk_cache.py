@@ -24,12 +24,27 @@ FORMAT_VERSION = 1
 _CHECKSUM_BYTES = 4
 _KEPT_FREE_BYTES = 2 * 2**30
 _KEPT_UNUSED_S = 30 * 24 * 3600
+_KEPT_UNUSED_WHEN_CROWDED_S = 3600
+_CROWDED_FREE_SHARE = 0.2
 
 logger = logging.getLogger("lockstep.rank")
 
 
 def cache_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lockstep" / "quantized"
+
+
+def _remove_unused() -> None:
+    """Each new checkpoint of a training run adds a model, so on a crowded disk the oldest go sooner."""
+    for used_at, folder in sorted((folder.stat().st_mtime, folder) for folder in cache_root().iterdir()):
+        unused_s = time.time() - used_at
+        if unused_s > _KEPT_UNUSED_S or (unused_s > _KEPT_UNUSED_WHEN_CROWDED_S and _is_crowded(folder)):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _is_crowded(folder: Path) -> bool:
+    disk = shutil.disk_usage(folder)
+    return disk.free < _CROWDED_FREE_SHARE * disk.total
 
 
 class DiskCache:
@@ -41,9 +56,7 @@ class DiskCache:
         with contextlib.suppress(OSError):
             self._folder.mkdir(parents=True, exist_ok=True)
             os.utime(self._folder)
-            for other in cache_root().iterdir():
-                if other.stat().st_mtime < time.time() - _KEPT_UNUSED_S:
-                    shutil.rmtree(other, ignore_errors=True)
+            _remove_unused()
 
     def load(self, name: str, scheme: Scheme, rows: int, columns: range) -> tuple[Codes, Grid] | None:
         try:

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 import transformers
 from safetensors.numpy import load_file, save_file
 
@@ -12,13 +13,15 @@ from cluster.controller.controller import StartupError
 from tests import oracle
 from tests.workers.accuracy import FLOAT32_TOLERANCE, measure, random_prompts
 from tests.workers.driving import LoneRank, group_of, worker_config
+from tests.workers.loading.shards import read_shard
 from workers.errors import ModelError
-from workers.loading.checkpoint import INDEX_FILE, SINGLE_FILE
+from workers.loading.checkpoint import INDEX_FILE, PICKLED, SINGLE_FILE
 from workers.loading.shard_reader import ShardReader
 from workers.models.families import read_spec
 from workers.sharding import plan_shards
 
 DOWN = "model.layers.1.mlp.down_proj"
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 @pytest.fixture
@@ -59,6 +62,38 @@ def test_a_checkpoint_saved_without_its_head_loads(tmp_path):
     mask = {"h.0.attn.bias": np.ones((4, 4), bool)}
     rewrite(bare, lambda tensors: {name.removeprefix("transformer."): value for name, value in tensors.items()} | mask)
     assert_matches(bare, original)
+
+
+@pytest.mark.parametrize(("family", "pickled"), [("mixtral", False), ("qwen3_moe", True)])
+def test_a_layers_experts_may_be_stacked_in_one_tensor(small_model, tmp_path, family, pickled):
+    model = transformers.AutoModelForCausalLM.from_pretrained(small_model(family))
+    assert any(tensor.ndim == 3 for tensor in model.state_dict().values())
+    if pickled:
+        model.config.save_pretrained(tmp_path)
+        torch.save(model.state_dict(), tmp_path / PICKLED.single_file)
+    else:
+        model.save_pretrained(tmp_path, save_original_format=False)
+    np.testing.assert_equal(read_shard(tmp_path, 1, 2), read_shard(small_model(family), 1, 2))
+
+
+@pytest.fixture
+def tied(small_model, tmp_path):
+    return shutil.copytree(small_model("qwen2"), tmp_path / "tied")
+
+
+def test_tied_weights_may_be_stored_under_the_heads_name(tied, small_model):
+    rewrite(tied, lambda tensors: {name.replace(EMBEDDING, HEAD): value for name, value in tensors.items()})
+    assert_matches(tied, small_model("qwen2"))
+
+
+def test_a_stored_copy_of_a_tied_head_is_not_loaded(tied):
+    rewrite(tied, lambda tensors: tensors | {HEAD: tensors[EMBEDDING].astype(np.float16)})
+    assert reader(tied).spec.tied_embeddings
+
+
+def test_a_stored_head_that_differs_outranks_a_config_that_ties_it(tied):
+    rewrite(tied, lambda tensors: tensors | {HEAD: -tensors[EMBEDDING]})
+    np.testing.assert_array_equal(reader(tied).read("head").values, -reader(tied).read("embedding").values)
 
 
 def test_matrices_that_are_joined_may_be_stored_in_different_types(single):

@@ -1,5 +1,6 @@
 """Published quantized checkpoints against their dequantized weights."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -171,6 +172,39 @@ def test_a_tensor_that_is_missing_or_unusable_is_refused_by_name(gptq, name, spo
     save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, gptq / SINGLE_FILE)
     with pytest.raises(ModelError, match=reason):
         read_shard(gptq)
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "settings"),
+    [
+        ("gptq", "quantize_config.json", {"bits": 4, "group_size": 32, "desc_act": True, "sym": False}),
+        ("awq", "quant_config.json", {"w_bit": 4, "q_group_size": 32, "version": "GEMM", "zero_point": True}),
+    ],
+)
+def test_the_settings_may_be_in_a_file_beside_the_config(tmp_path, name, file, settings):
+    folder = shutil.copytree(FIXTURES / name, tmp_path / name)
+    declare(folder, None)
+    (folder / file).write_text(json.dumps(settings))
+    assert read_spec(folder) == read_spec(FIXTURES / name)
+
+
+def test_the_weights_may_have_autogptqs_name_if_only_one_file_does(gptq):
+    saved = (gptq / SINGLE_FILE).rename(gptq / "gptq_model-4bit-32g.safetensors")
+    check(gptq)
+    shutil.copy(saved, gptq / "gptq_model-8bit-32g.safetensors")
+    with pytest.raises(ModelError, match="rename the one to serve"):
+        check(gptq)
+
+
+def test_symmetric_awq_is_read_by_its_stored_zero_points(tmp_path):
+    folder = shutil.copytree(FIXTURES / "awq", tmp_path / "awq")
+    declare(folder, Awq(32).config | {"zero_point": False})
+    assert read_spec(folder) == read_spec(FIXTURES / "awq")
+
+
+def test_a_checkpoint_with_scales_for_its_kv_cache_alone_is_not_quantized(gptq):
+    declare(gptq, compressed() | {"format": "dense", "config_groups": {}, "kv_cache_scheme": {"num_bits": 8}})
+    assert read_spec(gptq).quantization is None
 
 
 def test_the_flag_must_suit_the_checkpoint(nine_heads):

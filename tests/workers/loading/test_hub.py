@@ -81,6 +81,7 @@ def test_weights_are_downloaded_only_when_asked_for_and_only_once(hub, tmp_path)
         ([SINGLE_FILE, PICKLED.single_file], "auto", SINGLE_FILE),
         ([SINGLE_FILE, PICKLED.single_file], "pt", PICKLED.single_file),
         ([PICKLED.single_file], "auto", PICKLED.single_file),
+        (["gptq_model-4bit-128g.safetensors"], "auto", "gptq_model-4bit-128g.safetensors"),
         ([PICKLED.index_file, "part.bin"], "auto", "part.bin"),
         ([PICKLED.index_file, "part.bin", SINGLE_FILE], "auto", SINGLE_FILE),
     ],

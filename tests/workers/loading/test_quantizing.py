@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -164,3 +165,16 @@ def test_a_model_that_has_long_been_unused_leaves_the_cache(nine_heads, cache):
     read_shard(nine_heads, quantization="int8")
     assert not (cache / "old").exists()
     assert (cache / "recent").exists()
+
+
+def test_a_crowded_disk_loses_the_oldest_models_until_it_has_room(nine_heads, cache, monkeypatch):
+    for hours, name in enumerate(("loading", "newer", "older")):
+        (cache / name).mkdir(parents=True)
+        os.utime(cache / name, (time.time() - 2 * hours * 3600,) * 2)
+
+    def disk_usage(_):
+        return SimpleNamespace(total=2**40, free=2**36 if (cache / "older").exists() else 2**39)
+
+    monkeypatch.setattr(shutil, "disk_usage", disk_usage)
+    read_shard(nine_heads, quantization="int8")
+    assert [(cache / name).exists() for name in ("loading", "newer", "older")] == [True, True, False]

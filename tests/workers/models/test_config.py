@@ -119,7 +119,7 @@ def test_what_a_config_leaves_out_means_what_transformers_fills_in(spec_of, tmp_
         ({"rope_scaling": {"type": "longrope", "short_factor": [1.0]}}, "short_factor must be a list of 32, not of 1"),
         ({"rope_parameters": {"full_attention": THETA}}, "full_attention alone"),
         ({"is_causal": False}, "is_causal"),
-        ({"model_type": "phi3", "partial_rotary_factor": 0.33}, "rotates 21 of a head's 64"),
+        ({"model_type": "phi3", "partial_rotary_factor": 0.01}, "rotates 0 of a head's 64"),
         ({"model_type": "phi3", "partial_rotary_factor": 2}, "rotates 128 of a head's 64"),
         ({"model_type": "phi3", "sliding_window": 0}, "sliding_window must be a positive integer"),
         ({"model_type": "gemma2", "layer_types": ["linear_attention"]}, "layer_types 'linear_attention'"),

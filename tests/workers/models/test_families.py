@@ -39,6 +39,8 @@ def test_each_family_matches_in_chunks_and_from_the_cache(small_model, family, s
     ("family", "change"),
     [
         ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False, "rotary_pct": 1.0}),
+        ("gpt_neox", {"rotary_pct": 0.3}),  # Three of a head's ten values.
+        ("gemma3_text", {"sliding_window": 4096}),  # Longer than the context, yet its layers keep their own RoPE.
         ("opt", {"enable_bias": False, "tie_word_embeddings": False}),
         ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [], "decoder_sparse_step": 1}),
         ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 8, "num_experts_per_tok": 7}),

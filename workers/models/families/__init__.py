@@ -26,9 +26,9 @@ FAMILIES = {
 
 
 def read_spec(folder: Path) -> ModelSpec:
-    """Describe the model in `folder` from its `config.json` alone, or raise `ModelError`."""
+    """Describe the model in `folder` without reading its weights, or raise `ModelError`."""
     config = Config(read_json(folder / "config.json"))
     family = config.choice("model_type", FAMILIES)
     config.require("is_causal", True)
     config.require("per_layer_config", {})
-    return replace(family.read_spec(config), quantization=read_declared(config))
+    return replace(family.read_spec(config), quantization=read_declared(config, folder))

@@ -23,12 +23,14 @@ _DEFAULTS = {
 }
 
 
-def _read_layout(config: Config, full_every: int) -> ModelSpec:
+def _read_layout(config: Config, full_every: int, window_rope: Config | None = None) -> ModelSpec:
     config.require("use_bidirectional_attention", False)
     config = config.with_defaults(**_DEFAULTS).with_values(hidden_act=None)
-    spec = with_windows(llama.read_layout(config), config, lambda layer: (layer + 1) % full_every > 0)
+    spec = llama.read_layout(config)
+    if window_rope:
+        spec = replace(spec, window_rope_frequencies=read_frequencies(window_rope, spec.head_size))
     return replace(
-        spec,
+        with_windows(spec, config, lambda layer: (layer + 1) % full_every > 0),
         activation=config.activation("hidden_activation", "gelu_pytorch_tanh"),
         biased=llama.attention_biases(config),
         embedding_scale=math.sqrt(spec.hidden_size),
@@ -54,15 +56,13 @@ def read_gemma3(config: Config) -> ModelSpec:
     config = config.with_defaults(vocab_size=262208, max_position_embeddings=131072, rope_theta=1e6)
     by_kind = config.section("rope_parameters")
     full = by_kind.section("full_attention").values | rope_settings(config.with_values(rope_parameters=None)).values
-    spec = _read_layout(
-        config.with_values(rope_scaling=full, rope_parameters=None), config.size("sliding_window_pattern", 6)
-    )
     local = config.with_values(
         rope_theta=config.number("rope_local_base_freq", 10_000),
         rope_scaling=by_kind.section("sliding_attention").values,
         rope_parameters=None,
     )
-    return replace(spec, head_norms=True, window_rope_frequencies=read_frequencies(local, spec.head_size))
+    config = config.with_values(rope_scaling=full, rope_parameters=None)
+    return replace(_read_layout(config, config.size("sliding_window_pattern", 6), local), head_norms=True)
 
 
 def read_gemma3_multimodal(config: Config) -> ModelSpec:

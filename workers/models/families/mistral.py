@@ -25,7 +25,7 @@ def read_mixtral(config: Config) -> ModelSpec:
 MISTRAL = llama.FAMILY.variant(read_mistral)
 MIXTRAL = llama.FAMILY.variant(
     read_mixtral,
-    router=Source("layers.{layer}.block_sparse_moe.gate"),
+    router=Source("layers.{layer}.block_sparse_moe.gate", aliases=("layers.{layer}.mlp.gate",)),
     expert_gate=Source("layers.{layer}.block_sparse_moe.experts.{expert}.w1"),
     expert_down=Source("layers.{layer}.block_sparse_moe.experts.{expert}.w2"),
     expert_up=Source("layers.{layer}.block_sparse_moe.experts.{expert}.w3"),

@@ -1,0 +1,68 @@
+"""Weights that a checkpoint keeps elsewhere than its family says: stacked experts, and the two sides of a tie."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from workers.errors import ModelError
+from workers.loading.stored import ELEMENTS, FLOATS, StoredTensor
+from workers.loading.tensors import DTYPES, convert
+from workers.models.family import Family
+from workers.models.spec import ModelSpec
+
+Tensors = Mapping[str, StoredTensor]
+
+_STACKS = {
+    "layers.{layer}.mlp.experts.gate_up_proj": ("expert_gate", "expert_up"),
+    "layers.{layer}.mlp.experts.down_proj": ("expert_down",),
+}
+_COMPARED_ROWS = 256
+
+
+def with_usual_names(tensors: Tensors, spec: ModelSpec, family: Family) -> Tensors:
+    """Add a name for each weight that is stored, but not where `family` looks for it."""
+    added = dict(_unstack_experts(tensors, spec, family))
+    if spec.tied_embeddings and (head := _find(tensors, family, "head")):
+        added[f"{family.names('embedding')[-1]}.weight"] = head  # The last name that is tried.
+    return {**added, **tensors}
+
+
+def stores_another_head(tensors: Tensors, family: Family) -> bool:
+    """Tell whether the head is stored, and differs from the embedding by more than a change of type would make it."""
+    embedding, head = _find(tensors, family, "embedding"), _find(tensors, family, "head")
+    if not (embedding and head and embedding.shape == head.shape and len(head.shape) == 2):
+        return False
+    if embedding.dtype not in FLOATS or head.dtype not in FLOATS:
+        return False
+    step = max(1, head.shape[0] // _COMPARED_ROWS)
+    first, second = (convert(tensor.map()[::step], DTYPES["float32"]) for tensor in (embedding, head))
+    return not np.allclose(first, second, rtol=2**-8, atol=2**-24)
+
+
+def _find(tensors: Tensors, family: Family, role: str) -> StoredTensor | None:
+    return next((tensors[key] for name in family.names(role) if (key := f"{name}.weight") in tensors), None)
+
+
+def _unstack_experts(tensors: Tensors, spec: ModelSpec, family: Family) -> Iterator[tuple[str, StoredTensor]]:
+    """In memory, and so in a saved `state_dict`, transformers has a layer's experts as [experts, outputs, inputs]."""
+    if spec.mixture is None:
+        return
+    count, inner = spec.mixture.num_experts, spec.mixture.mlp_size
+    for layer in spec.mixture.layers:
+        for pattern, roles in _STACKS.items():
+            name = pattern.format(layer=layer)
+            if not (stack := tensors.get(family.prefix + name) or tensors.get(name)):
+                continue
+            rows, columns = (spec.hidden_size, inner) if len(roles) == 1 else (inner, spec.hidden_size)
+            if stack.shape != (shape := (count, len(roles) * rows, columns)):
+                raise ModelError(f"{stack.name} has shape {stack.shape}, but config.json implies {shape}")
+            if stack.dtype not in FLOATS:
+                raise ModelError(f"{stack.name} is stored as {stack.dtype}, but stacked experts must be floats")
+            strides = stack.strides or (math.prod(shape[1:]), columns, 1)
+            for expert in range(count):
+                for turn, role in enumerate(roles):
+                    skipped = (expert * strides[0] + turn * rows * strides[1]) * ELEMENTS[stack.dtype].itemsize
+                    matrix = replace(stack, offset=stack.offset + skipped, shape=(rows, columns), strides=strides[1:])
+                    yield f"{family.names(role, layer, expert)[0]}.weight", matrix
