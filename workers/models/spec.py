@@ -78,6 +78,8 @@ class ModelSpec:
     mixture: Mixture | None = None
     overflows_float16: bool = False
     """Whether activations are known to pass float16's largest value."""
+    needs_float32_cache: bool = False
+    """Whether keys are known to be so large that rounding them to 16 bits moves the scores. The cpu back end obeys."""
     quantization: Declared | None = field(default=None, repr=False)
     """How the checkpoint's matrices are stored, if not as floats."""
 

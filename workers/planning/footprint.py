@@ -58,6 +58,8 @@ def weight_bytes(spec: ModelSpec, shard: Shard, config: WorkerConfig) -> int:
 
 def block_bytes(spec: ModelSpec, shard: Shard, config: WorkerConfig) -> int:
     value_bytes = 1 if config.kv_cache_dtype == "fp8" else _value_bytes(spec, config)
+    if config.backend == "cpu" and spec.needs_float32_cache:
+        value_bytes = 4
     return kv_values_per_block(spec, shard, config.block_size) * value_bytes
 
 
