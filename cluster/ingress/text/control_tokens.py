@@ -11,7 +11,6 @@ import secrets
 from functools import cached_property
 from typing import Any
 
-import orjson
 import tokenizers
 
 from cluster.ingress.text.substitution import substitute
@@ -74,11 +73,23 @@ class ControlTokenGuard:
 
     @cached_property
     def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[int | None, int]]:
-        """The copy, and the real id of each token that it numbers for itself. Few servers ever need it."""
-        definition = orjson.loads(self._tokenizer.pipeline.to_str())
-        added = definition["added_tokens"]
-        for token in added:
-            if token["content"] in self._ids:
-                token["content"] = self._alias(token["content"])
-        pipeline = tokenizers.Tokenizer.from_str(orjson.dumps(definition).decode())
-        return pipeline, {pipeline.token_to_id(token["content"]): token["id"] for token in added}
+        """The copy, and the real id of each token that it numbers for itself.
+
+        It shares the vocabulary, as reading that again would hold the GIL and stop every stream.
+        """
+        real = self._tokenizer.pipeline
+        pipeline = tokenizers.Tokenizer(real.model)
+        for stage in ("normalizer", "pre_tokenizer", "post_processor"):
+            setattr(pipeline, stage, getattr(real, stage))
+        added = {
+            token: tokenizers.AddedToken(
+                self._alias(one.content) if one.content in self._ids else one.content,
+                single_word=one.single_word,
+                lstrip=one.lstrip,
+                rstrip=one.rstrip,
+                normalized=one.normalized,
+            )
+            for token, one in real.get_added_tokens_decoder().items()
+        }
+        pipeline.add_tokens(list(added.values()))
+        return pipeline, {pipeline.token_to_id(one.content): token for token, one in added.items()}
