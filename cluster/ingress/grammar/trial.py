@@ -6,6 +6,7 @@ process, and nothing else. The first message describes the vocabulary.
 
 import contextlib
 import json
+import re
 import resource
 import signal
 import threading
@@ -14,13 +15,15 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import llguidance
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 MAX_CPU_S = 2
 MAX_MEMORY_BYTES = 2**30
 _STACK_BYTES = 2**21
 """Less than the threads have that will compile the grammar again."""
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+_LARK = re.compile(r"^[ \t]*(%llguidance\b|[?!]?start\s*:)", re.MULTILINE)
+"""llguidance's own test misses `?start:`."""
 
 
 class _Vocabulary:
@@ -45,9 +48,9 @@ class _Vocabulary:
 def _judge(grammars: list[dict[str, Any]], tokenizer: llguidance.LLTokenizer) -> dict[str, Any]:
     """Return the `source` for an engine, or an `error` and the index of the `part` that has it."""
     for part, grammar in enumerate(grammars):
-        if "lark_or_gbnf" in grammar:
+        if (text := grammar.pop("lark_or_gbnf", None)) is not None:
             try:
-                grammar["lark_grammar"] = any_to_lark(grammar.pop("lark_or_gbnf"))
+                grammar["lark_grammar"] = text if _LARK.search(text) else gbnf_to_lark(text)
             except Exception as error:  # The converter raises nothing narrower.
                 return {"error": f"It has no Lark `start:` rule, and as GBNF: {error}", "part": part}
     # A part that no text matches would pass unseen in the whole, behind whatever may come before it.

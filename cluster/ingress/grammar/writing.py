@@ -70,7 +70,9 @@ def _answer(constraint: Constraint) -> Part:
 
 def _arguments(tool: Tool, nth: int) -> Part:
     subject = f"the parameters of the tool {reprlib.repr(tool.name)}"
-    schema = {"type": "object"} | (tool.parameters or {"properties": {}})
+    # Typed clients write an empty `required` or `properties` as null.
+    given = {keyword: value for keyword, value in (tool.parameters or {}).items() if value is not None}
+    schema = {"type": "object"} | (given or {"properties": {}})
     if schema["type"] != "object":
         raise ApiError(f"The type of {subject} is {reprlib.repr(schema['type'])}. It must be object.", param="tools")
     declared, required = schema.get("properties"), schema.get("required", [])

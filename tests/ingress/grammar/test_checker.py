@@ -73,6 +73,11 @@ def test_a_tool_that_is_not_strict_may_use_keywords_that_cannot_be_enforced(inta
     assert job_for(intake, **tool(UNIQUE)).grammar
 
 
+def test_a_null_keyword_of_a_tools_parameters_is_an_absent_one(intake):
+    plain = {"type": "object", "properties": {"a": {"type": "string"}}}
+    assert job_for(intake, **tool(plain | {"required": None})).grammar == job_for(intake, **tool(plain)).grammar
+
+
 def test_only_a_grammar_that_is_new_needs_a_thread_that_can_wait(intake):
     with pytest.raises(NewGrammarError):
         without_waiting(lambda: job_for(intake, guided_regex="new"))

@@ -134,6 +134,7 @@ def test_a_schema_starts_after_the_reasoning(intakes, dialect, has_markers):
         ({"guided_regex": "a|b"}, ["b"], ["ab"]),
         ({"guided_choice": ["yes", "no"]}, ["no"], ["n"]),
         ({"guided_grammar": 'root ::= "a"+'}, ["aa"], ["b"]),
+        ({"guided_grammar": '\n    ?start: "a" rest\n\n    ?rest: /[0-9]+/\n'}, ["a12"], ["a"]),
     ],
 )
 def test_each_kind_of_constraint_allows_its_texts_alone(intakes, dialect, fields, allowed, refused):
