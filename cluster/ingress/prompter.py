@@ -51,11 +51,11 @@ class Prompter:
     def render(self, conversation: Conversation) -> Rendered:
         _refuse_conflicts(conversation)
         callable_tools = self._callable_tools(conversation)
-        prompting = self._prompting(bool(conversation.tools))
+        prompting = self._prompting(bool(callable_tools))
         template, continues = prompting.template, conversation.continue_final_message
         reader = JsonReader(self._config.max_json_depth, self._config.max_json_items)
         messages, described = [_for_template(one, prompting.format, reader) for one in conversation.messages], None
-        if conversation.tools:
+        if conversation.tools or prompting.fits_every_chat:
             messages, described = prompting.fit(messages, list(conversation.tools) if callable_tools else [])
         text = template.render(
             messages,
@@ -145,12 +145,13 @@ def _for_template(message: Message, format_: CallFormat, reader: JsonReader) -> 
         )
         for call in message.calls
     ]
+    role = "tool" if message.role == "function" else message.role
     return _without_nulls(
-        role=message.role,
+        role=role,
         content=message.content,
         name=message.name,
         reasoning_content=message.reasoning,
-        tool_call_id=format_.fit_id(message.call_id) if message.role == "tool" else message.call_id,
+        tool_call_id=format_.fit_id(message.call_id) if role == "tool" else message.call_id,
         tool_calls=calls or None,
     )
 

@@ -25,6 +25,8 @@ class ToolPrompting:
         self._shows_calls = known is not None and self._shows(_exchange(calls=1), "f")
         self._shows_parallel_calls = self._shows(_exchange(calls=2), "f")
         self._shows_system = self._shows([{"role": "system", "content": _PROBE}, _QUESTION], None)
+        self.fits_every_chat = self._shows_calls or not self._shows(_exchange(calls=1, result=_PROBE, last=""), None)
+        """Otherwise a chat that offers no tools is the template's to word, as it has a way to show results."""
 
     def fit(self, messages: list[Message], tools: list[Tool]) -> tuple[list[Message], list[dict[str, Any]] | None]:
         """Return the messages and tools to render."""
@@ -47,11 +49,12 @@ class ToolPrompting:
             return False
 
     def _with_calls_as_text(self, messages: list[Message]) -> list[Message]:
-        plain = []
-        for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
-            if is_result:
-                results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)
-                plain.append({"role": "user", "content": "\n".join(results)})
+        """Results share a turn with the user's words beside them: many templates insist that speakers alternate."""
+        plain: list[Message] = []
+        for _, group in groupby(messages, lambda message: message["role"] in ("tool", "user")):
+            run = list(group)
+            if any(message["role"] == "tool" for message in run):
+                plain.append({"role": "user", "content": "\n".join(map(_in_users_turn, run))})
             else:
                 plain += map(self._calls_in_content, run)
         return plain
@@ -67,12 +70,19 @@ class ToolPrompting:
         listed = "\n".join(to_json(tool["function"]) for tool in tools)
         example = self.format.write([("TOOL_NAME", {"ARGUMENT_NAME": "VALUE"})])
         text = f"You can call these tools:\n{listed}\n\nTo call one, write:\n{example}\nIf none helps, answer directly."
+        if not self._shows_system:
+            at = next((nth for nth, message in enumerate(messages) if message["role"] == "user"), 0)
+            told = messages[at] | {"content": f"{text}\n\n{messages[at]['content']}"}
+            return [*messages[:at], told, *messages[at + 1 :]]
         first, *rest = messages
         if first["role"] in ("system", "developer"):
             return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
-        if self._shows_system:
-            return [{"role": "system", "content": text}, *messages]
-        return [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
+        return [{"role": "system", "content": text}, *messages]
+
+
+def _in_users_turn(message: Message) -> str:
+    content: str = message["content"]
+    return f"<tool_response>\n{content}\n</tool_response>" if message["role"] == "tool" else content
 
 
 def _describe(tool: Tool) -> dict[str, Any]:
@@ -82,14 +92,14 @@ def _describe(tool: Tool) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-def _exchange(calls: int) -> list[Message]:
-    """Return a conversation with the probe in the arguments of its last call."""
+def _exchange(calls: int, *, last: str = _PROBE, result: str = "!") -> list[Message]:
+    """Return a conversation with `last` in the arguments of its last call."""
     ids = [f"{nth:09}" for nth in range(calls)]
     made = [
-        {"id": id_, "type": "function", "function": {"name": "f", "arguments": {"a": _PROBE if id_ == ids[-1] else ""}}}
+        {"id": id_, "type": "function", "function": {"name": "f", "arguments": {"a": last if id_ == ids[-1] else ""}}}
         for id_ in ids
     ]
-    results = [{"role": "tool", "content": "!", "tool_call_id": id_} for id_ in ids]
+    results = [{"role": "tool", "content": result, "tool_call_id": id_} for id_ in ids]
     return [_QUESTION, {"role": "assistant", "content": "", "tool_calls": made}, *results]
 
 

@@ -12,6 +12,10 @@ from tests.ingress.dialects import TEMPLATES, TOOLS, intake_for, tokenizer_of
 from tests.ingress.serving import HELLO, config_for
 
 BARE = "{% for m in messages %}<|turn|>{{ m.role }} {{ m.content }}{% endfor %}"
+ALTERNATING = (
+    "{% for m in messages if m.role != 'system' %}{% if m.role != loop.cycle('user', 'assistant') %}"
+    "{{ raise_exception('out of turn') }}{% endif %}<|turn|>{{ m.role }} {{ m.content }}{% endfor %}"
+)
 ROUND = [
     *HELLO,
     {
@@ -73,6 +77,29 @@ def test_tools_join_the_first_message_if_it_is_the_systems_or_there_can_be_none(
     assert prompt.startswith("<|turn|>system Be brief\n\nYou can call")
 
 
+def test_tools_are_listed_although_the_template_drops_the_system_message(folders):
+    prompt = prompt_for(intake_for(folders["pieces"], ALTERNATING), [{"role": "system", "content": "Be brief"}, *HELLO])
+    assert prompt.startswith("<|turn|>user You can call")
+
+
+def test_results_and_the_users_next_words_are_one_turn(folders):
+    prompt = prompt_for(intake_for(folders["pieces"], ALTERNATING), ROUND + HELLO)
+    assert prompt.endswith("noon\n</tool_response>\nHello")
+
+
+@pytest.mark.parametrize(
+    "dialect", ["llama3_json", ALTERNATING, BARE.replace("messages", "messages if m.role != 'tool'")]
+)
+def test_past_calls_and_results_are_kept_once_no_tools_are_offered(folders, dialect):
+    assert re.search("Oslo.*rain.*noon", prompt_for(intake_for(folders["pieces"], dialect), ROUND, tools=[]), re.S)
+
+
+def test_the_result_of_a_function_call_is_a_tools(folders):
+    call = {"role": "assistant", "function_call": {"name": "time", "arguments": "{}"}}
+    messages = [*HELLO, call, {"role": "function", "name": "time", "content": "noon"}]
+    assert "<tool_response>noon" in prompt_for(intake_for(folders["pieces"], "hermes"), messages)
+
+
 @pytest.mark.parametrize("dialect", ["hermes", BARE])
 def test_a_model_that_may_call_none_is_told_of_none(folders, dialect):
     intake = intake_for(folders["pieces"], dialect)
@@ -101,6 +128,7 @@ def test_the_template_named_tool_use_serves_requests_with_tools(folders):
     intake = Intake(config_for(folders["pieces"]), tokenizer_of(folders["pieces"], False, TEMPLATES["hermes"]))
     assert prompt_for(intake).startswith("<|turn|>tools")
     assert prompt_for(intake, tools=[]).startswith("<s><|turn|>user")
+    assert prompt_for(intake, tool_choice="none") == prompt_for(intake, tools=[])
 
 
 @pytest.mark.parametrize("dialect", ["may_think", BARE])
