@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from workers.backends.cpu.native.compiler import subroutine
+from workers.backends.cpu.native.exponentials import exp
 from workers.backends.cpu.native.vectors import (
     LANES,
     Pointer,
     any_at_least,
-    exp,
     float_from_bits,
     keep_first,
     load,

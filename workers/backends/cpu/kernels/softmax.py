@@ -9,10 +9,10 @@ import math
 
 from workers.backends.cpu.kernels.elementwise import capped
 from workers.backends.cpu.native.compiler import subroutine
+from workers.backends.cpu.native.exponentials import exp2_negative
 from workers.backends.cpu.native.vectors import (
     LANES,
     Pointer,
-    exp2_negative,
     keep_bits,
     keep_first,
     load,

@@ -5,7 +5,6 @@ positions. A pointer's type says how its values are stored: float32 as itself, f
 bfloat16 as int16.
 """
 
-import math
 import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -21,7 +20,7 @@ Vector: TypeAlias = Any
 LANES = 16
 
 F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
-_FLOATS, _INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 _FLOAT16_MAX = 65504.0
 
 
@@ -30,7 +29,7 @@ class _VectorType(types.Type):  # type: ignore[misc]
         super().__init__(name=f"float32x{LANES}")
 
 
-register_model(_VectorType)(lambda manager, numba_type: models.PrimitiveModel(manager, numba_type, _FLOATS))
+register_model(_VectorType)(lambda manager, numba_type: models.PrimitiveModel(manager, numba_type, FLOATS))
 VECTOR = _VectorType()
 
 
@@ -102,12 +101,12 @@ def read_floats(builder: Any, source: Any, offset: Any, lanes: int | None) -> An
     return read(builder, pointer, offset, shaped(F32))
 
 
-def _larger(builder: Any, a: Any, b: Any) -> Any:
+def larger(builder: Any, a: Any, b: Any) -> Any:
     """A NaN in `b` comes through."""
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
-def _smaller(builder: Any, a: Any, b: Any) -> Any:
+def smaller(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered("<", a, b), a, b)
 
 
@@ -170,9 +169,9 @@ def _narrow(builder: Any, value: Any, stored: Any) -> Any:
     if value.type == F32:
         low, high, half = F32(-_FLOAT16_MAX), F32(_FLOAT16_MAX), ir.HalfType()
     else:
-        low, high = constant(_FLOATS, -_FLOAT16_MAX), constant(_FLOATS, _FLOAT16_MAX)
+        low, high = constant(FLOATS, -_FLOAT16_MAX), constant(FLOATS, _FLOAT16_MAX)
         half = ir.VectorType(ir.HalfType(), LANES)
-    return builder.fptrunc(_larger(builder, low, _smaller(builder, high, value)), half)
+    return builder.fptrunc(larger(builder, low, smaller(builder, high, value)), half)
 
 
 @primitive(types.void, None, types.int64, VECTOR)
@@ -206,13 +205,13 @@ def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 @primitive(VECTOR, VECTOR, VECTOR)
 def maximum(builder: Any, a: Any, b: Any) -> Any:
-    return _larger(builder, a, b)
+    return larger(builder, a, b)
 
 
 @primitive(VECTOR, VECTOR, types.int64, types.float32)
 def keep_first(builder: Any, vector: Any, count: Any, fill: Any) -> Any:
     """Replace the lanes from `count` on, whatever they hold, with `fill`."""
-    lanes = ir.Constant(_INTS, list(range(LANES)))
+    lanes = ir.Constant(INTS, list(range(LANES)))
     kept = builder.icmp_signed("<", lanes, broadcast(builder, builder.trunc(count, I32), LANES))
     return builder.select(kept, vector, broadcast(builder, fill, LANES))
 
@@ -220,7 +219,7 @@ def keep_first(builder: Any, vector: Any, count: Any, fill: Any) -> Any:
 @primitive(VECTOR, VECTOR, types.int64, types.float32)
 def keep_bits(builder: Any, vector: Any, bits: Any, fill: Any) -> Any:
     """Replace each lane whose bit is not set with `fill`."""
-    lanes = ir.Constant(_INTS, [1 << lane for lane in range(LANES)])
+    lanes = ir.Constant(INTS, [1 << lane for lane in range(LANES)])
     chosen = builder.and_(lanes, broadcast(builder, builder.trunc(bits, I32), LANES))
     return builder.select(builder.icmp_unsigned("==", chosen, lanes), vector, broadcast(builder, fill, LANES))
 
@@ -228,7 +227,7 @@ def keep_bits(builder: Any, vector: Any, bits: Any, fill: Any) -> Any:
 @primitive(VECTOR, VECTOR, VECTOR, VECTOR)
 def where_at_least(builder: Any, vector: Any, floor: Any, value: Any) -> Any:
     """Return `value` in the lanes where `vector >= floor`, and 0 in the rest."""
-    return builder.select(builder.fcmp_ordered(">=", vector, floor), value, constant(_FLOATS, 0))
+    return builder.select(builder.fcmp_ordered(">=", vector, floor), value, constant(FLOATS, 0))
 
 
 @primitive(types.boolean, VECTOR, types.float32)
@@ -239,7 +238,7 @@ def any_at_least(builder: Any, vector: Any, floor: Any) -> Any:
 
 @primitive(types.boolean, VECTOR)
 def all_finite(builder: Any, vector: Any) -> Any:
-    mask = builder.fcmp_unordered("!=", builder.fsub(vector, vector), constant(_FLOATS, 0))
+    mask = builder.fcmp_unordered("!=", builder.fsub(vector, vector), constant(FLOATS, 0))
     return builder.icmp_unsigned("==", builder.bitcast(mask, ir.IntType(LANES)), ir.IntType(LANES)(0))
 
 
@@ -250,42 +249,7 @@ def sum_lanes(builder: Any, vector: Any) -> Any:
 
 @primitive(types.float32, VECTOR)
 def max_lanes(builder: Any, vector: Any) -> Any:
-    return _fold(builder, vector, lambda a, b: _larger(builder, a, b))
-
-
-@primitive(VECTOR, VECTOR)
-def exp(builder: Any, x: Any) -> Any:
-    """e**x, within 2 units in the last place. It is 0 below -80, so that no slow denormal follows from it."""
-
-    def floats(value: float) -> Any:
-        return constant(_FLOATS, value)
-
-    # x = n ln 2 + r. Adding 1.5 * 2**23 rounds to an integer and leaves that integer in the low bits.
-    clamped = _larger(builder, floats(-80), _smaller(builder, floats(80), x))
-    shifted = multiply_add(builder, clamped, floats(1 / math.log(2)), floats(1.5 * 2**23))
-    n = builder.fsub(shifted, floats(1.5 * 2**23))
-    r = multiply_add(builder, n, floats(-355 / 512), clamped)
-    r = multiply_add(builder, n, floats(355 / 512 - math.log(2)), r)
-    series = floats(1 / math.factorial(7))
-    for power in reversed(range(7)):
-        series = multiply_add(builder, series, r, floats(1 / math.factorial(power)))
-    exponent = builder.shl(builder.add(builder.bitcast(shifted, _INTS), constant(_INTS, 127)), constant(_INTS, 23))
-    result = builder.fmul(series, builder.bitcast(exponent, _FLOATS))
-    return builder.select(builder.fcmp_ordered("<", x, floats(-80)), floats(0), result)
-
-
-@primitive(VECTOR, VECTOR)
-def exp2_negative(builder: Any, x: Any) -> Any:
-    """2**x for x <= 0, in two thirds of the steps of `exp`. It is exactly 1 at 0, and 0 below -64."""
-    rounder = constant(_FLOATS, 1.5 * 2**23 + 127)
-    shifted = builder.fadd(x, rounder)
-    r = builder.fsub(x, builder.fsub(shifted, rounder))
-    series, *terms = (constant(_FLOATS, math.log(2) ** power / math.factorial(power)) for power in reversed(range(7)))
-    for term in terms:
-        series = multiply_add(builder, series, r, term)
-    power = builder.bitcast(builder.shl(builder.bitcast(shifted, _INTS), constant(_INTS, 23)), _FLOATS)
-    vanishes = builder.fcmp_ordered("<", x, constant(_FLOATS, -64))
-    return builder.select(vanishes, constant(_FLOATS, 0), builder.fmul(series, power))
+    return _fold(builder, vector, lambda a, b: larger(builder, a, b))
 
 
 @primitive(types.float32, types.int32)
