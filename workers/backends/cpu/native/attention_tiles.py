@@ -55,12 +55,22 @@ def _multiply(
     """Return `start + left @ right`. `left` points to each row, and `right` gives the vectors of one step."""
     sums = [[cgutils.alloca_once_value(builder, vector) for vector in row] for row in start]
     with cgutils.for_range(builder, depth) as loop:
+        body = builder.block
         vectors = right(loop.index)
         for row, totals in zip(left, sums, strict=True):
             spread = broadcast(builder, builder.load(builder.gep(row, [loop.index])), LANES)
             for total, vector in zip(totals, vectors, strict=True):
                 builder.store(multiply_add(builder, spread, vector, builder.load(total)), total)
+    body.terminator.set_metadata("llvm.loop", _never_unrolled(builder.module))
     return [[builder.load(total) for total in totals] for totals in sums]
+
+
+def _never_unrolled(module: Any) -> Any:
+    """Return a loop's metadata, which must begin with itself. Two steps at once do not fit in the registers."""
+    hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
+    node = ir.MDValue(module, [], name=str(len(module.metadata)))
+    node.operands = (node, hint)
+    return node
 
 
 def _rows(builder: Any, first: Any, stride: Any, height: int) -> list[Any]:
