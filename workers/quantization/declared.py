@@ -20,10 +20,12 @@ _COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "na
 
 def read_declared(config: Config, folder: Path | None = None) -> Declared | None:
     """Return how a model's matrices are stored; None if as plain floats."""
-    values = config.values.get("quantization_config") or config.values.get("compression_config")
-    if not (values := values or (folder and _read_beside(folder))):
-        return None
-    section = _section(values, "quantization_config")
+    if values := config.values.get("quantization_config") or config.values.get("compression_config"):
+        return _read_section(_section(values, "quantization_config"))
+    return _read_beside(folder) if folder else None
+
+
+def _read_section(section: Config) -> Declared | None:
     if (declared := section.choice("quant_method", _READERS)(section)) is None:
         return None
     for pattern in (*declared.ignored, *(rule.pattern for rule in declared.rules)):
@@ -34,13 +36,16 @@ def read_declared(config: Config, folder: Path | None = None) -> Declared | None
     return declared
 
 
-def _read_beside(folder: Path) -> dict[str, Any] | None:
+def _read_beside(folder: Path) -> Declared | None:
     """Read the file in which AutoGPTQ and AutoAWQ kept their settings before `config.json` had a place for them."""
     for name, method in SETTINGS_FILES.items():
         if (folder / name).is_file():
             values = {_OLD_KEYS.get(key, key): value for key, value in read_json(folder / name).items()}
             if "bits" in values:  # Other tools use these file names too.
-                return {"quant_method": method} | values
+                try:
+                    return _read_section(Config({"quant_method": method} | values))
+                except ModelError as error:
+                    raise ModelError(f"{name}: {str(error).removeprefix('config.json: ')}") from None
     return None
 
 

@@ -186,6 +186,9 @@ def test_the_settings_may_be_in_a_file_beside_the_config(tmp_path, name, file, s
     declare(folder, None)
     (folder / file).write_text(json.dumps(settings))
     assert read_spec(folder) == read_spec(FIXTURES / name)
+    (folder / file).write_text('{"bits": 3}')
+    with pytest.raises(ModelError, match=f"^{file}: .*bits 3"):
+        read_spec(folder)
 
 
 def test_the_weights_may_have_autogptqs_name_if_only_one_file_does(gptq):
