@@ -39,8 +39,7 @@ class ControllerActor:
             pid=os.getpid(),
             started_at=psutil.Process().create_time(),
         )
-        await self._directory.register(self._record)
-        await self._controller.start()
+        await self._controller.start(announce=lambda: self._directory.register(self._record))
         calm_collector()
 
     async def check_health(self) -> None:

@@ -5,7 +5,7 @@ import logging
 import os
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from cluster.controller.mask_maker import MaskMaker
 from cluster.controller.messages import GroupStatus, RankStatus
@@ -23,8 +23,8 @@ from workers.messages import StepResult
 
 logger = logging.getLogger("lockstep.controller")
 
-_MASK_PATIENCE_S = 0.005
-"""How long a step waits after its last mask came for those that are missing. Its forward pass runs meanwhile."""
+_MASK_PATIENCE_S, _PATIENCE_A_MASK_S = 0.005, 0.0002
+"""How long a step waits for its masks, once the tokens that decide them are known. Its forward pass runs meanwhile."""
 
 
 class StartupError(Exception):
@@ -51,13 +51,18 @@ class Controller:
         self._settled = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
 
-    async def start(self) -> None:
-        """Return once a generation has passed through every rank, or stop and raise `StartupError`."""
+    async def start(self, announce: Callable[[], Awaitable[None]] | None = None) -> None:
+        """Return once a generation has passed through every rank, or stop and raise `StartupError`.
+
+        `announce` is awaited while the ranks start, once nothing is left that could keep this process from answering.
+        """
         await self.group.roster.start()
-        self._masks.prepare()
         self._tasks = [asyncio.create_task(self._run_epochs()), asyncio.create_task(self._run_ticks())]
         for task in self._tasks:
             task.add_done_callback(self._note_crash)
+        await self._masks.prepare()
+        if announce is not None:
+            await announce()
         await self._settled.wait()
         if self.engine.recovery.state != "ready":
             await self.stop()
@@ -188,7 +193,6 @@ class Controller:
 
     def _on_mask(self, sequence: Sequence, mask: bytes | RequestError) -> None:
         self.engine.give_mask(sequence, mask)
-        self._clear_mask_deadline()
         self._pump()
 
     def _give_up_on_masks(self, scheduler: Scheduler) -> None:
@@ -197,15 +201,12 @@ class Controller:
             self._send_masks(scheduler, give_up=True)
         self._pump()
 
-    def _clear_mask_deadline(self) -> None:
-        if self._mask_deadline is not None:
-            self._mask_deadline.cancel()
-            self._mask_deadline = None
-
     def _send_masks(self, scheduler: Scheduler, *, give_up: bool = False) -> None:
         if (masks := scheduler.masks.pay(give_up=give_up)) is not None:
-            self._clear_mask_deadline()
             self.group.broadcast(masks)
+            if self._mask_deadline is not None:
+                self._mask_deadline.cancel()
+                self._mask_deadline = None
 
     def _feed(self, scheduler: Scheduler) -> None:
         self._send_masks(scheduler)
@@ -216,8 +217,8 @@ class Controller:
         for sequence in scheduler.masks.take_wanted():
             self._masks.ask(sequence)
         if scheduler.masks.is_owed and len(scheduler.in_flight) == 1 and self._mask_deadline is None:
-            loop = asyncio.get_running_loop()
-            self._mask_deadline = loop.call_later(_MASK_PATIENCE_S, self._give_up_on_masks, scheduler)
+            patience_s = _MASK_PATIENCE_S + _PATIENCE_A_MASK_S * scheduler.masks.count
+            self._mask_deadline = asyncio.get_running_loop().call_later(patience_s, self._give_up_on_masks, scheduler)
 
     def _pump(self) -> None:
         """Keep the ranks fed, and then pass on what they have produced."""

@@ -1,13 +1,14 @@
 """Makes each grammar's next mask, on threads: llguidance lets go of the GIL, so no step waits for a compiler."""
 
 import asyncio
-import os
+import contextlib
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from weakref import WeakKeyDictionary
+from functools import cached_property, lru_cache, partial
+from weakref import ReferenceType, WeakKeyDictionary, WeakSet, ref
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
@@ -18,9 +19,8 @@ from cluster.ingress.text.loading import load_tokenizer
 from workers.loading.hub import ModelSource, fetch_description
 from workers.models.families import read_spec
 
-_COMPILERS = 2
-_MOST_THREADS = 8
 _GRAMMARS_KEPT = 32
+_SLOW_S = 0.005
 
 
 @dataclass
@@ -28,10 +28,15 @@ class _Position:
     matcher: LLMatcher
     consumed: int
     """How many of the sequence's tokens lie behind it."""
+    is_slow: bool = True
+    """Whether its last mask was. So slow grammars queue behind each other, and not in front of the rest."""
 
 
 class MaskMaker:
-    """A matcher is only a cache of the tokens, so a sequence that comes from another controller just replays them."""
+    """A matcher is only a cache of the tokens, so a sequence that comes from another controller just replays them.
+
+    Queued work refers to its sequence weakly, and lapses once the engine has let that go.
+    """
 
     def __init__(
         self,
@@ -40,34 +45,56 @@ class MaskMaker:
         on_made: Callable[[Sequence, bytes | RequestError], None],
     ) -> None:
         self._model, self._tokenizer, self._on_made = model, tokenizer, on_made
-        self._compilers = ThreadPoolExecutor(_COMPILERS, "grammar-compiler")
-        self._threads = ThreadPoolExecutor(min(_MOST_THREADS, 2 + (os.cpu_count() or 1)), "grammar")
+        self._compilers = ThreadPoolExecutor(4, "grammar-compiler")
+        self._slow = ThreadPoolExecutor(2, "slow-grammar")
+        self._quick = ThreadPoolExecutor(4, "grammar")
         self._positions: WeakKeyDictionary[Sequence, _Position] = WeakKeyDictionary()
-        self._busy: set[Sequence] = set()
+        self._busy: WeakSet[Sequence] = WeakSet()
         self._loading = threading.Lock()
-        self._compile = lru_cache(_GRAMMARS_KEPT)(self._compile_anew)
+        self._compiled = lru_cache(_GRAMMARS_KEPT)(partial(self._compilers.submit, self._compile))
+        self._closed = False
 
-    def prepare(self) -> None:
-        """Indexing a vocabulary keeps the GIL for up to seconds, so it is best done while the ranks start."""
+    async def prepare(self) -> None:
+        """Index the vocabulary, which keeps the GIL for up to seconds. If that fails, each grammar is told why."""
         if self._tokenizer is not None:
-            self._compilers.submit(self._load)
+            with contextlib.suppress(Exception):
+                await asyncio.wrap_future(self._compilers.submit(self._load))
 
     def ask(self, sequence: Sequence) -> None:
         """Call `on_made` later, on this loop. The sequence gains no token until it has its mask."""
-        if sequence in self._busy:
-            return  # It was preempted, and has started again.
+        if self._closed or sequence in self._busy:  # One that was preempted asks again when it starts again.
+            return
+        assert sequence.request.grammar is not None
         self._busy.add(sequence)
-        threads = self._threads if sequence in self._positions else self._compilers
-        threads.submit(self._work, sequence, asyncio.get_running_loop())
+        work = partial(self._work, ref(sequence), asyncio.get_running_loop())
+        if (position := self._positions.get(sequence)) is not None:
+            self._threads_for(position).submit(work)
+        else:
+            self._compiled(sequence.request.grammar.source).add_done_callback(partial(self._start, work))
 
     def close(self) -> None:
-        for threads in (self._compilers, self._threads):
+        self._closed = True
+        for threads in (self._compilers, self._slow, self._quick):
             threads.shutdown(wait=False, cancel_futures=True)
 
-    def _work(self, sequence: Sequence, loop: asyncio.AbstractEventLoop) -> None:
+    def _threads_for(self, position: _Position) -> ThreadPoolExecutor:
+        return self._slow if position.is_slow else self._quick
+
+    def _start(self, work: Callable[..., None], compiled: Future[_Position]) -> None:
+        if not self._closed:
+            (self._quick if compiled.exception() else self._threads_for(compiled.result())).submit(work, compiled)
+
+    def _work(
+        self, wanted: ReferenceType[Sequence], loop: asyncio.AbstractEventLoop, start: Future[_Position] | None = None
+    ) -> None:
+        if (sequence := wanted()) is None:
+            return
         try:
+            if start is not None:
+                self._positions[sequence] = _Position(start.result().matcher.deep_copy(), sequence.request.prompt_len)
             outcome = self._make(sequence)
         except BaseException as error:  # A panic in Rust is no `Exception`, and the sequence must not wait for ever.
+            self._compiled.cache_clear()
             outcome = RequestError("failed", f"the grammar could not be followed: {error}")
         loop.call_soon_threadsafe(self._finish, sequence, outcome)
 
@@ -76,16 +103,13 @@ class MaskMaker:
         self._on_made(sequence, outcome)
 
     def _make(self, sequence: Sequence) -> bytes | RequestError:
-        grammar = sequence.request.grammar
+        grammar, position = sequence.request.grammar, self._positions[sequence]
         assert grammar is not None
-        if (position := self._positions.get(sequence)) is None:
-            position = _Position(self._compile(grammar.source).deep_copy(), sequence.request.prompt_len)
-            self._positions[sequence] = position
         matcher = position.matcher
         for token in sequence.tokens[position.consumed :]:  # One by one, as this call keeps the GIL.
             matcher.consume_token(token)
         position.consumed = len(sequence.tokens)
-        mask = bytearray(matcher.compute_bitmask()[: -(-self._vocabulary.vocab_size // 32) * 4])
+        mask = bytearray(_timed_mask(position)[: -(-self._vocabulary.vocab_size // 32) * 4])
         if matcher.is_error():
             return _dead_end(matcher.get_error().partition("\n")[0][:200])
         for token in (*self._vocabulary.eos_tokens, *grammar.end_tokens):
@@ -96,8 +120,10 @@ class MaskMaker:
             return _dead_end("no token of this model can come next")
         return bytes(mask)
 
-    def _compile_anew(self, source: str) -> LLMatcher:
-        return LLMatcher(self._load(), source, log_level=0)
+    def _compile(self, source: str) -> _Position:
+        start = _Position(LLMatcher(self._load(), source, log_level=0), 0)
+        _timed_mask(start)
+        return start
 
     def _load(self) -> LLTokenizer:
         with self._loading:
@@ -107,6 +133,13 @@ class MaskMaker:
     def _vocabulary(self) -> LLTokenizer:
         vocab_size = read_spec(fetch_description(self._model)).vocab_size
         return load_tokenizer(fetch_description(self._tokenizer or self._model)).for_grammars(vocab_size)
+
+
+def _timed_mask(position: _Position) -> bytes:
+    began = time.thread_time()
+    mask = position.matcher.compute_bitmask()
+    position.is_slow = time.thread_time() - began > _SLOW_S
+    return mask
 
 
 def _dead_end(reason: str) -> RequestError:

@@ -36,15 +36,18 @@ class KvCache:
             for group, first in enumerate(firsts)
         ]
 
-    def is_being_computed(self, sequence: Sequence, found: int, leases: Iterable[Lease]) -> bool:
-        """Whether one of `leases` is about to cache what follows the `found` blocks of `sequence`."""
+    def leader_of(self, sequence: Sequence, found: int, leases: Iterable[Lease]) -> tuple[Lease, int] | None:
+        """Return one of `leases` that will cache what follows the `found` blocks of `sequence`, and up to where."""
         size = self._block_size
-        index = max(found, blocks_for(_WORTH_WAITING_TOKENS, size) - 1)
-        return index < self._reusable(sequence) and any(
-            lease.settled <= index < (len(lease.sequence.tokens) - 1) // size
-            and lease.sequence.block_hash(index, size) == sequence.block_hash(index, size)
-            for lease in leases
-        )
+        first = max(found, blocks_for(_WORTH_WAITING_TOKENS, size) - 1)
+        for lease in leases:
+            end = min(self._reusable(sequence), (len(lease.sequence.tokens) - 1) // size)
+            shared = first
+            while shared < end and lease.sequence.block_hash(shared, size) == sequence.block_hash(shared, size):
+                shared += 1
+            if shared > max(first, lease.settled):
+                return lease, shared
+        return None
 
     def blocks_to_start(self, sequence: Sequence, tables: list[list[int]]) -> int:
         """Count what computing all its known tokens would take out of the pool, given what `find` returned."""

@@ -14,11 +14,16 @@ class MaskDebt:
     def __init__(self) -> None:
         self._wanted: list[Sequence] = []
         self._epoch = self._step = 0
-        self._owed: dict[int, Chunk] = {}
+        self._owed: list[tuple[int, Chunk]] = []
+        self._made: dict[int, bytes] = {}
 
     @property
     def is_owed(self) -> bool:
         return bool(self._owed)
+
+    @property
+    def count(self) -> int:
+        return len(self._owed)
 
     def want(self, sequence: Sequence) -> None:
         self._wanted.append(sequence)
@@ -30,23 +35,22 @@ class MaskDebt:
 
     def owe(self, plan: StepPlan, chunks: list[Chunk]) -> None:
         self._epoch, self._step = plan.epoch, plan.step
-        self._owed = {index: chunks[index] for index in plan.masked or ()}
+        self._owed, self._made = [(index, chunks[index]) for index in plan.masked or ()], {}
 
     def pay(self, *, give_up: bool = False) -> StepMasks | None:
         """Return the masks if all have been made. Give up on the others only when the step before has committed."""
-        masks, late = {}, []
-        for index, (lease, start, size, _) in self._owed.items():
+        if not self.is_owed:
+            return None
+        while self._owed:
+            index, (lease, start, size, _) = self._owed[-1]
             sequence = lease.sequence
             if sequence.mask is not None and len(sequence.tokens) == start + size:
-                masks[index] = sequence.mask
+                self._made[index] = sequence.mask
             elif not lease.ended:
                 if not give_up:
                     return None
-                late.append(lease)
-        if not self._owed:
-            return None
-        for lease in late:
-            assert lease.steps_in_flight == 1, "a mask was given up before its last token was known"
-            lease.planned, lease.known, lease.withdrawn = lease.planned - 1, lease.known - 1, True
-        self._owed = {}
-        return StepMasks(self._epoch, self._step, masks)
+                assert lease.steps_in_flight == 1, "a mask was given up before its last token was known"
+                lease.planned, lease.known = lease.planned - 1, lease.known - 1
+                lease.withdrawn = lease.needs_mask_first = True
+            self._owed.pop()
+        return StepMasks(self._epoch, self._step, self._made)

@@ -6,6 +6,7 @@ overtaking, the oldest prompt keeps half of the prompts' budget, and the oldest 
 """
 
 from collections import deque
+from typing import NamedTuple
 
 from cluster.engine.config import EngineConfig
 from cluster.engine.guesser import Guesser
@@ -30,6 +31,22 @@ _NON_FINITE = RequestError("failed", "the model gave logits that are not finite 
 _Work = list[tuple[Lease, int]]
 
 
+class _Look(NamedTuple):
+    """What the head of the queue needs to start. Finding out walks its prompt, so this is kept while it waits."""
+
+    sequence: Sequence
+    uncached: int
+    blocks: int
+    leader: tuple[Lease, int] | None
+    """A running sequence that is computing its prefix, and how many blocks they share."""
+
+    def must_wait(self, longest: int, room: int) -> bool:
+        if self.leader is not None:
+            lease, shared = self.leader
+            return not lease.ended and lease.settled < shared
+        return self.uncached > longest or self.blocks > room
+
+
 class Scheduler:
     def __init__(self, config: EngineConfig, epoch: int, num_blocks: int, windows: Windows = NO_WINDOWS) -> None:
         width = blocks_for(config.max_model_len, config.block_size)
@@ -50,8 +67,7 @@ class Scheduler:
         self._free_slots = list(reversed(range(config.max_num_seqs)))
         self._uncached: dict[Lease, None] = {}
         """Running sequences whose known blocks have yet to reach the prefix cache."""
-        self._no_room: tuple[Sequence | None, int] = None, 0
-        """The last sequence that did not fit, and the room that there was."""
+        self._last_look: _Look | None = None
         self._guesses: dict[int, list[int]] = {}
         """Those of the step in flight. A step that has any is alone in flight."""
 
@@ -84,7 +100,7 @@ class Scheduler:
             return None
         if guessing:
             self._guesses = self._fit_guesses(work, guessing)
-        self.in_flight.append(chunks := [self._advance(lease, size) for lease, size in work])
+        self.in_flight.append(chunks := self._advance(work))
         plan = self._writer.write(chunks, self._guesses)
         self.masks.owe(plan, chunks)
         return plan
@@ -92,6 +108,7 @@ class Scheduler:
     def commit(self, result: StepResult) -> list[Output]:
         """Retire the oldest step in flight."""
         outputs, guesses, self._guesses = [], self._guesses, {}
+        block_size, has_windows, non_finite = self._block_size, self._has_windows, result.non_finite
         for index, (lease, start, size, samples) in enumerate(self.in_flight.popleft()):
             lease.steps_in_flight -= 1
             if lease.ended:
@@ -101,14 +118,14 @@ class Scheduler:
                 lease.withdrawn = False
                 continue
             sequence, tokens = lease.sequence, result.tokens[index]
-            if index in result.non_finite:
+            if index in non_finite:
                 outputs.append(sequence.refuse(_NON_FINITE))
                 self.remove(sequence.id)
                 continue
             output = sequence.accept(tokens, result.logprobs.get(index)) if tokens else None
             if index in guesses:
                 size = self._keep_right_guesses(lease, size - 1, len(tokens) - 1)
-            if self._has_windows or (start + size) // self._block_size > lease.settled:
+            if (start + size) // block_size > lease.settled or has_windows:
                 self._settle(lease, start + size)
             if output is not None:
                 outputs.append(output)
@@ -121,15 +138,17 @@ class Scheduler:
     def _share_budget(self, *, may_admit: bool) -> _Work:
         """Return each sequence's tokens for this step."""
         work: _Work = []
-        prompts = []
+        prompts, sitting_out = [], False
         for lease in self.running.values():
             if (backlog := lease.backlog) == 1:
                 work.append((lease, 1))
             elif backlog:
                 prompts.append(lease)
+            else:
+                sitting_out |= lease.needs_mask_first
         del work[self.token_budget :]
         budget = self.token_budget - len(work)
-        if work and self._config.prompt_tokens_beside_streams:
+        if (work or sitting_out) and self._config.prompt_tokens_beside_streams:
             budget = min(budget, self._config.prompt_tokens_beside_streams)
         if may_admit and budget and self._free_slots and self._waiting.peek() is not None:
             self._admit(prompts, budget, self._blocks_needed(work))
@@ -149,24 +168,26 @@ class Scheduler:
         spare = budget - sum(lease.backlog for lease in prompts)
         room = self.pool.free - blocks_claimed - sum(map(self._cache.blocks_to_catch_up, prompts))
         while self._free_slots and (sequence := self._waiting.peek()) is not None:
-            may_overtake = len(prompts) == 1 and budget > 1
-            if (spare <= 0 and not may_overtake) or (sequence is self._no_room[0] and room <= self._no_room[1]):
+            if spare <= 0 and (len(prompts) > 1 or budget == 1):
+                return
+            longest = prompts[0].backlog // _SHORTER_BY if spare <= 0 else self.context
+            if (last := self._last_look) and last.sequence is sequence and last.must_wait(longest, room):
                 return
             tables = self._cache.find(sequence)
-            uncached = len(sequence.tokens) - len(tables[0]) * self._block_size
-            if spare <= 0 and uncached * _SHORTER_BY > prompts[0].backlog:
-                return
-            if self._cache.is_being_computed(sequence, len(tables[0]), self._uncached):
-                return
-            if (needed := self._cache.blocks_to_start(sequence, tables)) > room:
-                self._no_room = sequence, room
+            self._last_look = look = _Look(
+                sequence,
+                uncached=len(sequence.tokens) - len(tables[0]) * self._block_size,
+                blocks=self._cache.blocks_to_start(sequence, tables),
+                leader=self._cache.leader_of(sequence, len(tables[0]), self._uncached),
+            )
+            if look.must_wait(longest, room):
                 return
             prompts.append(self._start(sequence, tables))
-            spare, room = spare - uncached, room - needed
+            spare, room = spare - look.uncached, room - look.blocks
 
     def _start(self, sequence: Sequence, tables: list[list[int]]) -> Lease:
         self._waiting.take(sequence)
-        self._no_room = None, 0
+        self._last_look = None
         lease = Lease(sequence, self._free_slots.pop(), min(sequence.end, self.context), tables, len(sequence.tokens))
         self._writer.admit(lease)
         self._cache.start(lease)
@@ -174,6 +195,7 @@ class Scheduler:
             sequence.cached_tokens = min(lease.reused, sequence.request.prompt_len)
         if sequence.has_grammar:
             if sequence.mask is None:
+                lease.needs_mask_first = True
                 self.masks.want(sequence)
         elif self._config.speculation is not None:
             lease.guesser = Guesser(self._config.speculation)
@@ -184,15 +206,18 @@ class Scheduler:
         reach = self._cache.blocks_to_reach
         return sum([reach(lease, lease.planned + size) for lease, size in work if lease.planned + size > lease.room])
 
-    def _advance(self, lease: Lease, size: int) -> Chunk:
-        start = lease.planned
-        lease.planned = planned = start + size
-        if planned > lease.room:
-            self._cache.grow(lease)
-        if samples := planned >= lease.known:
-            lease.known = planned + 1
-        lease.steps_in_flight += 1
-        return Chunk(lease, start, size, samples)
+    def _advance(self, work: _Work) -> list[Chunk]:
+        chunks = []
+        for lease, size in work:
+            start = lease.planned
+            lease.planned = planned = start + size
+            if planned > lease.room:
+                self._cache.grow(lease)
+            if samples := planned >= lease.known:
+                lease.known, lease.needs_mask_first = planned + 1, False
+            lease.steps_in_flight += 1
+            chunks.append(tuple.__new__(Chunk, (lease, start, size, samples)))  # Twice as fast as `Chunk(...)`.
+        return chunks
 
     def _settle(self, lease: Lease, computed: int) -> None:
         self._cache.settle(lease, computed)

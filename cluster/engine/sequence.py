@@ -37,6 +37,11 @@ class Sequence:
     def accept(self, tokens: list[int], logprobs: list[Logprobs] | None) -> Output:
         """Take a step's scored and sampled tokens, up to the one that ends the sequence."""
         position = self.next_position
+        # Nearly always it is one new token that ends nothing.
+        if position == len(self.tokens) < self.end - 1 and len(tokens) == 1 and tokens[0] not in self._stop_ids:
+            self.tokens += tokens
+            self.next_position, self.mask = position + 1, None
+            return Output(self.id, position, tokens, logprobs, None, None, self.cached_tokens or 0)
         reason: FinishReason | None = None
         for token in tokens:
             if self.next_position == len(self.tokens):
@@ -80,12 +85,12 @@ class Lease:
     ended: bool = False
     withdrawn: bool = False
     """Its mask was late, so its token in the oldest step in flight means nothing."""
+    needs_mask_first: bool = False
+    """No step should count on its next mask: that is its first, or is late already."""
     guesser: Guesser | None = None
 
     @property
     def backlog(self) -> int:
         """Count the tokens that could be computed now. A sequence's last token never needs to be."""
-        known, sequence = self.known, self.sequence
-        if sequence.has_grammar and sequence.mask is None and known == len(sequence.tokens):
-            known -= 1  # No step is on its way during which the mask could be made.
+        known = self.known - 1 if self.needs_mask_first and self.sequence.mask is None else self.known
         return (known if known < self.end else self.end - 1) - self.planned
