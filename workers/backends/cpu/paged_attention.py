@@ -17,7 +17,7 @@ class PagedAttention:
     def __init__(self, context: RankContext, tables: NDArray[np.int32], batch: BatchBuffers) -> None:
         self._config, self._spec, self._tables, self._batch = context.config, context.spec, tables, batch
         self._heads, self._kv_heads = len(context.shard.heads), len(context.shard.kv_heads)
-        halves = self._config.dtype != "float32" and CONVERTS_FLOAT16
+        halves = self._config.dtype != "float32" and CONVERTS_FLOAT16 and not self._spec.needs_float32_cache
         self.cache = aligned_zeros((0,), np.uint16 if halves else np.float32)
         """[cache depth, keys and values, blocks, a block's values]."""
         self._rotations, self._rotations_of = rotation_tables(self._spec, self._config.max_model_len)
