@@ -3,7 +3,7 @@
 import operator
 import pkgutil
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -117,7 +117,7 @@ class Runner:
         context, config = self.context, self.context.config
         require_rank_room(context.spec, config, context.placement)
         weights = open_weights(config, context.spec, context.shard, context.threads, report)
-        return _backend_class(config)(context, weights)
+        return _backend_class(config)(replace(context, spec=weights.spec), weights)
 
     def _admit(self, admission: Admission) -> None:
         known, logprobs = len(admission.tokens), admission.sampling.logprobs

@@ -4,11 +4,20 @@ import json
 import shutil
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from tests import oracle
-from tests.workers.accuracy import ALTERNATIVES, FLOAT32_TOLERANCE, largest_error, measure, random_prompts
+from tests.workers.accuracy import (
+    ALTERNATIVES,
+    FLOAT32_TOLERANCE,
+    SIXTEEN_BIT_TOLERANCE,
+    largest_error,
+    measure,
+    random_prompts,
+)
 from tests.workers.driving import LoneRank, group_of, request, worker_config
 from tests.workers.thread_ranks import ThreadRanks
+from workers.loading.checkpoint import SINGLE_FILE
 from workers.models.families import FAMILIES
 
 PROMPTS = random_prompts(211, (1, 17, 40))
@@ -50,6 +59,16 @@ def test_a_family_matches_with_its_other_settings(tmp_path, family, change):
     model = oracle.save_random(tmp_path, family, **change)
     with ThreadRanks(2, worker_config(model, **SMALL_STEPS)) as ranks:
         assert measure(ranks, model, PROMPTS, max_tokens=3) < FLOAT32_TOLERANCE
+
+
+def test_keys_as_large_as_pythias_match_at_the_default_dtype(small_model, tmp_path):
+    """A bias on the part of a key that does not rotate cancels in the softmax, unless the keys are rounded."""
+    model = shutil.copytree(small_model("gpt_neox"), tmp_path / "model")
+    tensors = load_file(model / SINGLE_FILE)
+    tensors["gpt_neox.layers.1.attention.query_key_value.bias"].reshape(6, 3, 10)[:, 1, 4:] += 2000
+    save_file(tensors, model / SINGLE_FILE)
+    with LoneRank(worker_config(model, dtype="auto")) as rank:
+        assert measure(rank, model, PROMPTS, max_tokens=3) < SIXTEEN_BIT_TOLERANCE
 
 
 def test_a_context_past_the_original_one_takes_longropes_long_factors(small_model):
