@@ -1,5 +1,6 @@
 """The decoder that every family runs as, written once against the operations of a back end."""
 
+from itertools import pairwise
 from typing import Generic
 
 from workers.backends.interface import Experts, Matrix, Norm, Ops, Rows
@@ -33,16 +34,17 @@ class _Parts(Generic[Rows, Matrix, Norm, Experts]):
 
 
 class Attention(Generic[Rows, Matrix, Norm, Experts]):
-    """Like each MLP, it returns this rank's term of a sum over the ranks."""
-
     def __init__(self, parts: _Parts[Rows, Matrix, Norm, Experts]) -> None:
         self._ops, self._layer = parts.ops, parts.layer
         self._qkv, self._out = parts.matrix("query", "key", "value"), parts.matrix("attention_out")
         self._head_norms = (parts.norm("query_norm"), parts.norm("key_norm")) if parts.spec.head_norms else None
 
-    def __call__(self, x: Rows) -> Rows:
-        ops = self._ops
-        return ops.linear(ops.attend(ops.linear(x, self._qkv), self._layer, self._head_norms), self._out)
+    def attend(self, x: Rows) -> Rows:
+        return self._ops.attend(self._ops.linear(x, self._qkv), self._layer, self._head_norms)
+
+    def project(self, attended: Rows) -> Rows:
+        """Like each MLP, return this rank's term of a sum over the ranks."""
+        return self._ops.linear(attended, self._out)
 
 
 class Mlp(Generic[Rows, Matrix, Norm, Experts]):
@@ -74,11 +76,15 @@ class Layer(Generic[Rows, Matrix, Norm, Experts]):
         self._attention_out_norm = parts.norm("attention_out_norm") if spec.output_norms else None
         self._mlp_out_norm = parts.norm("mlp_out_norm") if spec.output_norms else None
 
-    def __call__(self, x: Rows, residual: Rows | None) -> tuple[Rows, Rows]:
-        """The stream is `x + residual`, coming and going: the next norm adds them as it reads them."""
+    def attend(self, x: Rows, residual: Rows | None) -> tuple[Rows, Rows]:
+        """Return the heads' outputs, and the stream. That comes as `x + residual`: a norm adds them as it reads."""
+        x, residual = self._ops.add_norm(x, residual, self._attention_norm)
+        return self._attention.attend(x), residual
+
+    def conclude(self, attended: Rows, residual: Rows) -> tuple[Rows, Rows]:
+        """Do the rest of the layer, in which each row is by itself. Return the stream's two terms."""
         ops = self._ops
-        x, residual = ops.add_norm(x, residual, self._attention_norm)
-        x = self._attention(x)
+        x = self._attention.project(attended)
         if self._parallel:
             beside, residual = ops.add_norm(residual, None, self._mlp_norm)
             return ops.all_reduce(ops.add(x, self._mlp(beside))), residual
@@ -104,11 +110,19 @@ class Decoder(Generic[Rows, Matrix, Norm, Experts]):
 
     def forward(self) -> Rows:
         """Run the back end's current batch, filling the KV cache. Returns [tokens, hidden size]."""
+        return self.conclude(*self.fill_cache())
+
+    def fill_cache(self) -> tuple[Rows, Rows]:
+        """Run as far as the last layer's attention. Only the rows that need logits have to `conclude`."""
         ops = self._ops
-        x, residual = ops.all_reduce(ops.embed(self._embedding, self._positions)), None
-        for layer in self._layers:
-            x, residual = layer(x, residual)
-        return ops.add_norm(x, residual, self._final_norm)[0]
+        rows = self._layers[0].attend(ops.all_reduce(ops.embed(self._embedding, self._positions)), None)
+        for layer, following in pairwise(self._layers):
+            rows = layer.conclude(*rows)
+            rows = following.attend(*rows)
+        return rows
+
+    def conclude(self, attended: Rows, residual: Rows) -> Rows:
+        return self._ops.add_norm(*self._layers[-1].conclude(attended, residual), self._final_norm)[0]
 
     def logits(self, hidden: Rows) -> Rows:
         """Return [rows, vocabulary], whole on every rank."""

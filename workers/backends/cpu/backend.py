@@ -70,9 +70,9 @@ class CpuBackend(HostSlots):
         self.ops.allocate_cache(num_blocks)
         self.ops.exchange = self._exchange(collective)
         self.ops.program = self._forward = Program(self._team)
-        hidden = self._model.forward()
+        unfinished = self._model.fill_cache()
         self.ops.program = Program(self._team)
-        self._picker = Picker(self.ops, self, self._team.threads, hidden, self._model.logits)
+        self._picker = Picker(self.ops, self, self._team.threads, unfinished, self._model)
 
     def leave(self) -> None:
         self.ops.exchange = self._picker = None

@@ -1,16 +1,17 @@
 """How a CPU program exchanges activations: with kernels through shared memory, or by calling gloo."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from workers.backends.cpu.buffers import Activations
 from workers.backends.cpu.kernels import exchange
 from workers.backends.cpu.native.program import Argument, Program, Team
 from workers.backends.cpu.native.vectors import padded
 from workers.backends.interface import RankContext
-from workers.collectives.shared_memory import SharedMemoryCollective
+from workers.collectives.shared_memory import COUNTER_STRIDE, SharedMemoryCollective
 
 if TYPE_CHECKING:
     from workers.collectives.distributed import DistributedCollective
@@ -20,12 +21,25 @@ LOGIT_ROWS_AT_ONCE = 48
 
 def mailbox_floats(context: RankContext) -> int:
     """Return the size of the largest exchange."""
-    hidden = context.config.max_num_batched_tokens * padded(context.spec.hidden_size)
+    hidden = max(context.config.max_num_batched_tokens, LOGIT_ROWS_AT_ONCE) * padded(context.spec.hidden_size)
     return max(hidden, LOGIT_ROWS_AT_ONCE * padded(max(len(shard.vocab) for shard in context.shards)))
+
+
+class Terms(NamedTuple):
+    """`number` arrays, `apart` values from each other, that add up to some activations."""
+
+    first: NDArray[np.float32]
+    number: int = 1
+    apart: int = 0
+    rounds: NDArray[np.int64] = np.zeros(1, np.int64)
+    """When this is odd, the terms are the next `number` arrays instead."""
 
 
 class Exchange(Protocol):
     def all_reduce(self, program: Program, x: Activations) -> None: ...
+
+    def terms(self, program: Program, x: Activations) -> Terms:
+        """Return what to read for `x`, to a kernel that overwrites it. That may spare `all_reduce` its last pass."""
 
     def gather_columns(self, program: Program, x: Activations, widths: list[int], out: Activations) -> None: ...
 
@@ -35,11 +49,15 @@ class SharedMemoryExchange:
         _, ranks, capacity = collective.mailboxes.shape
         self._group: tuple[Argument, ...] = (collective.counters, rank, ranks)
         self._mail: tuple[Argument, ...] = (*self._group, collective.mailboxes, capacity)
+        self._terms = Terms(collective.mailboxes, ranks, capacity, collective.counters[rank * COUNTER_STRIDE :])
         self._patience = team.patience
 
     def all_reduce(self, program: Program, x: Activations) -> None:
         self._post(program, x, x.stride)
         program.add(exchange.add_up, *self._mail, x.stride, x.count, x.width, x.data, x.stride)
+
+    def terms(self, program: Program, x: Activations) -> Terms:
+        return self._terms if program.take_back(exchange.add_up, x.data) else Terms(x.data)
 
     def gather_columns(self, program: Program, x: Activations, widths: list[int], out: Activations) -> None:
         stride = padded(max(widths))
@@ -66,6 +84,9 @@ class GlooExchange:
             x.in_use()[:] = self._collective.all_reduce(self._tensor(x.in_use())).numpy()
 
         program.add_python(call)
+
+    def terms(self, program: Program, x: Activations) -> Terms:
+        return Terms(x.data)
 
     def gather_columns(self, program: Program, x: Activations, widths: list[int], out: Activations) -> None:
         def call() -> None:

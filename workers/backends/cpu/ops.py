@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workers.backends.cpu.buffers import ActivationPool, Activations, BatchBuffers
-from workers.backends.cpu.collectives import Exchange
+from workers.backends.cpu.collectives import Exchange, Terms
 from workers.backends.cpu.kernels import elementwise, rowwise
 from workers.backends.cpu.matrices import Matrices
 from workers.backends.cpu.native.program import Program
@@ -76,7 +76,8 @@ class CpuOps:
     ) -> tuple[Activations, Activations]:
         total = residual or self.pool.like(x, x.width)
         how = (residual is not None, self._spec.norm == "layer", self._spec.norm_eps)
-        self.program.add(rowwise.add_norm, x.count, x.width, x.stride, x.data, total.data, *how, *norm)
+        terms = Terms(x.data) if self.exchange is None else self.exchange.terms(self.program, x)
+        self.program.add(rowwise.add_norm, x.count, x.width, x.stride, *terms, x.data, total.data, *how, *norm)
         return x, total
 
     def linear(self, x: Activations, matrix: PackedMatrix) -> Activations:

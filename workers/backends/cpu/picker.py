@@ -1,6 +1,6 @@
-"""The program that turns the last hidden states into picks, and the memory that it reads and fills."""
+"""The program that finishes the rows that need logits and picks from them, and the memory that it reads and fills."""
 
-from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from workers.backends.cpu.ops import CpuOps
 from workers.backends.cpu.packing import aligned_zeros
 from workers.backends.host_slots import HostSlots
 from workers.batch import LOGIT_ROW, PICK, LogitRows, Masks, Picks
+from workers.models.decoder import Decoder
 
 
 class Picker:
@@ -21,15 +22,16 @@ class Picker:
         ops: CpuOps,
         slots: HostSlots,
         threads: int,
-        hidden: Activations,
-        head: Callable[[Activations], Activations],
+        unfinished: tuple[Activations, Activations],
+        model: Decoder[Activations, Any, Any, Any],
     ) -> None:
         self._program = program = ops.program
         count, rows, picks = np.zeros(1, np.int64), *(np.zeros(LOGIT_ROWS_AT_ONCE, kind) for kind in (LOGIT_ROW, PICK))
         self._count, self._rows, self._picks = count.data, rows.view(np.uint8).data, picks.view(np.uint8).data
-        chosen = ops.pool.take(LOGIT_ROWS_AT_ONCE, hidden.width, count)
-        program.add(rowwise.select_rows, count, rows, hidden.width, hidden.stride, hidden.data, chosen.data)
-        logits = head(chosen)
+        chosen = [ops.pool.take(LOGIT_ROWS_AT_ONCE, x.width, count) for x in unfinished]
+        for x, out in zip(unfinished, chosen, strict=True):
+            program.add(rowwise.select_rows, count, rows, x.width, x.stride, x.data, out.data)
+        logits = model.logits(model.conclude(*chosen))
         self._masks = np.zeros((LOGIT_ROWS_AT_ONCE, -(-logits.width // 32)), np.uint32)
         program.add(
             sampler.pick,

@@ -23,6 +23,10 @@ def add_norm(
     rows: Pointer,
     width: int,
     stride: int,
+    terms: Pointer,
+    term_count: int,
+    apart: int,
+    rounds: Pointer,
     x: Pointer,
     residual: Pointer,
     add: int,
@@ -31,14 +35,17 @@ def add_norm(
     weight: Pointer,
     bias: Pointer,
 ) -> int:
-    """residual = x (+ residual, if `add`); x = its layer norm if `centred`, or else its RMS norm."""
+    """residual = the terms' sum (+ residual, if `add`); x = its layer norm if `centred`, or else its RMS norm."""
+    terms = at(terms, rounds[0] % 2 * term_count * apart)
     first_row, end_row = share(thread, threads, rows[0])
     for row in range(first_row, end_row):
         values, sums = at(x, row * stride), at(residual, row * stride)
         total = splat(0)
         for index in range(0, width, LANES):
-            vector = load(values, index) + load(sums, index) if add else load(values, index)
-            vector = keep_first(vector, width - index, 0)
+            vector = load(terms, row * stride + index)
+            for term in range(1, term_count):
+                vector = vector + load(terms, term * apart + row * stride + index)
+            vector = keep_first(vector + load(sums, index) if add else vector, width - index, 0)
             store(sums, index, vector)
             total = total + vector
         mean = splat(sum_lanes(total) / width if centred else 0.0)
