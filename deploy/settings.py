@@ -1,20 +1,17 @@
 """Every setting, once: for flags, YAML files, `LOCKSTEP_*` variables and the Serve application builder."""
 
 import io
-import json
 import logging
-import math
 import os
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from cluster.engine.config import Speculation
 from deploy.errors import SettingsError
+from deploy.setting_types import Count, CountOrZero, JsonNames, Names, OptionalSpeculation, Seconds
 
 logger = logging.getLogger("lockstep")
 
@@ -22,63 +19,6 @@ ENV_PREFIX = "LOCKSTEP_"
 LOOPBACK = {"127.0.0.1", "localhost", "::1"}
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*([kKmMgG])(i?)B?")
-
-
-def _as_list(value: object) -> object:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-def _as_json_list(value: object) -> object:
-    """vLLM takes these lists as one argument in JSON."""
-    values = _as_list(value)
-    if isinstance(values, list) and len(values) == 1 and str(values[0]).lstrip().startswith("["):
-        return json.loads(values[0])
-    return values
-
-
-def _as_speculation(value: object) -> object:
-    if not isinstance(value, str):
-        return value
-    return None if value.lower() in ("none", "false") else json.loads(value)
-
-
-def _as_count(value: object) -> object:
-    """Read 8k as 8,000 and 8K as 8,192, as vLLM does; also 8KB and 8KiB."""
-    if isinstance(value, str) and (match := _SIZE.fullmatch(value.strip())):
-        number, unit, binary = match.groups()
-        base = 1024 if binary or (unit.isupper() and not value.endswith("B")) else 1000
-        return int(float(number) * base ** ("kmg".index(unit.lower()) + 1))
-    return value
-
-
-Count = Annotated[int, BeforeValidator(_as_count), Field(ge=1)]
-Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Names = Annotated[list[str], NoDecode, BeforeValidator(_as_list)]
-JsonNames = Annotated[list[str], NoDecode, BeforeValidator(_as_json_list)]
-
-
-class SpeculativeConfig(BaseModel):
-    """The keys that vLLM has for prompt lookup."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    method: Literal["ngram"]
-    num_speculative_tokens: Annotated[int, Field(ge=1, le=64)] = Speculation.tokens
-    prompt_lookup_min: Count | None = None
-    prompt_lookup_max: Count | None = None
-    disable_by_batch_size: Annotated[int, Field(ge=1)] = Speculation.max_sequences
-
-    @model_validator(mode="after")
-    def _check_order(self) -> Self:
-        if (self.prompt_lookup_min or 0) > (self.prompt_lookup_max or math.inf):
-            raise ValueError("prompt_lookup_min is above prompt_lookup_max")
-        return self
-
-    def settle(self) -> Speculation:
-        longest = self.prompt_lookup_max or max(Speculation.longest_match, self.prompt_lookup_min or 0)
-        shortest = self.prompt_lookup_min or min(Speculation.shortest_match, longest)
-        return Speculation(self.num_speculative_tokens, shortest, longest, self.disable_by_batch_size)
 
 
 class Settings(BaseSettings):
@@ -175,7 +115,7 @@ class Settings(BaseSettings):
     threads_per_rank: Count | None = None
     """CPU threads, and Ray CPUs reserved, for each rank. The default shares out the node's cores."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """`auto` keeps weights and the KV cache in 16 bits."""
+    """`auto` keeps weights, and nearly every family's KV cache, in 16 bits."""
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     """`fp8` halves the KV cache on GPUs."""
     enforce_eager: bool = False
@@ -191,9 +131,9 @@ class Settings(BaseSettings):
     """The most sequences that run at once in a group."""
     max_num_batched_tokens: Count | None = None
     """The most tokens in one step. The default is 512 on CPUs and 8192 on GPUs."""
-    long_prefill_token_threshold: Annotated[int, BeforeValidator(_as_count), Field(ge=0)] | None = None
+    long_prefill_token_threshold: CountOrZero | None = None
     """The most prompt tokens in a step that streams wait for; 0 is no limit. The default is a quarter of a step."""
-    speculative_config: Annotated[SpeculativeConfig | None, NoDecode, BeforeValidator(_as_speculation)] = None
+    speculative_config: OptionalSpeculation = None
     """Guess tokens from earlier text, as in `{"method": "ngram"}`. The output stays the same."""
     stream_period: Annotated[float, Field(ge=0, le=1)] = 0.025
     """The fewest seconds between a stream's chunks: faster tokens share one. The first and the last never wait."""

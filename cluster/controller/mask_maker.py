@@ -51,7 +51,7 @@ class MaskMaker:
         self._positions: WeakKeyDictionary[Sequence, _Position] = WeakKeyDictionary()
         self._busy: WeakSet[Sequence] = WeakSet()
         self._loading = threading.Lock()
-        self._compiled = lru_cache(_GRAMMARS_KEPT)(partial(self._compilers.submit, self._compile))
+        self._compiled = lru_cache(_GRAMMARS_KEPT)(lambda source: self._compilers.submit(self._compile, source))
         self._closed = False
 
     async def prepare(self) -> None:

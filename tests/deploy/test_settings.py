@@ -168,3 +168,34 @@ def test_auto_takes_every_gpu_that_the_model_can_use_or_two_cpu_ranks(gpus, devi
     settings = parse(f"{oracle.model_folder(oracle.DISTILGPT2)} -tp auto")
     group = draw_blueprint(settings, inspect_model(settings, download_weights=False), gpus).group
     assert (group.worker.device, group.worker.backend, group.size) == (device, device, size)
+
+
+def test_speculation_is_read_from_json_or_from_nested_yaml(tmp_path):
+    (tmp_path / "s.yaml").write_text("speculative-config:\n  method: ngram\n  prompt_lookup_max: 2\n")
+    from_file = parse_settings(["serve", "m", "--config", str(tmp_path / "s.yaml")])
+    from_flag = parse_settings(["serve", "m", "--speculative-config", '{"method": "ngram", "prompt_lookup_max": 2}'])
+    assert from_file.speculative_config == from_flag.speculative_config
+    speculation = from_flag.speculative_config.settle()
+    assert (speculation.shortest_match, speculation.longest_match) == (2, 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"method": "eagle"}', "method: Input should be 'ngram'"),
+        ('{"method": "ngram", "model": "draft"}', "model: there is no such setting"),
+        ('{"method": "ngram", "prompt_lookup_min": 4, "prompt_lookup_max": 2}', "prompt_lookup_min is above"),
+        ("ngram", "it must be JSON"),
+    ],
+)
+def test_other_kinds_of_speculation_are_refused_by_name(text, cause):
+    with pytest.raises(SettingsError, match=f"--speculative-config: {cause}"):
+        parse_settings(["serve", "m", "--speculative-config", text])
+
+
+def test_origins_are_read_as_words_or_as_vllms_json_list():
+    for words in (["https://a.test", "https://b.test"], ['["https://a.test", "https://b.test"]']):
+        assert parse_settings(["serve", "m", "--allowed-origins", *words]).allowed_origins == [
+            "https://a.test",
+            "https://b.test",
+        ]
