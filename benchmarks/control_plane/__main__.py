@@ -36,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("part", nargs="?", choices=["host", "served"])
     parser.add_argument("--sequences", type=int, default=256, help="running at once")
     parser.add_argument("--steps", type=int, default=2000, help="host: the steps to time for each load")
-    parser.add_argument("--ranks", type=int, default=8, help="served: from 1 to 8")
+    parser.add_argument("--ranks", type=int, default=2, help="served: from 1 to 8")
     parser.add_argument("--step-ms", type=float, default=10, help="served: the simulated time of a step")
     parser.add_argument("--seconds", type=float, default=20, help="served: how long to measure")
     options = parser.parse_args(arguments)
