@@ -44,11 +44,9 @@ class BlockWording(Wording):
         return orjson.dumps(self.whole(usage))
 
     def events(self, deltas: list[Delta], count_usage: Callable[[], Usage]) -> bytes:
-        (delta,) = deltas
-        if self._has_begun:
-            return self._take(delta)
+        beginning = b"" if self._has_begun else self.beginning(count_usage())
         self._has_begun = True
-        return self.beginning(count_usage()) + self._take(delta)
+        return beginning + b"".join(map(self._take, deltas))
 
     def ending(self, usage: Usage) -> bytes:
         return self.closed(self.blocks[-1]) + self.finished(usage)
@@ -96,11 +94,7 @@ class BlockWording(Wording):
     def _pieces(self, delta: Delta) -> Iterator[tuple[Kind, str, str, str]]:
         if delta.reasoning and self._shows_reasoning:
             yield "reasoning", delta.reasoning, "", ""
-        calls = delta.calls
-        if calls and calls[0].id is None:  # The end of the open call came before this delta's text.
-            yield "call", calls[0].arguments, "", ""
-            calls = calls[1:]
-        if delta.text or (delta.finish_reason and not calls and not self.blocks):
+        if delta.text or (delta.finish_reason and not delta.calls and not self.blocks):
             yield "text", delta.text, "", ""
-        for call in calls:
+        for call in delta.calls:
             yield "call", call.arguments, call.id or "", call.name or ""

@@ -64,7 +64,7 @@ class Generation:
     async def read(self) -> list[Delta]:
         """Wait for progress, and return the deltas of the choices that made some.
 
-        What came before a failure is returned first, and the next call raises.
+        A choice may have two, in order. What came before a failure is returned first, and the next call raises.
         """
         while self._running and not self._changed:
             await self._advance()

@@ -12,6 +12,9 @@ TWO_CALLS = (
     'Let me look.<tool_call>\n{"name": "weather", "arguments": {"city": "Köln"}}\n</tool_call>\n'
     '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 )
+LONG_CITY = "Llan" * 80
+CALL_THEN_TEXT = f'<tool_call>\n{{"name": "weather", "arguments": {{"city": "{LONG_CITY}"}}}}\n</tool_call>So.'
+"""Its arguments are too long to be held back."""
 
 
 class Place(BaseModel):
@@ -22,6 +25,12 @@ class Place(BaseModel):
 def serve_agent(folder):
     with serve(folder, reasoning_parser="qwen3") as served:
         yield served
+
+
+def end_call_with_text(served):
+    """Script a call whose last piece comes in one output with the text after it."""
+    served.will_say(CALL_THEN_TEXT)
+    served.source.tokens_per_output = [len(served.encode(CALL_THEN_TEXT.partition('"}}')[0])), 100]
 
 
 def afresh(served):

@@ -18,6 +18,7 @@ from cluster.ingress.grpc.service import Inference
 from cluster.ingress.grpc.v1 import inference_pb2 as pb
 from cluster.ingress.grpc.v1.inference_pb2_grpc import InferenceStub, add_InferenceServicer_to_server
 from cluster.ingress.preparer import Preparer
+from tests.ingress.agents import LONG_CITY, end_call_with_text
 from tests.ingress.scripted import ScriptedSource
 from tests.ingress.serving import CHAT, COMPLETIONS, HELLO, config_for, wait_until
 
@@ -208,6 +209,15 @@ def test_a_tool_call_comes_whole_or_in_pieces_and_can_be_sent_back(call, source,
     call("Chat", messages=HELLO + turns, tools=TOOLS_AS_TEXT)
     prompt = b"".join(smol.tokenizer.spell(token)[1] for token in source.requests[-1].tokens).decode()
     assert ("Åre" in prompt, "Snow" in prompt) == (True, True)
+
+
+def test_text_that_arrives_with_the_end_of_a_call_is_in_the_replys_text(call, source, smol):
+    end_call_with_text(smol)
+    source.scripts, source.tokens_per_output = smol.source.scripts, smol.source.tokens_per_output
+    source.max_model_len = 1024
+    replies = call("ChatStream", tools=[{"function": {"name": "weather"}}])
+    arguments = "".join(piece.function.arguments for piece in joined(replies)[0].tool_calls)
+    assert (json.loads(arguments), "".join(reply.text for reply in replies)) == ({"city": LONG_CITY}, "So.")
 
 
 def test_scores_are_those_of_http_and_the_first_prompt_token_has_none(call, smol):

@@ -8,13 +8,10 @@ from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
 from pydantic import TypeAdapter
 
 from cluster.engine.request import RequestError
-from cluster.ingress.anthropic.reply import prepare
 from cluster.ingress.anthropic.request import CountTokensFields
-from cluster.ingress.intake import Intake
-from cluster.ingress.job import CallDelta, Delta, Usage
 from cluster.ingress.openapi import block_replies
-from tests.ingress.agents import PLACE, THINKS, TWO_CALLS, Place, afresh, serve_agent
-from tests.ingress.serving import CHAT, HELLO, MESSAGES, config_for
+from tests.ingress.agents import LONG_CITY, PLACE, THINKS, TWO_CALLS, Place, afresh, end_call_with_text, serve_agent
+from tests.ingress.serving import CHAT, HELLO, MESSAGES
 
 WEATHER = {"name": "weather", "description": "Look outside.", "input_schema": PLACE}
 ASKING = {"model": "model", "max_tokens": 200, "messages": HELLO}
@@ -99,11 +96,11 @@ def test_the_client_builds_the_unstreamed_message_from_a_stream(server, client, 
     assert edges == [0, 0, 1, 1, 2, 2, 3, 3]
 
 
-def test_a_call_ends_before_the_text_that_arrives_with_its_end(folders):
-    wording = prepare(ASKING | {"stream": True}, Intake(config_for(folders["pieces"])), 512)
-    for text, calls in [("", [CallDelta(0, "a", "f", "{")]), ("So", [CallDelta(0, None, None, "}")])]:
-        wording.events([Delta(0, False, text, [], None, None, None, "", calls)], lambda: Usage(1, 0, 1))
-    assert [(block.kind, block.text) for block in wording.blocks] == [("call", "{}"), ("text", "So")]
+def test_a_call_ends_before_the_text_that_arrives_with_its_end(server, client):
+    end_call_with_text(server)
+    with client.messages.stream(tools=[WEATHER], **ASKING | {"max_tokens": 500}) as events:
+        call, text = events.get_final_message().content
+    assert (call.input, text.text) == ({"city": LONG_CITY}, "So.")
 
 
 def test_a_tool_round_trip_makes_the_prompt_that_chat_would(server, client):
@@ -212,6 +209,9 @@ def test_the_extras_of_a_coding_agent_change_nothing(server, client):
         ("messages", [{"role": "user", "content": [{"type": "image", "source": {}}]}], "Only blocks"),
         ("tools", [{"type": "web_search_20250305", "name": "web_search"}], "web_search"),
         ("mcp_servers", [{"type": "url"}], "not supported"),
+        ("guided_choice", ["yes"], "not supported"),
+        ("chat_template", "{{ messages }}", "not supported"),
+        ("stop", ["."], "not supported"),
         ("stop_sequences", [""], "at least 1"),
         ("output_format", {"type": "json_schema", "schema": {"type": "pear"}}, "pear"),
     ],

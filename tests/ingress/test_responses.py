@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from cluster.engine.request import RequestError
 from cluster.ingress.openapi import block_replies
-from tests.ingress.agents import PLACE, THINKS, TWO_CALLS, Place, afresh, serve_agent
+from tests.ingress.agents import LONG_CITY, PLACE, THINKS, TWO_CALLS, Place, afresh, end_call_with_text, serve_agent
 from tests.ingress.serving import CHAT, HELLO, RESPONSES
 
 WEATHER = {"type": "function", "name": "weather", "description": "Look outside.", "parameters": PLACE}
@@ -86,6 +86,15 @@ def test_a_stream_builds_the_unstreamed_response(server, tokens_per_output):
     assert joined[:2] == ["They ask of two.", "Let me look."]
     assert [json.loads(arguments)["city"] for arguments in joined[2:]] == ["Köln", "Oslo"]
     assert 0 < whole.usage.output_tokens_details.reasoning_tokens < whole.usage.output_tokens
+
+
+def test_a_call_ends_before_the_text_that_arrives_with_its_end(server):
+    end_call_with_text(server)
+    with server.client.responses.stream(model="model", input="Hi", tools=[WEATHER], top_logprobs=1) as events:
+        response = events.get_final_response()
+    call, message = response.output
+    assert (json.loads(call.arguments), response.output_text) == ({"city": LONG_CITY}, "So.")
+    assert len(message.content[0].logprobs) == response.usage.output_tokens
 
 
 def test_a_tool_round_trip_makes_the_prompt_that_chat_would(server):
@@ -180,9 +189,10 @@ def test_the_extras_of_a_coding_agent_change_nothing(server):
     assert prompt == server.prompt_for(CHAT, messages=messages)
 
 
-def test_a_schema_with_a_huge_number_is_repeated(server):
-    tool = WEATHER | {"parameters": {"type": "object", "maxProperties": 2**70}}
-    assert respond(server, input="Hi", tools=[tool]).tools[0].parameters["maxProperties"] == 2**70
+@pytest.mark.parametrize("number", [2**70 + 1, 10**310], ids=["past 64 bits", "past any float"])
+def test_a_schema_with_a_huge_number_is_repeated(server, number):
+    tool = WEATHER | {"parameters": {"type": "object", "maxProperties": number}}
+    assert respond(server, input="Hi", tools=[tool]).tools[0].parameters["maxProperties"] == number
 
 
 @pytest.mark.parametrize(
@@ -201,6 +211,9 @@ def test_a_schema_with_a_huge_number_is_repeated(server):
         ("text", {"format": {"type": "json_schema", "name": "x", "schema": {"type": "pear"}}}, "pear"),
         ("truncation", "auto", "not supported"),
         ("n", 2, "not supported"),
+        ("guided_regex", "a+", "not supported"),
+        ("bad_words", ["pear"], "not supported"),
+        ("max_completion_tokens", 5, "not supported"),
     ],
 )
 def test_what_would_be_wrong_to_ignore_is_refused(server, field, value, words):

@@ -8,15 +8,15 @@ from cluster.ingress.anthropic.content import TextBlocks, Turn
 from cluster.ingress.conversation import Constraint, Conversation, Message, NamedTool, Tool, ToolChoice
 from cluster.ingress.options import MAX_STOP_STRINGS, Checked, Options, StopString
 from cluster.ingress.turns import join_turns
-from cluster.ingress.unsupported import Unsupported, refuse_unsupported
+from cluster.ingress.unsupported import CHAT_ONLY, VLLM_EXTRAS, Unsupported, refuse_unsupported
 
 UNSUPPORTED: Unsupported = {
+    **VLLM_EXTRAS,
+    **CHAT_ONLY,
     "compaction": (),
     "container": (),
     "mcp_servers": ([],),
-    "n": (1,),
-    "response_format": ({"type": "text"},),
-    "structured_outputs": ({},),
+    "stop": ([],),
     "thread": (),
 }
 _BILLING_BLOCK = "x-anthropic-billing-header:"

@@ -27,7 +27,7 @@ class Replies(Generic[R]):
         return self.kind(
             id=self.job.id,
             model=self.model,
-            text=next((delta.text for delta in deltas if delta.index == 0), ""),
+            text="".join(delta.text for delta in deltas if delta.index == 0),
             choices=map(self._choice, deltas),
             usage=usage and _usage(usage),
         )

@@ -7,11 +7,10 @@ from pydantic import Field
 from cluster.ingress.errors import ApiError
 from cluster.ingress.openai.constraints import ConstraintFields
 from cluster.ingress.options import Checked, Options
-from cluster.ingress.unsupported import Unsupported, refuse_unsupported
+from cluster.ingress.unsupported import VLLM_EXTRAS, Unsupported, refuse_unsupported
 from workers.sampling import MAX_LOGPROBS
 
 UNSUPPORTED: Unsupported = {
-    # OpenAI's
     "audio": (),
     "best_of": (1,),
     "function_call": ("none", "auto"),
@@ -22,25 +21,7 @@ UNSUPPORTED: Unsupported = {
     "suffix": ("",),
     "verbosity": ("medium",),
     "web_search_options": (),
-    # vLLM's
-    "allowed_token_ids": (),
-    "bad_words": ([],),
-    "chat_template": (),
-    "documents": ([],),
-    "guided_whitespace_pattern": (),
-    "kv_transfer_params": ({},),
-    "length_penalty": (1,),
-    "logits_processors": ([],),
-    "logprob_token_ids": ([],),
-    "mm_processor_kwargs": ({},),
-    "prompt_embeds": (),
-    "repetition_detection": (),
-    "spaces_between_special_tokens": (True,),
-    "structural_tag": (),
-    "thinking_token_budget": (),
-    "truncation_side": ("left",),
-    "use_beam_search": (False,),
-    "vllm_xargs": ({},),
+    **VLLM_EXTRAS,
 }
 """Fields that it would be wrong to ignore, each with the values beside null that ask for nothing."""
 

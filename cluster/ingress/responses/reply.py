@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 import orjson
+from pydantic_core import to_json
 
 from cluster.ingress.blocks import Block, BlockWording
 from cluster.ingress.error_shapes import openai_error
@@ -21,10 +22,10 @@ _EVENT_STEMS = {
     "text": "response.output_text",
     "call": "response.function_call_arguments",
 }
-_REPEATED = {
+_REPEATED = (
     *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls"),
     *("reasoning", "text", "tool_choice", "tools", "top_logprobs"),
-}
+)
 """The fields of a request that its response repeats."""
 
 
@@ -65,8 +66,8 @@ class ResponseWording(BlockWording):
             "top_p": sampling.top_p,
             "store": False,
             "truncation": "disabled",
-            # A schema may hold an integer past 64 bits, which orjson cannot write until it has read it as a float.
-            **orjson.loads(fields.model_dump_json(include=_REPEATED, by_alias=True)),
+            # A schema may hold an integer past 64 bits, which orjson cannot write.
+            **{name: orjson.Fragment(to_json(getattr(fields, name), inf_nan_mode="null")) for name in _REPEATED},
         }
 
     def body(self, deltas: list[Delta], usage: Usage) -> bytes:
@@ -74,8 +75,8 @@ class ResponseWording(BlockWording):
         return super().body(deltas, usage)
 
     def events(self, deltas: list[Delta], count_usage: Callable[[], Usage]) -> bytes:
-        if scores := deltas[0].scores:
-            self._unsent_scores += map(self._scored, scores)
+        for delta in deltas:
+            self._unsent_scores += map(self._scored, delta.scores or ())
         return super().events(deltas, count_usage)
 
     def whole(self, usage: Usage) -> Json:

@@ -10,7 +10,7 @@ from cluster.ingress.errors import ApiError
 from cluster.ingress.options import Checked, Options
 from cluster.ingress.responses.items import Item, flat_name
 from cluster.ingress.turns import by_type, join_turns, or_string
-from cluster.ingress.unsupported import Unsupported, refuse_unsupported
+from cluster.ingress.unsupported import CHAT_ONLY, VLLM_EXTRAS, Unsupported, refuse_unsupported
 from workers.sampling import MAX_LOGPROBS
 
 STATEFUL: Unsupported = {
@@ -21,11 +21,10 @@ STATEFUL: Unsupported = {
     "store": (False,),
 }
 UNSUPPORTED: Unsupported = {
+    **VLLM_EXTRAS,
+    **CHAT_ONLY,
     "context_management": ([],),
     "moderation": (),
-    "n": (1,),
-    "response_format": ({"type": "text"},),
-    "structured_outputs": ({},),
     "truncation": ("disabled",),
 }
 _ONLY_FUNCTIONS = "Only function tools are supported, alone or in a namespace. Leave out hosted and custom ones"
