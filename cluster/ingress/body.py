@@ -7,12 +7,15 @@ from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 
+from cluster.ingress.config import IngressConfig
 from cluster.ingress.errors import ApiError
 from cluster.ingress.text.substitution import substitute
 
 # Escaped backslashes and whole pairs are matched only to be stepped over.
 _ESCAPE = re.compile(r"\\(?:\\|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(?P<half>u[dD][89a-fA-F][\da-fA-F]{2}))")
 _PAIR_CHARS = 12
+_OTHER_NUMBERS = 2**16
+"""Room for the numbers of a request that are not its prompts' tokens."""
 
 
 async def read_body(request: Request, max_bytes: int) -> bytes:
@@ -38,14 +41,28 @@ class TooManyItemsError(ApiError):
         )
 
 
+class TooManyNumbersError(ApiError):
+    def __init__(self, max_numbers: float) -> None:
+        super().__init__(
+            f"The request has more than {max_numbers} token ids and other numbers, the limit "
+            f"(--max-prompt-tokens-per-request, and {_OTHER_NUMBERS} more). Split the request."
+        )
+
+
+def most_numbers(config: IngressConfig, max_model_len: int) -> int:
+    """Return how many a request may hold. A body has room for ten times more, which would take seconds to read."""
+    return max(config.max_prompt_tokens_per_request, max_model_len) + _OTHER_NUMBERS
+
+
 class JsonReader:
     """Parses objects that together hold at most `max_items` arrays, objects and strings.
 
     The parser holds the GIL while it builds those, and so does the garbage collector while it walks them.
     """
 
-    def __init__(self, max_depth: int, max_items: int) -> None:
+    def __init__(self, max_depth: int, max_items: int, max_numbers: float = math.inf) -> None:
         self._max_depth = max_depth
+        self._max_numbers = max_numbers
         self._max_items = self._items_left = max_items
 
     def parse_object(self, body: bytes) -> dict[str, Any]:
@@ -89,6 +106,9 @@ class JsonReader:
         between_strings = b"".join(plain.split(b'"')[::2])
         containers = between_strings.count(b"[") + between_strings.count(b"{")
         self._take(containers)
+        # A value follows each comma, and at most `max_items` values are arrays, objects or strings.
+        if between_strings.count(b",") - self._max_items > self._max_numbers:
+            raise TooManyNumbersError(self._max_numbers)
         return containers
 
     def _take(self, items: int) -> None:

@@ -1,8 +1,9 @@
 """What a protocol has made of a request, and how much of it fits the context."""
 
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from cluster.ingress.conversation import Constraint, Tool
 from cluster.ingress.errors import ApiError
@@ -78,6 +79,13 @@ class Draft:
         while len(tokens := self.encode(text[-chars:])) < count + _SPOILT_TOKENS and chars < len(text):
             chars *= 2
         return tokens[-count:]
+
+
+def refuse_hopeless_chat(data: Mapping[str, Any], field: str, max_model_len: int) -> None:
+    """A message takes a token at least. Counting spares a second of checking and rendering tens of thousands."""
+    messages = data.get(field)
+    if isinstance(messages, list) and len(messages) > max_model_len and data.get("truncate_prompt_tokens") is None:
+        raise _too_long(max_model_len, f"the prompt has {len(messages)} messages", "Shorten it.", field)
 
 
 def _too_long(max_model_len: int, problem: str, remedy: str, field: str) -> ApiError:

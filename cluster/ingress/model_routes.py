@@ -8,7 +8,7 @@ from fastapi import FastAPI, Request, Response
 
 from cluster.ingress import tokenizing
 from cluster.ingress.anthropic import reply as messages
-from cluster.ingress.body import JsonReader, read_body
+from cluster.ingress.body import JsonReader, most_numbers, read_body
 from cluster.ingress.generation import Generation
 from cluster.ingress.intake import Intake
 from cluster.ingress.openai import chat, completions
@@ -54,8 +54,8 @@ def add_model_routes(app: FastAPI, preparer: Preparer, source: TokenSource) -> N
         body, max_model_len = await read_body(request, max_bytes), source.max_model_len
 
         def work() -> T:
-            data = JsonReader(config.max_json_depth, config.max_json_items).parse_object(body)
-            return translate(data, intake, max_model_len)
+            reader = JsonReader(config.max_json_depth, config.max_json_items, most_numbers(config, max_model_len))
+            return translate(reader.parse_object(body), intake, max_model_len)
 
         return await preparer.run(len(body), work)
 

@@ -53,6 +53,19 @@ def test_the_context_and_the_queue_limit_every_protocol(strict, path, field, lim
     assert (response.status_code, response.headers["retry-after"]) == (429, "1")
 
 
+@pytest.mark.parametrize(("path", "field"), [(CHAT, "messages"), (RESPONSES, "input"), (MESSAGES, "messages")])
+def test_more_messages_than_the_context_has_tokens_are_refused_unread_unless_truncated(pieces, path, field):
+    assert "length is 64 tokens, but the prompt has 65 messages" in refusal(pieces.post(path, **{field: [None] * 65}))
+    turns = [*HELLO, {"role": "assistant", "content": "Hi"}] * 32 + HELLO
+    assert pieces.request_for(path, truncate_prompt_tokens=9, max_tokens=1, **{field: turns}).prompt_len == 9
+
+
+def test_far_too_many_token_ids_are_refused_before_parsing(strict, monkeypatch):
+    strict.source.reset()
+    monkeypatch.setattr("cluster.ingress.body._mend_surrogates", None)
+    assert "more than 65600 token ids" in refusal(strict.post(COMPLETIONS, prompt=[5] * 66_000))
+
+
 def test_prompt_tokens_times_choices_are_limited(strict):
     strict.source.reset()
     strict.source.max_model_len = 20

@@ -131,6 +131,12 @@ def test_a_tool_round_trip_makes_the_prompt_that_chat_would(server, client):
     )
 
 
+def test_a_tools_examples_follow_its_description(server):
+    prompt = server.prompt_for(MESSAGES, tools=[WEATHER | {"input_examples": [{"city": "Köln"}]}], **ASKING)
+    described = WEATHER | {"description": 'Look outside.\nExample input: {"city": "Köln"}'}
+    assert prompt == server.prompt_for(MESSAGES, tools=[described], **ASKING)
+
+
 def test_tool_choice_forces_any_tool_or_one(server):
     asking = ASKING | {"tools": [WEATHER, WEATHER | {"name": "tides"}]}
     for choice, allowed in [("auto", []), ("none", []), ("any", ["weather", "tides"]), ("tool", ["tides"])]:
@@ -211,6 +217,7 @@ def test_the_extras_of_a_coding_agent_change_nothing(server, client):
         ("mcp_servers", [{"type": "url"}], "not supported"),
         ("guided_choice", ["yes"], "not supported"),
         ("chat_template", "{{ messages }}", "not supported"),
+        ("resumption", {"type": "enabled"}, "not supported"),
         ("stop", ["."], "not supported"),
         ("stop_sequences", [""], "at least 1"),
         ("output_format", {"type": "json_schema", "schema": {"type": "pear"}}, "pear"),

@@ -4,6 +4,7 @@ import orjson
 
 from cluster.ingress.anthropic.request import CountTokensFields, MessagesFields
 from cluster.ingress.blocks import Block, BlockWording
+from cluster.ingress.draft import refuse_hopeless_chat
 from cluster.ingress.error_shapes import anthropic_error
 from cluster.ingress.errors import ApiError
 from cluster.ingress.intake import Intake
@@ -21,6 +22,7 @@ _SIGNATURE = "unsigned"
 
 
 def prepare(data: Json, intake: Intake, max_model_len: int) -> "MessageWording":
+    refuse_hopeless_chat(data, "messages", max_model_len)
     fields = MessagesFields.check(data)
     intake.check_model(fields.model)
     job = intake.admit_chat(

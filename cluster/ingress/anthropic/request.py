@@ -7,6 +7,7 @@ from pydantic import Field
 from cluster.ingress.anthropic.content import TextBlocks, Turn
 from cluster.ingress.conversation import Constraint, Conversation, Message, NamedTool, Tool, ToolChoice
 from cluster.ingress.options import MAX_STOP_STRINGS, Checked, Options, StopString
+from cluster.ingress.tools.formats import to_json
 from cluster.ingress.turns import join_turns
 from cluster.ingress.unsupported import CHAT_ONLY, VLLM_EXTRAS, Unsupported, refuse_unsupported
 
@@ -16,6 +17,7 @@ UNSUPPORTED: Unsupported = {
     "compaction": (),
     "container": (),
     "mcp_servers": ([],),
+    "resumption": ({"type": "disabled"},),
     "stop": ([],),
     "thread": (),
 }
@@ -29,7 +31,13 @@ class ClientTool(Checked):
     name: str
     description: str | None = None
     input_schema: dict[str, Any]
+    input_examples: list[dict[str, Any]] = Field([], fail_fast=True)
     strict: bool = False
+
+    def tool(self) -> Tool:
+        """Templates have no place for examples, so the description gives them."""
+        lines = [self.description, *(f"Example input: {to_json(example)}" for example in self.input_examples)]
+        return Tool(self.name, "\n".join(filter(None, lines)), self.input_schema, self.strict)
 
 
 class ModeChoice(Checked):
@@ -88,7 +96,7 @@ class CountTokensFields(Checked):
             variables["reasoning_effort"] = self.output_config.effort
         return Conversation(
             messages=messages,
-            tools=[Tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools],
+            tools=[tool.tool() for tool in self.tools],
             tool_choice=NamedTool(choice.name) if isinstance(choice, NamedChoice) else _MODES[choice.type],
             parallel_calls=not choice.disable_parallel_tool_use,
             continue_final_message=messages[-1].role == "assistant" and not messages[-1].calls,

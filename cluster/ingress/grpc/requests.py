@@ -5,7 +5,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from cluster.ingress.body import JsonReader, TooManyItemsError
+from cluster.ingress.body import JsonReader, TooManyItemsError, TooManyNumbersError, most_numbers
 from cluster.ingress.config import IngressConfig
 from cluster.ingress.errors import ApiError
 from cluster.ingress.grpc.v1.inference_pb2 import ChatRequest, GenerateRequest
@@ -16,8 +16,8 @@ _JSON_TEXT = {"lockstep.v1.ChatRequest.chat_template_kwargs", "lockstep.v1.Funct
 """The fields that are text here, and can only be objects there."""
 
 
-def completion_body(request: GenerateRequest, config: IngressConfig) -> Json:
-    body = _Reader(config).read(request)
+def completion_body(request: GenerateRequest, config: IngressConfig, max_model_len: int) -> Json:
+    body = _Reader(config, max_model_len).read(request)
     prompts = {name: body.pop(name) for name in _PROMPT_FIELDS if name in body}
     if len(prompts) > 1:
         raise ApiError("`{}` and `{}` are both set. Set only one.".format(*prompts), param="prompt")
@@ -26,8 +26,8 @@ def completion_body(request: GenerateRequest, config: IngressConfig) -> Json:
     return body | {"prompt": next(iter(prompts.values()), "")}
 
 
-def chat_body(request: ChatRequest, config: IngressConfig) -> Json:
-    body = _Reader(config).read(request)
+def chat_body(request: ChatRequest, config: IngressConfig, max_model_len: int) -> Json:
+    body = _Reader(config, max_model_len).read(request)
     if "named_tool" in body:
         body["tool_choice"] = {"type": "function", "function": {"name": body.pop("named_tool")}}
     return body
@@ -36,8 +36,9 @@ def chat_body(request: ChatRequest, config: IngressConfig) -> Json:
 class _Reader:
     """Takes the fields that are set. Protobuf's own `MessageToDict` has no limits, and makes text of 64-bit numbers."""
 
-    def __init__(self, config: IngressConfig) -> None:
-        self._json = JsonReader(config.max_json_depth, config.max_json_items)
+    def __init__(self, config: IngressConfig, max_model_len: int) -> None:
+        self._max_numbers = self._numbers_left = most_numbers(config, max_model_len)
+        self._json = JsonReader(config.max_json_depth, config.max_json_items, self._max_numbers)
         self._max_items = self._items_left = config.max_json_items
 
     def read(self, message: Message) -> Json:
@@ -54,15 +55,20 @@ class _Reader:
         if isinstance(value, Mapping):
             self._take(len(value))
             return {str(key): item for key, item in value.items()}
-        if not isinstance(value[0], int):
-            self._take(len(value))
+        if isinstance(value[0], int):
+            self._numbers_left -= len(value)
+            if self._numbers_left < 0:
+                raise TooManyNumbersError(self._max_numbers)
+        else:
+            # A message counts as its JSON would at the least: an object, a key and a value.
+            self._take(len(value) * (3 if isinstance(value[0], Message) else 1))
         # Token ids come in millions. Unlike `list`, a loop in Python lets other threads run.
         return [self._plain(item) for item in value]
 
     def _parse(self, name: str, text: str) -> Json:
         try:
             return self._json.parse_object(text.encode())
-        except TooManyItemsError:
+        except (TooManyItemsError, TooManyNumbersError):
             raise
         except ApiError as error:
             raise ApiError(error.message.replace("The body", f"`{name}`", 1), param=name) from None
@@ -70,7 +76,4 @@ class _Reader:
     def _take(self, items: int) -> None:
         self._items_left -= items
         if self._items_left < 0:
-            raise ApiError(
-                f"The request has more than {self._max_items} repeated messages and strings, the limit "
-                "(--max-json-items). Split the request."
-            )
+            raise TooManyItemsError(self._max_items)

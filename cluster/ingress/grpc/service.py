@@ -133,8 +133,8 @@ class Inference:
     def _job(self, request: Request, max_model_len: int) -> Job:
         intake = self._preparer.intake
         if isinstance(request, pb.ChatRequest):
-            return chat.prepare(chat_body(request, self._config), intake, max_model_len).job
-        return completions.prepare(completion_body(request, self._config), intake, max_model_len).job
+            return chat.prepare(chat_body(request, self._config, max_model_len), intake, max_model_len).job
+        return completions.prepare(completion_body(request, self._config, max_model_len), intake, max_model_len).job
 
     def _check_key(self, context: Context) -> None:
         if self._keys is not None:

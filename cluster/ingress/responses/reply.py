@@ -8,6 +8,7 @@ import orjson
 from pydantic_core import to_json
 
 from cluster.ingress.blocks import Block, BlockWording
+from cluster.ingress.draft import refuse_hopeless_chat
 from cluster.ingress.error_shapes import openai_error
 from cluster.ingress.errors import ApiError
 from cluster.ingress.intake import Intake
@@ -30,6 +31,7 @@ _REPEATED = (
 
 
 def prepare(data: Json, intake: Intake, max_model_len: int) -> "ResponseWording":
+    refuse_hopeless_chat(data, "input", max_model_len)
     fields = ResponsesFields.check(data)
     intake.check_model(fields.model)
     job = intake.admit_chat(
