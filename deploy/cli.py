@@ -14,7 +14,8 @@ from pydantic import TypeAdapter
 
 from cluster.logs import configure_logging
 from deploy.errors import ServeError, SettingsError
-from deploy.settings import Count, Settings, flag_of, make_settings, read_settings_file
+from deploy.setting_types import Count
+from deploy.settings import Settings, flag_of, make_settings, read_settings_file
 from deploy.vllm_flags import HARMLESS, UNSUPPORTED, without_vllm_flags
 from workers.errors import ModelError
 
