@@ -2,7 +2,8 @@
 
 That floor is the longer of reading the bytes at the measured bandwidth and doing the operations at the measured
 rate of its arithmetic, float32 or 16-bit fixed point. Each case runs through all of the model's layers, so weights
-and keys come from memory as they do in serving.
+and keys come from memory as they do in serving. Where 16-bit products are folded, which spares a third of the
+multiplies, they can pass 100%.
 """
 
 import argparse

@@ -9,8 +9,8 @@ from numba.core import cgutils
 
 from workers.backends.cpu.kernels.sharing import share
 from workers.backends.cpu.native.host import PANEL_COLUMNS
+from workers.backends.cpu.native.pairs import add_pair_products
 from workers.backends.cpu.native.program import Program, Team
-from workers.backends.cpu.native.tiles import add_pair_products
 from workers.backends.cpu.native.vectors import (
     F32,
     I32,

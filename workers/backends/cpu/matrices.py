@@ -98,7 +98,7 @@ class Matrices:
         cache_lines = -(-(int(layouts[:, LINES].max()) * form.per_word + LANES) * dtype.itemsize // _CACHE_LINE)
         row_bytes = (cache_lines | 1) * _CACHE_LINE  # An odd count spreads the rows over the cache's sets.
         rows = self._borrow("rows", (most, row_bytes // dtype.itemsize), dtype)
-        scales = self._borrow("scales", (int(layouts[:, SEGMENTS].max()), most + LANES), np.float32)
+        scales = self._borrow("scales", (2 * int(layouts[:, SEGMENTS].max()), most + LANES), np.float32)
         staged, stack = (rows, rows.shape[1], scales, scales.shape[1]), (ends, len(ends), layouts, layouts.shape[1])
         reordered = self._borrow("reordered", (self._context.threads, x.stride), np.float32)
         program.add(

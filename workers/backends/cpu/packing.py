@@ -9,7 +9,14 @@ from numpy.typing import NDArray
 
 from workers.backends.cpu.arena import Arena
 from workers.backends.cpu.native import formats
-from workers.backends.cpu.native.formats import COLUMN_NORM, FORMATS, FP8_FACTOR, WITH_ZERO_POINTS, Format
+from workers.backends.cpu.native.formats import (
+    COLUMN_LARGEST,
+    COLUMN_NORM,
+    FORMATS,
+    FP8_FACTOR,
+    WITH_ZERO_POINTS,
+    Format,
+)
 from workers.backends.cpu.native.host import PANEL_COLUMNS
 from workers.backends.cpu.native.vectors import padded
 from workers.loading.tensors import BFLOAT16, DTYPES, Array, Weight, convert
@@ -17,9 +24,8 @@ from workers.quantization.grid import SCALE_DTYPES
 
 _CACHE_LINE = 64
 _VALUES_AT_ONCE = 2**17
-_FIXED_POINT_INPUTS = 256
-"""The longest segment. Shorter ones are more precise, and longer ones faster."""
-_INT16_MAX = 2**15 - 1
+_FIXED_POINT_INPUTS = 288
+"""The longest segment. Shorter ones are more precise, and longer ones faster. This one folds whole."""
 
 
 @dataclass(frozen=True)
@@ -156,7 +162,7 @@ def _to_fixed_point(values: Array) -> tuple[Array, Array]:
     cut = _widened(convert(values, DTYPES["float32"]), width).reshape(outputs, -1, _FIXED_POINT_INPUTS)
     with np.errstate(invalid="ignore", over="ignore"):
         norms = np.sqrt(np.einsum("osi,osi->os", cut, cut))
-        least = np.maximum(norms / COLUMN_NORM, np.abs(cut).max(axis=2) / _INT16_MAX)
+        least = np.maximum(norms / COLUMN_NORM, np.abs(cut).max(axis=2) / COLUMN_LARGEST)
         exponents = np.frexp(np.maximum(least, 2.0**-60))[1]
         scales = np.where(np.isfinite(least), np.ldexp(np.float32(1), exponents), np.float32(np.nan))
         codes = np.rint(cut * (1 / scales[..., None])).astype(np.int16)

@@ -123,7 +123,8 @@ def test_a_slice_may_be_empty(rig, shape, dtype):
 
 @pytest.mark.parametrize("size", [1e-9, 1 - 2**-10, 1 + 2**-10, 1e9])
 def test_no_sum_overflows_when_a_row_points_along_a_column(rig, size):
-    values = np.vstack([np.ones(INPUTS), np.eye(1, INPUTS), -np.eye(1, INPUTS, 7), normal(1, 40, INPUTS)])
+    """Folding adds a row's lone value to a column's, two places on."""
+    values = np.vstack([np.ones(INPUTS), np.eye(3, INPUTS), -np.eye(1, INPUTS, 7), normal(1, 40, INPUTS)])
     values = (values * size * np.geomspace(1, 2, len(values))[:, None]).astype(np.float32)
     weight = Weight((values / size).astype(np.float32), None)
     assert error(rig("auto").product(values, weight), values, weight) < 5 * TOLERANCES["auto"]

@@ -12,6 +12,7 @@ from workers.backends.cpu.kernels.sharing import share
 from workers.backends.cpu.native.compiler import subroutine
 from workers.backends.cpu.native.formats import (
     ADDRESS,
+    END_LINE,
     FIRST_INPUT,
     FIRST_LINE,
     INPUTS,
@@ -19,17 +20,29 @@ from workers.backends.cpu.native.formats import (
     LINES,
     PANEL_BYTES,
     PANELS,
+    ROW_LARGEST,
     ROW_NORM,
     SEGMENT_WORDS,
     SEGMENTS,
 )
-from workers.backends.cpu.native.host import PANEL_COLUMNS
+from workers.backends.cpu.native.host import FOLDS_PRODUCTS, PANEL_COLUMNS
+from workers.backends.cpu.native.pairs import row_correction
 from workers.backends.cpu.native.tiles import add_column, panel_tile, pointer_to, prefetch, store_staged
-from workers.backends.cpu.native.vectors import LANES, Pointer, at, fma, keep_first, load, splat, sum_lanes
+from workers.backends.cpu.native.vectors import (
+    LANES,
+    Pointer,
+    at,
+    keep_first,
+    load,
+    max_lanes,
+    maximum,
+    splat,
+    sum_lanes,
+)
 
 _JUST_AHEAD_BYTES = 6144
 _LEAST_SQUARES = 1e-30
-_ONE, _UNIT = np.float32(1), np.float32(1 / ROW_NORM)
+_ONE, _BY_NORM, _BY_LARGEST = np.float32(1), np.float32(1 / ROW_NORM), np.float32(1 / ROW_LARGEST)
 
 
 def stage(
@@ -55,6 +68,7 @@ def stage(
     """Copy the rows `sources` of `x` as `matmul` reads them: in the matrix's order, and each segment padded.
 
     In `fixed` point each segment has a scale of its own, so that an outlier costs precision nowhere else.
+    `scales` is as `panel_tile` takes it.
     """
     first_row, end_row = share(thread, threads, ends[experts - 1])
     expert = 0
@@ -72,14 +86,19 @@ def stage(
             tail = keep_first(load(source, last), segment[INPUTS] - last, 0)
             if fixed:
                 even, odd = splat(_LEAST_SQUARES), tail * tail
+                largest = odd
                 for offset in range(0, last, LANES):
-                    even, odd = odd, fma(load(source, offset), load(source, offset), even)
-                scale = math.sqrt(sum_lanes(even + odd)) * _UNIT
-                scales[index * scales_stride + row], factor = scale, splat(_ONE / scale)
+                    squares = load(source, offset) * load(source, offset)
+                    even, odd, largest = odd, even + squares, maximum(largest, squares)
+                scale = max(math.sqrt(sum_lanes(even + odd)) * _BY_NORM, math.sqrt(max_lanes(largest)) * _BY_LARGEST)
+                scales[2 * index * scales_stride + row], factor = scale, splat(_ONE / scale)
             target = at(staged, row * staged_stride + segment[FIRST_LINE] * per_word)
             for offset in range(0, last, LANES):
                 store_staged(target, offset, load(source, offset) * factor)
             store_staged(target, last, tail * factor)
+            if FOLDS_PRODUCTS and per_word == 2:
+                lines = segment[END_LINE] - segment[FIRST_LINE]
+                scales[(2 * index + 1) * scales_stride + row] = row_correction(target, lines)
     return 0
 
 

@@ -50,11 +50,14 @@ FORMATS = {
 }
 WITH_ZERO_POINTS = ("int8", "int4")
 
-ROW_NORM, COLUMN_NORM = 32_750, 65_500
+ROW_NORM, COLUMN_NORM = 43_600, 49_100
 """The most that a segment of a row, and of a column, measures in fixed point before it is rounded.
 
 A dot product is at most the product of the norms, which with room for rounding is under 2**31: no sum overflows.
 """
+
+ROW_LARGEST, COLUMN_LARGEST = 22_527, 10_239
+"""The most that one value measures. Folding adds a row's to a column's in 16 bits, and rows have more outliers."""
 
 FP8_FACTOR = 2.0**8 if CONVERTS_FLOAT16 else 1.0
 """What fp8 scales are multiplied by: a code's bits, moved into a float16, stand for so many times less."""

@@ -24,7 +24,8 @@ from workers.backends.cpu.native.formats import (
     Panel,
     word,
 )
-from workers.backends.cpu.native.host import PANEL_COLUMNS
+from workers.backends.cpu.native.host import FOLDS_PRODUCTS, PANEL_COLUMNS
+from workers.backends.cpu.native.pairs import FOLD_LINES, add_folded_products, add_pair_products, folded_lines
 from workers.backends.cpu.native.vectors import (
     F32,
     I32,
@@ -43,17 +44,9 @@ from workers.backends.cpu.native.vectors import (
 _INT = types.int64
 _HALF = PANEL_COLUMNS // 2
 _HALVES = (0, _HALF)
-_PAIR_PRODUCTS = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
 _CACHE_LINE = 64
 _INTO_L1 = 3
-
-
-def add_pair_products(builder: Any, a: Any, b: Any, total: Any) -> Any:
-    """Take each 32-bit lane of `a` and `b` as two 16-bit integers. LLVM makes one instruction of it if it can."""
-    halves = (builder.bitcast(vector, ir.VectorType(I16, 2 * _HALF)) for vector in (a, b))
-    total = builder.add(total, call(builder, _PAIR_PRODUCTS[_HALF], total.type, *halves))
-    # Empty assembly keeps the sums in this order. LLVM would put them off, and spill the terms that then wait.
-    return builder.asm(ir.FunctionType(total.type, [total.type]), "", "=v,0", [total], side_effect=True)
+_LEAST_FOLDED_ROWS = 4
 
 
 class _Tile:
@@ -69,15 +62,21 @@ class _Tile:
             for row in range(rows):
                 write(self._builder, self._out, self._place(I64(row), self._out_stride, I64(half)), bias)
 
-    def multiply(self, rows: int, segment: Any, ahead: Any, ahead_step: Any) -> list[list[Any]]:
-        """Return a segment's sums, for each row and each half of the panel."""
+    def multiply(self, rows: int, segment: Any, corrections: Any, ahead: Any, ahead_step: Any) -> list[list[Any]]:
+        """Return a segment's sums, for each row and each half of the panel. `corrections` has one for each row."""
         builder, panel = self._builder, self._panel
         sums = [[cgutils.alloca_once_value(builder, self._zero) for _ in _HALVES] for _ in range(rows)]
         zero_points = [panel.zero_points(word(builder, segment, GROUP), I64(half)) for half in _HALVES]
         unpack, at_once = (panel.pairs, 2) if self._fixed else (panel.floats, 1)
         add_products = add_pair_products if self._fixed else multiply_add
-        lines = word(builder, segment, FIRST_LINE), word(builder, segment, END_LINE)
-        with cgutils.for_range_slice(builder, *lines, I64(1)) as (line, _):
+        first, end = word(builder, segment, FIRST_LINE), word(builder, segment, END_LINE)
+        if FOLDS_PRODUCTS and panel.name == "int16" and rows >= _LEAST_FOLDED_ROWS:
+            left = cgutils.alloca_once_value(builder, first)
+            # A tile that prefetches whole lines has its panel to itself, and waits for memory anyway.
+            with builder.if_then(builder.icmp_signed("<", ahead_step, I64(PANEL_COLUMNS * panel.format.word_bytes))):
+                builder.store(self._fold(sums, first, end, corrections, ahead, ahead_step), left)
+            first = builder.load(left)
+        with cgutils.for_range_slice(builder, first, end, I64(1)) as (line, _):
             self._prefetch(ahead, ahead_step, line)
             halves = [
                 unpack(self._place(line, I64(PANEL_COLUMNS), I64(half)), zeros)
@@ -86,11 +85,47 @@ class _Tile:
             for step, vectors in enumerate(zip(*halves, strict=True)):
                 depth = self._place(line, I64(panel.format.per_word), I64(step * at_once))
                 for row in range(rows):
-                    place = self._place(I64(row), self._x_stride, depth)
-                    spread = broadcast(builder, read(builder, self._x, place, self._zero.type.element), _HALF)
+                    spread = self._spread(row, depth)
                     for total, vector in zip(sums[row], vectors, strict=True):
                         builder.store(add_products(builder, spread, vector, builder.load(total)), total)
         return [[builder.load(total) for total in row] for row in sums]
+
+    def _fold(self, sums: list[list[Any]], first: Any, end: Any, corrections: Any, ahead: Any, step: Any) -> Any:
+        """Start `sums` with as many lines as fold, and return the first that is left."""
+        builder, rows = self._builder, len(sums)
+        end = builder.add(first, folded_lines(builder, builder.sub(end, first)))
+        excesses = [cgutils.alloca_once_value(builder, self._zero) for _ in _HALVES]
+
+        def update(totals: list[Any], add: Any, x: Any, halves: list[Any]) -> None:
+            for total, w in zip(totals, halves, strict=True):
+                builder.store(add(builder, x, w, builder.load(total)), total)
+
+        for row, totals in enumerate(sums):
+            for total in totals:
+                builder.store(broadcast(builder, read(builder, corrections, I64(row), I32), _HALF), total)
+        with cgutils.for_range_slice(builder, first, end, I64(FOLD_LINES)) as (line, _):
+            lines = [builder.add(line, I64(index)) for index in range(FOLD_LINES)]
+            self._prefetch_run(ahead, step, line)
+            depths = [builder.mul(each, I64(2)) for each in lines]
+            halves = [
+                [self._panel.pairs(self._place(each, I64(PANEL_COLUMNS), I64(half)), None)[0] for each in lines]
+                for half in _HALVES
+            ]
+            for excess, w in zip(excesses, halves, strict=True):
+                builder.store(add_pair_products(builder, w[0], w[1], builder.load(excess)), excess)
+            for row in range(rows):
+                x = [self._spread(row, depth) for depth in depths[:2]]
+                update(sums[row], add_folded_products, x, [w[:2] for w in halves])
+                other = (row + rows // 2) % rows  # Its sums are not being waited for.
+                update(sums[other], add_pair_products, self._spread(other, depths[2]), [w[2] for w in halves])
+        for totals in sums:
+            for total, excess in zip(totals, excesses, strict=True):
+                builder.store(builder.sub(builder.load(total), builder.load(excess)), total)
+        return end
+
+    def _spread(self, row: int, depth: Any) -> Any:
+        value = read(self._builder, self._x, self._place(I64(row), self._x_stride, depth), self._zero.type.element)
+        return broadcast(self._builder, value, _HALF)
 
     def add(self, sums: list[list[Any]], group: Any, x_scales: Any) -> None:
         """Scale a segment's sums and add them to the output. `x_scales` has one for each row."""
@@ -112,6 +147,17 @@ class _Tile:
         for touch in range(touches):
             offset = self._place(line, step, builder.udiv(builder.mul(step, I64(touch)), I64(touches)))
             _prefetch(builder, builder.gep(builder.bitcast(ahead, I8.as_pointer()), [offset]))
+
+    def _prefetch_run(self, ahead: Any, step: Any, line: Any) -> None:
+        """Folding leaves few loads to spare, so a run of lines touches no cache line twice."""
+        builder, run_bytes = self._builder, self._builder.mul(step, I64(FOLD_LINES))
+        start = builder.gep(builder.bitcast(ahead, I8.as_pointer()), [builder.mul(line, step)])
+        _prefetch(builder, start)
+        with (
+            builder.if_then(builder.icmp_signed(">", run_bytes, I64(_CACHE_LINE)), likely=False),
+            cgutils.for_range_slice(builder, I64(_CACHE_LINE), run_bytes, I64(_CACHE_LINE)) as (offset, _),
+        ):
+            _prefetch(builder, builder.gep(start, [offset]))
 
     def _place(self, index: Any, stride: Any, offset: Any) -> Any:
         return self._builder.add(self._builder.mul(index, stride), offset)
@@ -148,7 +194,8 @@ def panel_tile(
 ) -> None:
     """out[rows, PANEL_COLUMNS] = bias + x @ panel, emitted once for each count of rows.
 
-    `x_scales` is [segments, rows]. For each line of the panel, `ahead_step` more bytes of `ahead` are prefetched.
+    `x_scales` is [segments, 2, rows]: scales, and the corrections that `pairs` needs. For each line of the panel,
+    `ahead_step` more bytes of `ahead` are prefetched.
     """
     source = Panel(builder, panel, layout[0], _HALF)
     tile = _Tile(builder, x, x_stride, source, out[0], out_stride)
@@ -161,8 +208,8 @@ def panel_tile(
         tile.start(count)
         with cgutils.for_range(builder, word(builder, layout[0], SEGMENTS)) as loop:
             segment = _segment(builder, layout[0], loop.index)
-            sums = tile.multiply(count, segment, ahead[0], ahead_step)
-            scales = builder.gep(x_scales[0], [builder.mul(loop.index, scales_stride)])
+            scales = builder.gep(x_scales[0], [builder.mul(loop.index, builder.mul(scales_stride, I64(2)))])
+            sums = tile.multiply(count, segment, builder.gep(scales, [scales_stride]), ahead[0], ahead_step)
             tile.add(sums, word(builder, segment, GROUP), scales)
         builder.branch(done)
     builder.position_at_end(done)
