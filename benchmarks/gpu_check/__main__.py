@@ -14,7 +14,13 @@ STAGES = {
     # Checks of correctness share the card. Timings have it to themselves.
     "cuda": [
         Stage(
-            ["kernels:checks_in_bfloat16", "kernels:checks_in_float16", "engine:checks", "regroup:checks"],
+            [
+                "kernels:checks_in_bfloat16",
+                "kernels:checks_in_float16",
+                "engine:checks",
+                "engine:checks_of_features",
+                "regroup:checks",
+            ],
             ends_by_s=190,
         ),
         Stage(["attention_times:checks"], ends_by_s=245),

@@ -21,7 +21,6 @@ def checks(setting: Setting) -> Iterator[Check]:
     if setting.device == "cuda":
         yield Check("engine in bfloat16", partial(_generate, model, 0.15, dtype="bfloat16"))
         yield Check("engine with an fp8 cache", partial(_generate, model, 0.5, kv_cache_dtype="fp8"))
-        yield from checks_of_features(setting)
 
 
 def checks_of_features(setting: Setting) -> Iterator[Check]:

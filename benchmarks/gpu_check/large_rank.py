@@ -53,7 +53,7 @@ class LargeRank:
     @cached_property
     def _runner(self) -> Runner:
         device, folder = self._setting.device, self._setting.folder / "large"
-        folder.mkdir()
+        folder.mkdir(exist_ok=True)
         (folder / "config.json").write_text(json.dumps(self._scale.config))
         card_bytes = torch.cuda.mem_get_info()[1] if device == "cuda" else _CARD_BYTES
         config = WorkerConfig(

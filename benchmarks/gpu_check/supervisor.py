@@ -81,6 +81,7 @@ class RunningPart:
             "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
             "TRITON_INTERPRET": "1" if self._device == "cpu" else "0",
             "TRITON_CACHE_DIR": str(self._folder / "triton"),  # Empty, so that a start is timed at its worst.
+            "XDG_CACHE_HOME": str(self._folder / "cache"),  # A quantized model would stay in the user's.
             "HF_HUB_OFFLINE": "1",
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         }

@@ -1,4 +1,7 @@
-"""Makes each grammar's next mask, on threads: llguidance lets go of the GIL, so no step waits for a compiler."""
+"""Makes each grammar's next mask, on threads: llguidance lets go of the GIL, so no step waits for a compiler.
+
+The tokenizer's libraries are imported on first use, so a controller that meets no grammar runs without them.
+"""
 
 import asyncio
 import contextlib
@@ -8,16 +11,18 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
+from typing import TYPE_CHECKING
 from weakref import ReferenceType, WeakKeyDictionary, WeakSet, ref
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
 
 from cluster.engine.request import RequestError
 from cluster.engine.sequence import Sequence
-from cluster.ingress.text.loading import load_tokenizer
 from workers.loading.hub import ModelSource, fetch_description
 from workers.models.families import read_spec
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
 
 _GRAMMARS_KEPT = 32
 _SLOW_S = 0.005
@@ -25,7 +30,7 @@ _SLOW_S = 0.005
 
 @dataclass
 class _Position:
-    matcher: LLMatcher
+    matcher: "LLMatcher"
     consumed: int
     """How many of the sequence's tokens lie behind it."""
     is_slow: bool = True
@@ -121,16 +126,20 @@ class MaskMaker:
         return bytes(mask)
 
     def _compile(self, source: str) -> _Position:
+        from llguidance import LLMatcher
+
         start = _Position(LLMatcher(self._load(), source, log_level=0), 0)
         _timed_mask(start)
         return start
 
-    def _load(self) -> LLTokenizer:
+    def _load(self) -> "LLTokenizer":
         with self._loading:
             return self._vocabulary
 
     @cached_property
-    def _vocabulary(self) -> LLTokenizer:
+    def _vocabulary(self) -> "LLTokenizer":
+        from cluster.ingress.text.loading import load_tokenizer
+
         vocab_size = read_spec(fetch_description(self._model)).vocab_size
         return load_tokenizer(fetch_description(self._tokenizer or self._model)).for_grammars(vocab_size)
 

@@ -12,14 +12,13 @@ from benchmarks.gpu_check.report import Check, MissedTargetError, held_to
 from benchmarks.gpu_check.supervisor import Stage, run_stages
 
 ROOT = Path(__file__).parents[2]
+ONLY_FOR_SERVING = ["ray", "fastapi", "grpc", "llguidance", "msgspec", "orjson", "pydantic", "pydantic_settings"]
 
 
 @pytest.mark.triton
 @pytest.mark.timeout(500)
-def test_the_rehearsal_passes_without_ray_fastapi_or_pydantic(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
-        "import sys\nsys.modules.update(dict.fromkeys(['ray', 'fastapi', 'pydantic', 'pydantic_settings']))\n"
-    )
+def test_the_rehearsal_passes_without_the_servers_libraries(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({ONLY_FOR_SERVING}))\n")
     (tmp_path / "times.csv").write_text("phase,batch_size,tokens,microseconds\ndecode,1,256,10\n")
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     options = {"cwd": ROOT, "env": os.environ | {"PYTHONPATH": path}, "capture_output": True, "text": True}
