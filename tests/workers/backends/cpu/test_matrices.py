@@ -19,7 +19,7 @@ from workers.quantization.grid import BITS, SCALE_DTYPES, Grid
 from workers.quantization.scheme import OWN_SCHEMES
 from workers.watch import Watch
 
-OUTPUTS, INPUTS, ROWS, THREADS = 75, 301, 29, 2
+OUTPUTS, INPUTS, ROWS, THREADS = 75, 301, 33, 2
 TOLERANCES = {"float32": 1e-6, "auto": 1e-4}
 """As a part of the product of the row's norm and the column's."""
 

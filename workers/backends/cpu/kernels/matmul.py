@@ -25,7 +25,7 @@ from workers.backends.cpu.native.formats import (
     SEGMENT_WORDS,
     SEGMENTS,
 )
-from workers.backends.cpu.native.host import FOLDS_PRODUCTS, PANEL_COLUMNS
+from workers.backends.cpu.native.host import FOLDS_PRODUCTS, PANEL_COLUMNS, TILE_ROWS
 from workers.backends.cpu.native.pairs import row_correction
 from workers.backends.cpu.native.tiles import add_column, panel_tile, pointer_to, prefetch, store_staged
 from workers.backends.cpu.native.vectors import (
@@ -41,6 +41,8 @@ from workers.backends.cpu.native.vectors import (
 )
 
 _JUST_AHEAD_BYTES = 6144
+_MOST_UNFOLDED_ROWS = 3 * TILE_ROWS
+"""So few wait for memory, and need the loads that folding would take to prefetch with."""
 _LEAST_SQUARES = 1e-30
 _ONE, _BY_NORM, _BY_LARGEST = np.float32(1), np.float32(1 / ROW_NORM), np.float32(1 / ROW_LARGEST)
 
@@ -71,7 +73,7 @@ def stage(
     `scales` is as `panel_tile` takes it.
     """
     first_row, end_row = share(thread, threads, ends[experts - 1])
-    expert = 0
+    expert, folds = 0, FOLDS_PRODUCTS and per_word == 2 and ends[experts - 1] > _MOST_UNFOLDED_ROWS
     for row in range(first_row, end_row):
         expert = _expert_of(row, ends, expert, experts)
         layout, whole = at(layouts, expert * layout_words), at(x, sources[row] * x_stride)
@@ -96,7 +98,7 @@ def stage(
             for offset in range(0, last, LANES):
                 store_staged(target, offset, load(source, offset) * factor)
             store_staged(target, last, tail * factor)
-            if FOLDS_PRODUCTS and per_word == 2:
+            if folds:
                 lines = segment[END_LINE] - segment[FIRST_LINE]
                 scales[(2 * index + 1) * scales_stride + row] = row_correction(target, lines)
     return 0
@@ -158,6 +160,7 @@ def matmul(
                     out_stride,
                     pointer_to(panels, ahead + tile * ahead_bytes),
                     ahead_step,
+                    rows > _MOST_UNFOLDED_ROWS,
                 )
         if tiles == 1:
             prefetch(beyond, _JUST_AHEAD_BYTES)

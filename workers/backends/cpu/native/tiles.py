@@ -24,7 +24,7 @@ from workers.backends.cpu.native.formats import (
     Panel,
     word,
 )
-from workers.backends.cpu.native.host import FOLDS_PRODUCTS, PANEL_COLUMNS
+from workers.backends.cpu.native.host import FOLDS_PRODUCTS, PANEL_COLUMNS, TILE_ROWS
 from workers.backends.cpu.native.pairs import FOLD_LINES, add_folded_products, add_pair_products, folded_lines
 from workers.backends.cpu.native.vectors import (
     F32,
@@ -46,12 +46,15 @@ _HALF = PANEL_COLUMNS // 2
 _HALVES = (0, _HALF)
 _CACHE_LINE = 64
 _INTO_L1 = 3
-_LEAST_FOLDED_ROWS = 4
+_LEAST_FOLDED_ROWS = TILE_ROWS * 3 // 4
+"""No tile is shorter among four or more even ones."""
 
 
 class _Tile:
-    def __init__(self, builder: Any, x: Any, x_stride: Any, panel: Panel, out: Any, out_stride: Any) -> None:
-        self._builder, self._panel = builder, panel
+    def __init__(
+        self, builder: Any, x: Any, x_stride: Any, panel: Panel, out: Any, out_stride: Any, folds: Any
+    ) -> None:
+        self._builder, self._panel, self._folds = builder, panel, folds
         self._x, self._x_stride, self._out, self._out_stride = x[0], x_stride, out, out_stride
         self._fixed = x[1] == types.int16
         self._zero = constant(ir.VectorType(I32 if self._fixed else F32, _HALF), 0)
@@ -72,8 +75,7 @@ class _Tile:
         first, end = word(builder, segment, FIRST_LINE), word(builder, segment, END_LINE)
         if FOLDS_PRODUCTS and panel.name == "int16" and rows >= _LEAST_FOLDED_ROWS:
             left = cgutils.alloca_once_value(builder, first)
-            # A tile that prefetches whole lines has its panel to itself, and waits for memory anyway.
-            with builder.if_then(builder.icmp_signed("<", ahead_step, I64(PANEL_COLUMNS * panel.format.word_bytes))):
+            with builder.if_then(self._folds):
                 builder.store(self._fold(sums, first, end, corrections, ahead, ahead_step), left)
             first = builder.load(left)
         with cgutils.for_range_slice(builder, first, end, I64(1)) as (line, _):
@@ -105,7 +107,9 @@ class _Tile:
                 builder.store(broadcast(builder, read(builder, corrections, I64(row), I32), _HALF), total)
         with cgutils.for_range_slice(builder, first, end, I64(FOLD_LINES)) as (line, _):
             lines = [builder.add(line, I64(index)) for index in range(FOLD_LINES)]
-            self._prefetch_run(ahead, step, line)
+            start = builder.gep(builder.bitcast(ahead, I8.as_pointer()), [builder.mul(line, step)])
+            for offset in (I64(0), builder.udiv(builder.mul(step, I64(FOLD_LINES)), I64(2))):
+                _prefetch(builder, builder.gep(start, [offset]))
             depths = [builder.mul(each, I64(2)) for each in lines]
             halves = [
                 [self._panel.pairs(self._place(each, I64(PANEL_COLUMNS), I64(half)), None)[0] for each in lines]
@@ -148,17 +152,6 @@ class _Tile:
             offset = self._place(line, step, builder.udiv(builder.mul(step, I64(touch)), I64(touches)))
             _prefetch(builder, builder.gep(builder.bitcast(ahead, I8.as_pointer()), [offset]))
 
-    def _prefetch_run(self, ahead: Any, step: Any, line: Any) -> None:
-        """Folding leaves few loads to spare, so a run of lines touches no cache line twice."""
-        builder, run_bytes = self._builder, self._builder.mul(step, I64(FOLD_LINES))
-        start = builder.gep(builder.bitcast(ahead, I8.as_pointer()), [builder.mul(line, step)])
-        _prefetch(builder, start)
-        with (
-            builder.if_then(builder.icmp_signed(">", run_bytes, I64(_CACHE_LINE)), likely=False),
-            cgutils.for_range_slice(builder, I64(_CACHE_LINE), run_bytes, I64(_CACHE_LINE)) as (offset, _),
-        ):
-            _prefetch(builder, builder.gep(start, [offset]))
-
     def _place(self, index: Any, stride: Any, offset: Any) -> Any:
         return self._builder.add(self._builder.mul(index, stride), offset)
 
@@ -177,7 +170,7 @@ def _segment(builder: Any, layout: Any, index: Any) -> Any:
     return builder.gep(layout, [builder.add(builder.mul(index, I64(SEGMENT_WORDS)), I64(LAYOUT_WORDS))])
 
 
-@primitive(types.void, _INT, None, _INT, None, _INT, None, None, None, _INT, None, _INT)
+@primitive(types.void, _INT, None, _INT, None, _INT, None, None, None, _INT, None, _INT, types.boolean)
 def panel_tile(
     builder: Any,
     rows: Any,
@@ -191,14 +184,15 @@ def panel_tile(
     out_stride: Any,
     ahead: Any,
     ahead_step: Any,
+    folds: Any,
 ) -> None:
     """out[rows, PANEL_COLUMNS] = bias + x @ panel, emitted once for each count of rows.
 
-    `x_scales` is [segments, 2, rows]: scales, and the corrections that `pairs` needs. For each line of the panel,
-    `ahead_step` more bytes of `ahead` are prefetched.
+    `x_scales` is [segments, 2, rows]: scales, and corrections, which are read if it `folds`. For each line of the
+    panel, `ahead_step` more bytes of `ahead` are prefetched.
     """
     source = Panel(builder, panel, layout[0], _HALF)
-    tile = _Tile(builder, x, x_stride, source, out[0], out_stride)
+    tile = _Tile(builder, x, x_stride, source, out[0], out_stride, folds)
     done = builder.append_basic_block("tile.done")
     switch = builder.switch(rows, done)
     for count in range(1, source.format.tile_rows + 1):
