@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 from unittest import mock
 
@@ -104,6 +105,8 @@ def test_the_wide_matmul_fits_and_no_turn_waits_for_a_scale(capability, coding):
     loop = matmul.asm["ttgir"].partition("scf.for")[2].partition("scf.yield")[0]
     assert "async_copy_global_to_local" in loop
     assert coding == "ragged" or "tt.load" not in loop
+    products, added_to = zip(*re.findall(r"(%\w+) = tt\.dot %\w+, %\w+, (%\w+)", matmul.asm["ttir"]), strict=True)
+    assert not set(products) & set(added_to), "Triton miscompiles such a chain from sm_100 on"
 
 
 def test_prefill_on_hopper_uses_its_tensor_cores_and_loads_keys_two_turns_ahead():

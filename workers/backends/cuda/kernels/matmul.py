@@ -183,7 +183,8 @@ def _linear(
     columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[:, None]
     in_columns = columns < outputs
 
-    total = tl.zeros([COLUMNS, ROWS], tl.float32)
+    # Each strip of a turn has its own sum: from sm_100 on, Triton miscompiles a loop that adds two products to one.
+    total, second_total = tl.zeros([COLUMNS, ROWS], tl.float32), tl.zeros([COLUMNS, ROWS], tl.float32)
     for turn in run_time_range(turns * split // splits, turns * (split + 1) // splits):
         if scales is not None:
             packed = load_turn(weights, turn, columns, outputs, STRIP)
@@ -197,8 +198,13 @@ def _linear(
             else:
                 group = group_of(groups, strip, depth[None, :], inputs, group_count, skipped_strips, STRIPS_PER_GROUP)
                 left = decode(packed, half, scales, zeros, group, columns, outputs, BITS, FP8, NATIVE_FP8)
-            total = dot(left.to(right.dtype), right, total, input_precision="ieee")
+            if half == 0:
+                total = dot(left.to(right.dtype), right, total, input_precision="ieee")
+            else:
+                second_total = dot(left.to(right.dtype), right, second_total, input_precision="ieee")
 
+    if STRIPS == 2:
+        total += second_total
     if bias is not None:
         total += tl.load(bias + columns, columns < tl.where(split == 0, outputs, 0), 0.0).to(tl.float32)
     if splits > 1:
