@@ -8,6 +8,7 @@ from typing import Any
 from benchmarks.gpu_check.report import Check, Figures, Setting
 from benchmarks.gpu_check.small_model import SmallModel
 from cluster.controller.local import LocalGroup
+from cluster.engine.config import Speculation
 from cluster.group.config import GroupConfig
 
 FLOAT16_TOLERANCE = 0.02
@@ -28,15 +29,18 @@ def checks_of_features(setting: Setting) -> Iterator[Check]:
     layers = ["sliding_attention", "full_attention"]
     windowed = SmallModel(setting, "gemma3_text", num_hidden_layers=2, layer_types=layers, sliding_window=12)
     mixture = SmallModel(setting, "qwen3_moe", num_experts=6, num_experts_per_tok=2, moe_intermediate_size=64)
-    yield Check("engine in int8", partial(_generate, SmallModel(setting), 0.25, quantization="int8"))
+    plain, guessing = SmallModel(setting), Speculation(shortest_match=1)  # Then random prompts give guesses too.
+    yield Check("engine in int8", partial(_generate, plain, 0.25, quantization="int8"))
+    yield Check("engine with guesses", partial(_generate, plain, FLOAT16_TOLERANCE, guessing))
     # In float32: Gemma overflows float16, and in 16 bits a near tie would send a token to another expert.
     yield Check("engine with a window", partial(_generate, windowed, 0.002, dtype="float32"))
     yield Check("engine with experts", partial(_generate, mixture, 0.002, dtype="float32"))
 
 
-def _generate(model: SmallModel, tolerance: float, **options: Any) -> Figures:
+def _generate(model: SmallModel, tolerance: float, speculation: Speculation | None = None, **options: Any) -> Figures:
     requests = model.requests("together")
-    with LocalGroup(GroupConfig(model.worker(**options))) as group:
+    worker = model.worker(max_guesses=speculation.tokens if speculation else 0, **options)
+    with LocalGroup(GroupConfig(worker), speculation=speculation) as group:
         generations = group.generate(requests)
         assert not group.status().incidents, f"the group failed on the way: {group.status().incidents}"
     return model.judge(requests, generations, tolerance)
