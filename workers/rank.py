@@ -41,6 +41,7 @@ _KINDS: dict[type[Exception], FailureKind] = {
 }
 _PROGRESS_INTERVAL_S = 0.5
 _DEVICE_POLL_S = 0.001
+_IDLE_S = 0.02
 
 
 class Rank:
@@ -57,6 +58,8 @@ class Rank:
     def serve(self) -> None:
         """Run until the connection closes."""
         while True:
+            if self._running is None and self._epoch is not None and not self._steps.wait_readable(_IDLE_S):
+                self._do_chores()
             # While the device works on one step, the next plan is taken as soon as it comes.
             busy = self._running is not None and not self._steps.wait_readable(_DEVICE_POLL_S)
             command = None if busy else self._steps.receive()
@@ -70,6 +73,12 @@ class Rank:
                 self._steps.send(_describe(error))
                 if isinstance(command, Leave):
                     return  # A process that cannot leave one epoch is of no use to the next.
+
+    def _do_chores(self) -> None:
+        assert self._runner is not None
+        for _ in self._runner.backend.chores():
+            if self._steps.wait_readable(0):
+                return
 
     def _obey(self, command: Any) -> None:
         match command:

@@ -10,6 +10,8 @@ _HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+_LINE_BREAKS = {char.encode(): b"\\u%04x" % ord(char) for char in "\x85\u2028\u2029"}
+"""JSON lets these stand in a string, but a client that uses `str.splitlines`, as httpx does, cuts the event there."""
 
 
 class EventStream:
@@ -29,6 +31,9 @@ class EventStream:
         self._keep_alive.cancel()
 
     async def write(self, events: bytes, *, is_last: bool = False) -> None:
+        if not events.isascii():
+            for raw, escape in _LINE_BREAKS.items():
+                events = events.replace(raw, escape)
         async with self._writing:
             if is_last:
                 self._keep_alive.cancel()

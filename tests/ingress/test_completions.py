@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tests.ingress.serving import COMPLETIONS
@@ -26,6 +28,12 @@ def test_the_openai_client_streams_past_the_end_token_without_logprobs(gpt2):
         ("one", None),
         (" two", "length"),
     ]
+
+
+def test_unicodes_other_line_breaks_do_not_cut_an_event(gpt2):
+    gpt2.will_say(text := "a\x85b\u2028c\u2029é")
+    lines = gpt2.post(COMPLETIONS, prompt="Hi", stream=True).text.splitlines()
+    assert "".join(texts(json.loads(line[6:]) for line in lines if line.startswith("data: {"))) == text
 
 
 def test_choices_are_numbered_by_prompt_and_each_prompt_is_counted_once(gpt2):

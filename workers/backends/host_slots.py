@@ -1,5 +1,7 @@
 """Each slot's tokens, sampling parameters and block tables, for back ends that read them from host memory."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -53,6 +55,9 @@ class HostSlots:
 
     def write_tokens(self, slot: int, position: int, tokens: NDArray[np.int32]) -> None:
         self.tokens[slot, position : position + len(tokens)] = tokens
+
+    def chores(self) -> Iterable[None]:
+        return ()
 
     def edit_tables(self, edits: NDArray[np.int32]) -> None:
         self.tables.edit(edits)

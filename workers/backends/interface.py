@@ -157,6 +157,9 @@ class Backend(Protocol):
     def write_tokens(self, slot: int, position: int, tokens: NDArray[np.int32]) -> None:
         """Put guesses after a slot's known tokens. Each row that samples then overwrites the guess that it checks."""
 
+    def chores(self) -> Iterable[None]:
+        """Do what would speed later steps, while there is none. It may be left off at any yield."""
+
     def edit_tables(self, edits: NDArray[np.int32]) -> None: ...
 
     def digest_tables(self, slots: NDArray[np.int32], width: int) -> int:

@@ -1,5 +1,6 @@
 """The CPU back end, as the runner drives it: two programs, recorded when an epoch starts."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
@@ -80,6 +81,9 @@ class CpuBackend(HostSlots):
 
     def close(self) -> None:
         self._team.close()
+
+    def chores(self) -> Iterable[None]:
+        return self.ops.attention.back_next_blocks()
 
     def digest_tables(self, slots: NDArray[np.int32], width: int) -> int:
         return self._digester.digest(slots, width)

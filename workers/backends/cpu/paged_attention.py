@@ -1,5 +1,8 @@
 """A rank's KV cache, and the kernel calls that fill it and attend over it."""
 
+import mmap
+from collections.abc import Iterator
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,6 +14,9 @@ from workers.backends.cpu.native.program import Program
 from workers.backends.cpu.packing import aligned_zeros
 from workers.backends.interface import RankContext
 from workers.models.rope import rotation_tables
+
+_READY_TOKENS, _MOST_READY_BYTES = 16384, 256 * 2**20
+_PIECE_BYTES = 2**20
 
 
 class PagedAttention:
@@ -24,13 +30,30 @@ class PagedAttention:
         self._first_heads = np.searchsorted(context.shard.kv_head_of, np.arange(self._kv_heads + 1))
         self._scratch = aligned_zeros((context.threads, *attention.scratch_shape(self._spec.head_size)), np.float32)
         self._lists = aligned_zeros((context.threads, attention.LIST_WORDS), np.int64)
+        self._backed_blocks = 0
         self._claims = aligned_zeros((1,), np.int64)
 
     def allocate(self, num_blocks: int) -> None:
         block_values = self._kv_heads * self._spec.head_size * self._config.block_size
         shape = (self._spec.cache.depth, 2, num_blocks, block_values)
         if self.cache.shape != shape:
-            self.cache = Arena().zeros(shape, self.cache.dtype)
+            self.cache, self._backed_blocks = Arena().zeros(shape, self.cache.dtype), 0
+
+    def back_next_blocks(self) -> Iterator[None]:
+        """Have the system supply the memory just past the blocks in use, a piece at a time.
+
+        The cache costs nothing until it is touched, and the pool hands out low blocks first. But a first touch inside
+        a step costs a prompt a tenth of its time, and in a virtual machine much more.
+        """
+        words = self.cache.view(f"u{self.cache.itemsize}")
+        ahead = min(_READY_TOKENS // self._config.block_size, _MOST_READY_BYTES // words[:, :, 0].nbytes)
+        wanted = min(int(self._tables.max()) + ahead, words.shape[2])
+        while (first := self._backed_blocks) < wanted:
+            end = min(first + 1 + _PIECE_BYTES // words[0, 0, 0].nbytes, wanted)
+            for plane in words.reshape(-1, *words.shape[2:]):
+                plane[first:end].reshape(-1)[:: mmap.PAGESIZE // words.itemsize] |= 0
+                yield
+            self._backed_blocks = end
 
     def norm_heads(
         self, program: Program, qkv: Activations, for_queries: NDArray[np.float32], for_keys: NDArray[np.float32]

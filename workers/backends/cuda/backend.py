@@ -1,6 +1,7 @@
 """The CUDA back end, as the runner drives it. A step is only queued here; its picks tell when it is done."""
 
 import gc
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -90,6 +91,9 @@ class CudaBackend:
     def write_tokens(self, slot: int, position: int, tokens: NDArray[np.int32]) -> None:
         with self._device.running():
             self.slots.write_tokens(slot, position, tokens)
+
+    def chores(self) -> Iterable[None]:
+        return ()
 
     def edit_tables(self, edits: NDArray[np.int32]) -> None:
         with self._device.running():

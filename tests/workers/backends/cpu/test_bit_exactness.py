@@ -101,3 +101,15 @@ def test_a_kv_cache_full_of_nan_changes_nothing(nine_heads, dtype, block_size):
         expected, got = (rank.generate([seeded(i, 25) for i in range(3)]) for rank in (clean, stale))
     assert np.isfinite(values).any(), "this is not the cache that the kernels write"
     assert list(map(bits, got)) == list(map(bits, expected))
+
+
+def test_readying_the_cache_between_steps_changes_nothing(nine_heads):
+    each = request("a", list(range(40)), 12, seed=3, logprobs=0)
+    with LoneRank(worker_config(nine_heads)) as plain, LoneRank(worker_config(nine_heads)) as readied:
+        (expected,) = plain.generate([each])
+        readied.submit([each])
+        first = readied.run(readied.scheduler.plan())
+        assert list(readied.runner.backend.chores())
+        assert not list(readied.runner.backend.chores())
+        rest = [output for plan in iter(readied.scheduler.plan, None) for output in readied.run(plan)]
+    assert [logprobs for output in first + rest for logprobs in output.logprobs] == expected.logprobs
