@@ -14,9 +14,10 @@ from workers.collectives.interface import Collective
 from workers.loading.tensors import Weight, WeightSource
 from workers.messages import Admission, Placement, WorkerConfig
 from workers.models.spec import ModelSpec
+from workers.planning.footprint import block_bytes
 from workers.planning.room import host_room_bytes
 from workers.resources import available_memory_bytes, usable_cores
-from workers.sharding import Shard, kv_values_per_block, plan_shards
+from workers.sharding import Shard, plan_shards
 from workers.watch import Watch
 
 Rows = TypeVar("Rows")
@@ -52,10 +53,10 @@ class RankContext:
     def table_width(self) -> int:
         return blocks_for(self.config.max_model_len, self.config.block_size)
 
-    def blocks_in(self, free_bytes: int, value_bytes: int) -> int:
+    def blocks_in(self, free_bytes: int) -> int:
         """Count the KV blocks that fit in `free_bytes`, or in the size that the operator set."""
-        block_bytes = kv_values_per_block(self.spec, self.shard, self.config.block_size) * value_bytes
-        return max(0, self.config.kv_cache_memory_bytes or free_bytes) // block_bytes
+        room_bytes = max(0, self.config.kv_cache_memory_bytes or free_bytes)
+        return room_bytes // block_bytes(self.spec, self.shard, self.config)
 
     def host_cache_bytes(self) -> int:
         """Return this rank's share of the host memory that may go to KV caches."""

@@ -56,11 +56,17 @@ def weight_bytes(spec: ModelSpec, shard: Shard, config: WorkerConfig) -> int:
     return total
 
 
+def caches_fixed_point(spec: ModelSpec, config: WorkerConfig) -> bool:
+    return config.backend == "cpu" and config.dtype != "float32" and not spec.needs_float32_cache
+
+
 def block_bytes(spec: ModelSpec, shard: Shard, config: WorkerConfig) -> int:
-    value_bytes = 1 if config.kv_cache_dtype == "fp8" else _value_bytes(spec, config)
-    if config.backend == "cpu" and spec.needs_float32_cache:
-        value_bytes = 4
-    return kv_values_per_block(spec, shard, config.block_size) * value_bytes
+    values = kv_values_per_block(spec, shard, config.block_size)
+    if caches_fixed_point(spec, config):  # A word for each two values of a head, and one for their scale.
+        return values // spec.head_size * 4 * (-(-spec.head_size // 2) + 1)
+    if config.backend == "cpu":
+        return values * 4
+    return values * (1 if config.kv_cache_dtype == "fp8" else _value_bytes(spec, config))
 
 
 def working_bytes(spec: ModelSpec, shard: Shard, config: WorkerConfig) -> int:

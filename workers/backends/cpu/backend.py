@@ -65,7 +65,7 @@ class CpuBackend(HostSlots):
         )
 
     def kv_blocks_room(self) -> int:
-        return self._context.blocks_in(self._context.host_cache_bytes(), self.ops.cache.itemsize)
+        return self._context.blocks_in(self._context.host_cache_bytes())
 
     def join(self, collective: Collective | None, num_blocks: int) -> None:
         self.ops.allocate_cache(num_blocks)

@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 
 from workers.backends.cpu.arena import Arena
 from workers.backends.cpu.buffers import Activations, BatchBuffers
-from workers.backends.cpu.kernels import attention, cache_write
-from workers.backends.cpu.native.host import CONVERTS_FLOAT16
+from workers.backends.cpu.kernels import attention, cache_write, pages
 from workers.backends.cpu.native.program import Program
 from workers.backends.cpu.packing import aligned_zeros
 from workers.backends.interface import RankContext
 from workers.models.rope import rotation_tables
+from workers.planning.footprint import caches_fixed_point
 
 _READY_TOKENS, _MOST_READY_BYTES = 16384, 256 * 2**20
 _PIECE_BYTES = 2**20
@@ -23,9 +23,12 @@ class PagedAttention:
     def __init__(self, context: RankContext, tables: NDArray[np.int32], batch: BatchBuffers) -> None:
         self._config, self._spec, self._tables, self._batch = context.config, context.spec, tables, batch
         self._heads, self._kv_heads = len(context.shard.heads), len(context.shard.kv_heads)
-        halves = self._config.dtype != "float32" and CONVERTS_FLOAT16 and not self._spec.needs_float32_cache
-        self.cache = aligned_zeros((0,), np.uint16 if halves else np.float32)
-        """[cache depth, keys and values, blocks, a block's values]."""
+        fixed_point = caches_fixed_point(self._spec, self._config)
+        self._head_words, self._page_words = pages.page_shape(
+            self._spec.head_size, self._config.block_size, fixed_point
+        )
+        self.cache = aligned_zeros((0,), np.int32 if fixed_point else np.float32)
+        """[cache depth, keys and values, blocks, a block's pages]."""
         self._rotations, self._rotations_of = rotation_tables(self._spec, self._config.max_model_len)
         self._first_heads = np.searchsorted(context.shard.kv_head_of, np.arange(self._kv_heads + 1))
         self._scratch = aligned_zeros((context.threads, *attention.scratch_shape(self._spec.head_size)), np.float32)
@@ -34,8 +37,7 @@ class PagedAttention:
         self._claims = aligned_zeros((1,), np.int64)
 
     def allocate(self, num_blocks: int) -> None:
-        block_values = self._kv_heads * self._spec.head_size * self._config.block_size
-        shape = (self._spec.cache.depth, 2, num_blocks, block_values)
+        shape = (self._spec.cache.depth, 2, num_blocks, self._kv_heads * self._page_words)
         if self.cache.shape != shape:
             self.cache, self._backed_blocks = Arena().zeros(shape, self.cache.dtype), 0
 
@@ -45,7 +47,7 @@ class PagedAttention:
         The cache costs nothing until it is touched, and the pool hands out low blocks first. But a first touch inside
         a step costs a prompt a tenth of its time, and in a virtual machine much more.
         """
-        words = self.cache.view(f"u{self.cache.itemsize}")
+        words = self.cache.view(np.int32)
         ahead = min(_READY_TOKENS // self._config.block_size, _MOST_READY_BYTES // words[:, :, 0].nbytes)
         wanted = min(int(self._tables.max()) + ahead, words.shape[2])
         while (first := self._backed_blocks) < wanted:
@@ -69,9 +71,10 @@ class PagedAttention:
             heads = (self._heads + self._kv_heads, spec.head_size)
             program.add(cache_write.rotate, qkv.count, batch.positions, rotations, pairs, *heads, qkv.data, qkv.stride)
         group, index = spec.cache.places[layer]
-        sizes = (self._heads, self._kv_heads, spec.head_size, self._config.block_size, self._tables.shape[2])
+        sizes = (self._heads, self._kv_heads, spec.head_size, self._config.block_size)
+        layout = (self._head_words, self._page_words, self._tables.shape[2])
         maths = (min(spec.window(layer) or longest, longest), spec.score_scale, spec.score_cap or 0)
-        paged = (self._tables[group], np.array([(*sizes, *maths)], attention.LAYER))
+        paged = (self._tables[group], np.array([(*sizes, *layout, *maths)], pages.LAYER))
         source = (*self.cache[index], qkv.data, qkv.stride)
         tokens = (qkv.count, batch.token_slots, batch.positions)
         program.add(cache_write.write_cache, *tokens, *paged, *source, self._claims)

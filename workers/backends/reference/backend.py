@@ -49,11 +49,11 @@ class ReferenceBackend(HostSlots):
     def kv_blocks_room(self) -> int:
         context, config = self._context, self._context.config
         if self._device.type == "cpu":
-            return context.blocks_in(context.host_cache_bytes(), self._cache_dtype.itemsize)
+            return context.blocks_in(context.host_cache_bytes())
         free, total = torch.cuda.mem_get_info(self._device)
         scores = 3 * len(context.shard.heads) * config.max_num_batched_tokens * config.max_model_len
         kept_back = int(total * (1 - config.gpu_memory_utilization)) + min(4 * scores, total // 10)
-        return context.blocks_in(free - kept_back, self._cache_dtype.itemsize)
+        return context.blocks_in(free - kept_back)
 
     def join(self, collective: Collective | None, num_blocks: int) -> None:
         assert collective is None or isinstance(collective, DistributedCollective)

@@ -6,21 +6,14 @@ Neighbouring sequences that begin with the same blocks form bands together, and 
 
 from typing import Any
 
-import numpy as np
-
 from workers.backends.cpu.kernels import chunks, softmax
+from workers.backends.cpu.kernels.fixed_point import copy_as_words
+from workers.backends.cpu.kernels.pages import QUERY_LIMITS
 from workers.backends.cpu.native.attention_tiles import CHUNK, QUERIES, SCORES_STRIDE
 from workers.backends.cpu.native.compiler import subroutine
-from workers.backends.cpu.native.vectors import LANES, Pointer, at, load, padded, prefetch, record_at, splat, store
+from workers.backends.cpu.native.vectors import LANES, Pointer, at, padded, prefetch, record_at
 from workers.backends.cpu.native.waiting import increment
-
-LAYER = np.dtype(
-    [
-        *((name, np.int64) for name in ("heads", "kv_heads", "head_size", "block_size", "table_width", "window")),
-        ("scale", np.float32),
-        ("cap", np.float32),  # 0 for none.
-    ]
-)
+from workers.backends.cpu.native.words import retyped
 
 _BAND = 16 * QUERIES
 LIST_WORDS = 3 * _BAND + chunks.LIST_WORDS
@@ -28,9 +21,9 @@ LIST_WORDS = 3 * _BAND + chunks.LIST_WORDS
 
 
 def scratch_shape(head_size: int) -> tuple[int, int]:
-    """Return what each thread needs of `scratch`: a band's queries, then their states, then a tile's scores."""
+    """Return what each thread needs of `scratch`: a band's queries, then their states, then rows for a chunk."""
     stride = padded(softmax.OUTPUT + head_size)
-    return 2 * _BAND + -(-QUERIES * SCORES_STRIDE // stride), stride
+    return 2 * _BAND + -(-(QUERIES + 1) * SCORES_STRIDE // stride), stride
 
 
 @subroutine
@@ -76,7 +69,7 @@ def attend(
     Threads take bands in turn by counting up `claims`, which must start at 0.
     """
     layer = record_at(layers, 0)
-    head_size, window, scale = layer.head_size, layer.window, splat(layer.scale * softmax.LOG2_E)
+    head_size, window, scale = layer.head_size, layer.window, layer.scale * softmax.LOG2_E
     queries = at(scratch, thread * scratch_rows * stride)
     states, scores = at(queries, _BAND * stride), at(queries, 2 * _BAND * stride)
     rows = at(lists, thread * LIST_WORDS)
@@ -96,10 +89,11 @@ def attend(
                 for query in range(size):
                     column = (first_head + head) * head_size
                     rows[query], positions[query], targets[query] = row, token_positions[row], row * out_stride + column
-                    source = at(qkv, row * qkv_stride + column)
+                    source, words = at(qkv, row * qkv_stride + column), at(queries, query * stride)
+                    unit = copy_as_words(source, head_size, QUERY_LIMITS, retyped(keys, words), 1)
+                    words[layer.head_words] = unit * scale
                     for index in range(0, head_size, LANES):
                         prefetch(out, targets[query] + index)
-                        store(queries, query * stride + index, load(source, index) * scale)
                     softmax.begin(at(states, query * stride), head_size)
                     row, head = (row + 1, 0) if head + 1 == group else (row, head + 1)
 

@@ -4,6 +4,8 @@ import math
 
 import numpy as np
 
+from workers.backends.cpu.kernels.fixed_point import copy_as_words
+from workers.backends.cpu.kernels.pages import KEY_LIMITS, VALUE_LIMITS
 from workers.backends.cpu.kernels.sharing import share
 from workers.backends.cpu.native.vectors import (
     LANES,
@@ -13,12 +15,11 @@ from workers.backends.cpu.native.vectors import (
     keep_first,
     load,
     record_at,
-    scatter,
     splat,
     store,
-    store_one,
     sum_lanes,
 )
+from workers.backends.cpu.native.words import is_fixed, retyped
 
 
 def norm_heads(
@@ -97,20 +98,19 @@ def write_cache(
 ) -> int:
     """Also reset `claims` for `attend`, which comes next."""
     layer = record_at(layers, 0)
-    kv_heads, head_size, block_size = layer.kv_heads, layer.head_size, layer.block_size
-    claims[0], whole = 0, head_size & -LANES
+    kv_heads, head_size, block_size, head_words = layer.kv_heads, layer.head_size, layer.block_size, layer.head_words
+    claims[0] = 0
     first_row, end_row = share(thread, threads, rows[0])
     for row in range(first_row, end_row):
         entry, offset = divmod(positions[row], block_size)
         block = tables[token_slots[row] * layer.table_width + entry]
         for head in range(kv_heads):
-            page = (block * kv_heads + head) * head_size * block_size
+            page = (block * kv_heads + head) * layer.page_words
             key = at(qkv, row * stride + (layer.heads + head) * head_size)
-            value, place = at(key, kv_heads * head_size), page + offset * head_size
-            for index in range(0, whole, LANES):
-                scatter(keys, page + index * block_size + offset, block_size, load(key, index))
-                store(values, place + index, load(value, index))
-            for index in range(whole, head_size):
-                store_one(keys, page + index * block_size + offset, key[index])
-                store_one(values, place + index, value[index])
+            value = at(key, kv_heads * head_size)
+            key_scale = copy_as_words(key, head_size, KEY_LIMITS, at(keys, page + offset), block_size)
+            value_scale = copy_as_words(value, head_size, VALUE_LIMITS, at(values, page + offset * head_words), 1)
+            if is_fixed(keys):
+                place = page + head_words * block_size + offset
+                retyped(qkv, keys)[place], retyped(qkv, values)[place] = key_scale, value_scale
     return 0

@@ -1,8 +1,7 @@
 """Takes some queries through a range of one KV head's positions, a chunk at a time.
 
-A layer's keys are [blocks, KV heads, head size, block size] and its values [blocks, KV heads, block size,
-head size], so that both products run along vectors with no sums across lanes. A vector of keys may take in
-unwritten slots, but their lanes are dropped, never multiplied by zero; unwritten values are not used.
+A vector of keys may take in unwritten slots, but their lanes are dropped, never multiplied by zero; unwritten values
+are not used.
 
 All tiles of queries meet one chunk before any meets the next, so it comes from memory once. Chunks start at fixed
 positions, which makes a query's result independent of the queries beside it.
@@ -20,7 +19,8 @@ from workers.backends.cpu.native.attention_tiles import (
     value_tile,
 )
 from workers.backends.cpu.native.compiler import subroutine
-from workers.backends.cpu.native.vectors import LANES, Pointer, at
+from workers.backends.cpu.native.vectors import LANES, Pointer, at, keep_bits, load, prefetch, splat, store
+from workers.backends.cpu.native.words import is_fixed, retyped
 
 Stretch = tuple[Pointer, int, int, int]
 """A block table, a KV head, a first position and an end."""
@@ -33,20 +33,31 @@ LIST_WORDS = _SPANS + 2 * (CHUNK + MOST_VECTORS)
 def _locate(layer: Any, stretch: Stretch, places: Pointer, spans: Pointer) -> int:
     """List where each value of the stretch's first chunk is, and the spans of `score_tile`. Return their number."""
     table, kv_head, first, end = stretch
-    size, kv_heads, head_size, count = layer.block_size, layer.kv_heads, layer.head_size, 0
+    size, kv_heads, head_words, count = layer.block_size, layer.kv_heads, layer.head_words, 0
     block, column, end = first // size, first % CHUNK, min(CHUNK, first % CHUNK + end - first)
     offset = first - block * size
     while column < end:
-        page, held = (table[block] * kv_heads + kv_head) * head_size * size, min(size - offset, end - column, LANES)
+        page, held = (table[block] * kv_heads + kv_head) * layer.page_words, min(size - offset, end - column, LANES)
         for index in range(LANES):
-            places[column + index] = page + (offset + index) * head_size
+            places[column + index] = page + (offset + index) * head_words
         spans[2 * count], spans[2 * count + 1] = page + offset, column
         count, offset, column = count + 1, offset + held, column + held
         if offset == size:
             block, offset = block + 1, 0
     for index in range(2 * count, 2 * (count + MOST_VECTORS - 1)):
         spans[index] = spans[index - 2]
+    if count:
+        places[end] = places[end - 1]  # Fixed point takes positions in pairs.
     return count
+
+
+@subroutine
+def _gather_scales(scales: Pointer, spans: Pointer, span_count: int, low: int, high: int, out: Pointer) -> None:
+    """Line up the values' `scales` for the columns from `low` to `high`, with zeros on both sides."""
+    for span in range(span_count):
+        store(out, spans[2 * span + 1], load(scales, spans[2 * span]))
+    store(out, high, splat(0))
+    store(out, low & -LANES, keep_bits(load(out, low & -LANES), -1 << low % LANES, 0))
 
 
 @subroutine
@@ -69,11 +80,17 @@ def attend_stretch(
     """
     (keys, values), (table, kv_head, lowest, end) = cache, stretch
     head_size, places_ahead, spans = layer.head_size, at(lists, _PLACES_AHEAD), at(lists, _SPANS)
+    scales_at, value_scales = layer.head_words * layer.block_size, at(scores, QUERIES * SCORES_STRIDE)
     for chunk in range(lowest & -CHUNK, end, CHUNK):
         ahead = (table, kv_head, chunk + CHUNK, end) if chunk + CHUNK < end else following
-        _locate(layer, ahead, places_ahead, spans)
+        for span in range(_locate(layer, ahead, places_ahead, spans) * is_fixed(keys)):
+            prefetch(keys, scales_at + spans[2 * span])
+            prefetch(values, scales_at + spans[2 * span])
         low = max(0, lowest - chunk)
         span_count = _locate(layer, (table, kv_head, chunk + low, end), lists, spans)
+        if is_fixed(values):
+            scales = retyped(scores, at(values, scales_at))
+            _gather_scales(scales, spans, span_count, low, min(CHUNK, end - chunk), value_scales)
         for first in range(0, count, QUERIES):
             height = min(QUERIES, count - first)
             high = min(CHUNK, positions[first + height - 1] + 1 - chunk)
@@ -83,13 +100,16 @@ def attend_stretch(
             while spans[2 * needed - 1] >= high:
                 needed -= 1
             tile, state = at(queries, first * stride), at(states, first * stride)
-            score_tile(height, head_size, tile, stride, keys, layer.block_size, spans, needed, scores, values)
+            score_tile(height, layer.head_words, tile, stride, keys, layer.block_size, spans, needed, scores, values)
             for query in range(height):
                 seen, row = positions[first + query] + 1 - chunk, at(scores, query * SCORES_STRIDE)
                 softmax.find_peak(at(state, query * stride), row, low, high, seen - layer.window, seen, layer.cap)
             for query in range(height):
-                softmax.weigh(at(state, query * stride), head_size, at(scores, query * SCORES_STRIDE), low, high)
+                row = at(scores, query * SCORES_STRIDE)
+                softmax.weigh(at(state, query * stride), head_size, row, low, high, is_fixed(values), value_scales)
+            for query in range(height * is_fixed(values)):
+                softmax.round_weights(at(scores, query * SCORES_STRIDE), low, high, values)
             value_tile(
-                height, head_size, at(scores, low), values, at(lists, low), high - low, at(state, softmax.OUTPUT),
-                stride, keys, at(places_ahead, ahead[2] % CHUNK),
+                height, head_size, scores, low, high, values, lists, at(state, softmax.OUTPUT), stride, keys,
+                at(places_ahead, ahead[2] % CHUNK - low),
             )  # fmt: skip

@@ -4,10 +4,7 @@ A product may be of several matrices, one for each expert: each has a row of `la
 takes the rows up to its entry in `ends`. A plain matrix is a lone expert. `panels` only gives their format.
 """
 
-import math
-
-import numpy as np
-
+from workers.backends.cpu.kernels.fixed_point import ONE, choose_scale, limits
 from workers.backends.cpu.kernels.sharing import share
 from workers.backends.cpu.native.compiler import subroutine
 from workers.backends.cpu.native.formats import (
@@ -28,23 +25,12 @@ from workers.backends.cpu.native.formats import (
 from workers.backends.cpu.native.host import FOLDS_PRODUCTS, PANEL_COLUMNS, TILE_ROWS
 from workers.backends.cpu.native.pairs import row_correction
 from workers.backends.cpu.native.tiles import add_column, panel_tile, pointer_to, prefetch, store_staged
-from workers.backends.cpu.native.vectors import (
-    LANES,
-    Pointer,
-    at,
-    keep_first,
-    load,
-    max_lanes,
-    maximum,
-    splat,
-    sum_lanes,
-)
+from workers.backends.cpu.native.vectors import LANES, Pointer, at, keep_first, load, splat
 
 _JUST_AHEAD_BYTES = 6144
 _MOST_UNFOLDED_ROWS = 3 * TILE_ROWS
 """So few wait for memory, and need the loads that folding would take to prefetch with."""
-_LEAST_SQUARES = 1e-30
-_ONE, _BY_NORM, _BY_LARGEST = np.float32(1), np.float32(1 / ROW_NORM), np.float32(1 / ROW_LARGEST)
+_ROW_LIMITS = limits(ROW_NORM, ROW_LARGEST)
 
 
 def stage(
@@ -87,13 +73,8 @@ def stage(
             last = (segment[INPUTS] - 1) & -LANES
             tail = keep_first(load(source, last), segment[INPUTS] - last, 0)
             if fixed:
-                even, odd = splat(_LEAST_SQUARES), tail * tail
-                largest = odd
-                for offset in range(0, last, LANES):
-                    squares = load(source, offset) * load(source, offset)
-                    even, odd, largest = odd, even + squares, maximum(largest, squares)
-                scale = max(math.sqrt(sum_lanes(even + odd)) * _BY_NORM, math.sqrt(max_lanes(largest)) * _BY_LARGEST)
-                scales[2 * index * scales_stride + row], factor = scale, splat(_ONE / scale)
+                scale = choose_scale(source, segment[INPUTS], _ROW_LIMITS)
+                scales[2 * index * scales_stride + row], factor = scale, splat(ONE / scale)
             target = at(staged, row * staged_stride + segment[FIRST_LINE] * per_word)
             for offset in range(0, last, LANES):
                 store_staged(target, offset, load(source, offset) * factor)

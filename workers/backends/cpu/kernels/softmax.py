@@ -7,12 +7,18 @@ changes no bit of its result.
 
 import math
 
+import numpy as np
+
 from workers.backends.cpu.kernels.elementwise import capped
+from workers.backends.cpu.kernels.fixed_point import LEAST_SQUARES, ONE
+from workers.backends.cpu.kernels.pages import WEIGHTS_NORM
+from workers.backends.cpu.native.attention_tiles import WEIGHTS_SCALE
 from workers.backends.cpu.native.compiler import subroutine
-from workers.backends.cpu.native.exponentials import exp2_negative
+from workers.backends.cpu.native.exponentials import exp2_negative, rough_exp2_negative
 from workers.backends.cpu.native.vectors import (
     LANES,
     Pointer,
+    fma,
     keep_bits,
     keep_first,
     load,
@@ -22,10 +28,12 @@ from workers.backends.cpu.native.vectors import (
     store,
     sum_lanes,
 )
+from workers.backends.cpu.native.words import put, retyped
 
 _TOTALS, _PEAK, _PEAK_BEFORE, OUTPUT = range(0, 4 * LANES, LANES)
 LOG2_E = 1 / math.log(2)
 _LOWEST = -3e38
+_BY_NORM = np.float32(1 / WEIGHTS_NORM)
 
 
 @subroutine
@@ -55,19 +63,35 @@ def find_peak(state: Pointer, scores: Pointer, first: int, end: int, low: int, h
 
 
 @subroutine
-def weigh(state: Pointer, head_size: int, scores: Pointer, first: int, end: int) -> None:
-    """After `find_peak`, turn the scores into weights, and scale what `state` held to match."""
-    first &= -LANES
-    peak = load(state, _PEAK)
-    totals = splat(0)
-    for index in range(first, end, LANES):
-        weights = exp2_negative(load(scores, index) - peak)
-        store(scores, index, weights)
+def weigh(state: Pointer, head_size: int, scores: Pointer, first: int, end: int, fixed: bool, scales: Pointer) -> None:
+    """After `find_peak`, turn the scores into weights, and scale what `state` held to match.
+
+    For values in `fixed` point, weights take in the values' `scales`, and are followed by a scale of their own.
+    """
+    peak, totals, squares = load(state, _PEAK), splat(0), splat(LEAST_SQUARES)
+    for index in range(first & -LANES, end, LANES):
+        below = load(scores, index) - peak
+        weights = rough_exp2_negative(below) if fixed else exp2_negative(below)
         totals = totals + weights
+        if fixed:
+            weights = weights * load(scales, index)
+            squares = fma(weights, weights, squares)
+        store(scores, index, weights)
+    if fixed:
+        scores[WEIGHTS_SCALE] = math.sqrt(sum_lanes(squares)) * _BY_NORM
     shrink = exp2_negative(load(state, _PEAK_BEFORE) - peak)
     store(state, _TOTALS, load(state, _TOTALS) * shrink + totals)
     for index in range(OUTPUT, OUTPUT + head_size, LANES):
         store(state, index, load(state, index) * shrink)
+
+
+@subroutine
+def round_weights(weights: Pointer, first: int, end: int, like: Pointer) -> None:
+    """After `weigh`, turn the weights into words in place. A zero follows them, to complete the last pair."""
+    words, factor = retyped(like, weights), splat(ONE / weights[WEIGHTS_SCALE])
+    for index in range(first & -LANES, end, LANES):
+        put(words, 1, index, load(weights, index) * factor, LANES)
+    put(words, 1, end + LANES - 1 & -LANES, splat(0), LANES)
 
 
 @subroutine

@@ -13,9 +13,9 @@ from llvmlite import ir
 from numba import from_dtype, types
 
 from workers.backends.cpu.native.host import CONVERTS_FLOAT16, QUANTIZED_TILE_ROWS, TILE_ROWS
-from workers.backends.cpu.native.vectors import F32, I32, I64, constant, read, read_floats
+from workers.backends.cpu.native.vectors import F32, I16, I32, I64, constant, read, read_floats
 
-I8, I16 = ir.IntType(8), ir.IntType(16)
+I8 = ir.IntType(8)
 
 
 class Format(NamedTuple):

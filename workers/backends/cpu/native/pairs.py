@@ -11,20 +11,38 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from workers.backends.cpu.native.host import PANEL_COLUMNS
-from workers.backends.cpu.native.vectors import F32, I32, I64, broadcast, call, constant, primitive, read
+from workers.backends.cpu.native.host import MULTIPLIES_PAIRS, PANEL_COLUMNS
+from workers.backends.cpu.native.vectors import (
+    F32,
+    I16,
+    I32,
+    I64,
+    broadcast,
+    call,
+    constant,
+    join,
+    pick_lanes,
+    primitive,
+    read,
+    split,
+)
 
 FOLD_LINES = 3
 """A segment goes in runs of so many lines, of which the first two are folded. Lines left over are not."""
 
 _LANES = PANEL_COLUMNS // 2
-_WORDS, _HALVES = ir.VectorType(I32, _LANES), ir.VectorType(ir.IntType(16), 2 * _LANES)
+_WORDS, _HALVES = ir.VectorType(I32, _LANES), ir.VectorType(I16, 2 * _LANES)
 _PAIR_PRODUCTS = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
 
 
 def add_pair_products(builder: Any, a: Any, b: Any, total: Any) -> Any:
     """Take each 32-bit lane of `a` and `b` as two 16-bit integers. LLVM makes one instruction of it if it can."""
+    if total.type.count > _LANES:
+        parts = zip(*(split(builder, vector, _LANES) for vector in (a, b, total)), strict=True)
+        return join(builder, [add_pair_products(builder, *part) for part in parts])
     total = builder.add(total, _pair_products(builder, a, b))
+    if not MULTIPLIES_PAIRS:
+        return total
     # Empty assembly keeps the sums in this order. LLVM would put them off, and spill the terms that then wait.
     return builder.asm(ir.FunctionType(total.type, [total.type]), "", "=v,0", [total], side_effect=True)
 
@@ -57,4 +75,8 @@ def row_correction(builder: Any, segment: Any, lines: Any) -> Any:
 
 
 def _pair_products(builder: Any, a: Any, b: Any) -> Any:
-    return call(builder, _PAIR_PRODUCTS[_LANES], _WORDS, builder.bitcast(a, _HALVES), builder.bitcast(b, _HALVES))
+    halves = builder.bitcast(a, _HALVES), builder.bitcast(b, _HALVES)
+    if MULTIPLIES_PAIRS:
+        return call(builder, _PAIR_PRODUCTS[_LANES], _WORDS, *halves)
+    products = builder.mul(*(builder.sext(each, ir.VectorType(I32, 2 * _LANES)) for each in halves))
+    return builder.add(*(pick_lanes(builder, range(first, 2 * _LANES, 2), products) for first in (0, 1)))

@@ -17,7 +17,6 @@ from workers.backends.cpu.native.formats import (
     FIRST_LINE,
     GROUP,
     I8,
-    I16,
     LAYOUT_WORDS,
     SEGMENT_WORDS,
     SEGMENTS,
@@ -30,7 +29,6 @@ from workers.backends.cpu.native.vectors import (
     F32,
     I32,
     I64,
-    LANES,
     VECTOR,
     broadcast,
     call,
@@ -40,6 +38,7 @@ from workers.backends.cpu.native.vectors import (
     read,
     write,
 )
+from workers.backends.cpu.native.words import rounded
 
 _INT = types.int64
 _HALF = PANEL_COLUMNS // 2
@@ -230,11 +229,8 @@ def add_column(builder: Any, panel: Any, layout: Any, column: Any, out: Any) -> 
 
 @primitive(types.void, None, _INT, VECTOR)
 def store_staged(builder: Any, target: Any, offset: Any, vector: Any) -> None:
-    """Store as float32, or rounded to 16-bit integers: adding 1.5 * 2**23 leaves one in the low bits."""
-    if target[1] == types.int16:
-        bits = builder.bitcast(builder.fadd(vector, constant(vector.type, 1.5 * 2**23)), ir.VectorType(I32, LANES))
-        vector = builder.trunc(bits, ir.VectorType(I16, LANES))
-    write(builder, target[0], offset, vector)
+    """Store as float32, or rounded to 16-bit integers."""
+    write(builder, target[0], offset, rounded(builder, vector) if target[1] == types.int16 else vector)
 
 
 @primitive(None, None, _INT)

@@ -6,7 +6,7 @@ bfloat16 as int16.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -19,9 +19,8 @@ Vector: TypeAlias = Any
 
 LANES = 16
 
-F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+F32, I16, I32, I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
-_FLOAT16_MAX = 65504.0
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
@@ -85,20 +84,34 @@ def write(builder: Any, pointer: Any, offset: Any, value: Any) -> None:
     builder.store(value, builder.bitcast(builder.gep(pointer, [offset]), value.type.as_pointer()), align=1)
 
 
-def read_floats(builder: Any, source: Any, offset: Any, lanes: int | None) -> Any:
-    """Load a vector, or one value if `lanes` is None, and widen it to float32."""
-
-    def shaped(element: Any) -> Any:
-        return element if lanes is None else ir.VectorType(element, lanes)
-
-    pointer, stored = source
+def read_floats(builder: Any, source: Any, offset: Any, lanes: int) -> Any:
+    """Load a vector, and widen it to float32."""
+    (pointer, stored), floats = source, ir.VectorType(F32, lanes)
     if stored == types.uint16:
-        return builder.fpext(read(builder, pointer, offset, shaped(ir.HalfType())), shaped(F32))
+        return builder.fpext(read(builder, pointer, offset, ir.VectorType(ir.HalfType(), lanes)), floats)
     if stored == types.int16:
-        bits = builder.zext(read(builder, pointer, offset, shaped(ir.IntType(16))), shaped(I32))
-        return builder.bitcast(builder.shl(bits, I32(16) if lanes is None else constant(bits.type, 16)), shaped(F32))
+        bits = builder.zext(read(builder, pointer, offset, ir.VectorType(I16, lanes)), ir.VectorType(I32, lanes))
+        return builder.bitcast(builder.shl(bits, constant(bits.type, 16)), floats)
     assert stored == types.float32
-    return read(builder, pointer, offset, shaped(F32))
+    return read(builder, pointer, offset, floats)
+
+
+def pick_lanes(builder: Any, lanes: Iterable[int], vector: Any, second: Any = None) -> Any:
+    """The lanes of `second` are numbered on from those of `vector`."""
+    picks = list(lanes)
+    return builder.shuffle_vector(vector, second or vector, ir.Constant(ir.VectorType(I32, len(picks)), picks))
+
+
+def split(builder: Any, vector: Any, lanes: int) -> list[Any]:
+    return [pick_lanes(builder, range(first, first + lanes), vector) for first in range(0, vector.type.count, lanes)]
+
+
+def join(builder: Any, vectors: list[Any]) -> Any:
+    """There must be a power of two of them."""
+    if (half := len(vectors) // 2) == 0:
+        return vectors[0]
+    low, high = join(builder, vectors[:half]), join(builder, vectors[half:])
+    return pick_lanes(builder, range(2 * low.type.count), low, high)
 
 
 def larger(builder: Any, a: Any, b: Any) -> Any:
@@ -112,8 +125,7 @@ def smaller(builder: Any, a: Any, b: Any) -> Any:
 
 def _fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
     while (half := vector.type.count // 2) > 0:
-        picks = [ir.Constant(ir.VectorType(I32, half), list(range(at, at + half))) for at in (0, half)]
-        vector = combine(*(builder.shuffle_vector(vector, vector, pick) for pick in picks))
+        vector = combine(*split(builder, vector, half))
     return builder.extract_element(vector, I32(0))
 
 
@@ -156,41 +168,10 @@ def load(builder: Any, source: Any, offset: Any) -> Any:
     return read_floats(builder, source, offset, LANES)
 
 
-@primitive(types.float32, None, types.int64)
-def load_one(builder: Any, source: Any, offset: Any) -> Any:
-    return read_floats(builder, source, offset, None)
-
-
-def _narrow(builder: Any, value: Any, stored: Any) -> Any:
-    """Leave float32 as it is, or make float16, which saturates rather than overflows."""
-    if stored == types.float32:
-        return value
-    assert stored == types.uint16
-    if value.type == F32:
-        low, high, half = F32(-_FLOAT16_MAX), F32(_FLOAT16_MAX), ir.HalfType()
-    else:
-        low, high = constant(FLOATS, -_FLOAT16_MAX), constant(FLOATS, _FLOAT16_MAX)
-        half = ir.VectorType(ir.HalfType(), LANES)
-    return builder.fptrunc(larger(builder, low, smaller(builder, high, value)), half)
-
-
 @primitive(types.void, None, types.int64, VECTOR)
 def store(builder: Any, target: Any, offset: Any, vector: Any) -> None:
-    write(builder, target[0], offset, _narrow(builder, vector, target[1]))
-
-
-@primitive(types.void, None, types.int64, types.float32)
-def store_one(builder: Any, target: Any, offset: Any, value: Any) -> None:
-    write(builder, target[0], offset, _narrow(builder, value, target[1]))
-
-
-@primitive(types.void, None, types.int64, types.int64, VECTOR)
-def scatter(builder: Any, target: Any, offset: Any, stride: Any, vector: Any) -> None:
-    """Store the lanes `stride` elements apart."""
-    vector = _narrow(builder, vector, target[1])
-    for lane in range(LANES):
-        write(builder, target[0], offset, builder.extract_element(vector, I32(lane)))
-        offset = builder.add(offset, stride)
+    assert target[1] == types.float32
+    write(builder, target[0], offset, vector)
 
 
 @primitive(VECTOR, types.float32)

@@ -5,8 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from workers.backends.cpu.kernels import attention, cache_write
-from workers.backends.cpu.native.host import CONVERTS_FLOAT16
+from workers.backends.cpu.kernels import attention, cache_write, pages
 from workers.backends.cpu.native.program import Program, Team
 from workers.backends.cpu.native.vectors import padded
 from workers.batch import Batch
@@ -17,6 +16,7 @@ from workers.watch import Watch
 LENGTH, SLOTS, SCALE = 600, 8, 0.2
 KV_HEAD_OF = np.array([0, 1, 1, 1, 2, 2])
 HEADS, KV_HEADS = 6, 3
+FIXED_POINT = np.int32
 UNMAPPED = 2**30
 """A block number that cannot be read without a crash."""
 
@@ -25,7 +25,8 @@ def formula(qkv, window, cap):
     queries, keys, values = np.split(qkv.astype(np.float64).swapaxes(0, 1), [HEADS, HEADS + KV_HEADS])
     scores = SCALE * queries @ keys[KV_HEAD_OF].swapaxes(1, 2)
     age = np.subtract.outer(np.arange(LENGTH), np.arange(LENGTH))
-    weights = np.exp(cap * np.tanh(scores / cap) if cap else scores) * ((age >= 0) & (age < window))
+    scores = np.where((age >= 0) & (age < window), cap * np.tanh(scores / cap) if cap else scores, -np.inf)
+    weights = np.exp(scores - scores.max(2, keepdims=True))
     return (weights @ values[KV_HEAD_OF] / weights.sum(2, keepdims=True)).swapaxes(0, 1)
 
 
@@ -36,9 +37,10 @@ class Rig:
         self.qkv, self.threads, self.block_size, self.window = qkv, threads, block_size, window
         head_size, width = qkv.shape[2], blocks_for(LENGTH, block_size)
         self.tables = np.random.default_rng(0).permutation(SLOTS * width).astype(np.int32).reshape(SLOTS, width)
-        cache = np.full((2, SLOTS * width + 1, KV_HEADS * head_size * block_size), np.nan, dtype)
-        self.cache = cache.view(np.uint16) if dtype == np.float16 else cache
-        self.layer = np.array([(HEADS, KV_HEADS, head_size, block_size, width, window, SCALE, cap)], attention.LAYER)
+        head_words, page_words = pages.page_shape(head_size, block_size, dtype == FIXED_POINT)
+        self.cache = np.full((2, SLOTS * width + 1, KV_HEADS * page_words), np.nan, np.float32).view(dtype)
+        sizes = (HEADS, KV_HEADS, head_size, block_size, head_words, page_words, width)
+        self.layer = np.array([(*sizes, window, SCALE, cap)], pages.LAYER)
 
     def step(self, *runs):
         """Compute each (slot, start, count), and return [tokens, heads, head size]."""
@@ -66,34 +68,69 @@ class Rig:
 
 
 def random_qkv(head_size):
-    return np.random.default_rng(head_size).normal(0, 1.5, (LENGTH, HEADS + 2 * KV_HEADS, head_size)).astype(np.float16)
+    return np.random.default_rng(head_size).normal(0, 1.5, (LENGTH, HEADS + 2 * KV_HEADS, head_size)).astype(np.float32)
 
 
+def assert_about_as_close_as_float16(got, qkv, window=LENGTH, cap=0):
+    """The yardstick is exact arithmetic on inputs that were rounded to float16."""
+    exact = formula(qkv, window, cap)
+    ours, theirs = got - exact, formula(qkv.astype(np.float16), window, cap) - exact
+    assert np.linalg.norm(ours) < 1.5 * np.linalg.norm(theirs)
+    assert np.abs(ours).max() < 1.5 * np.abs(theirs).max()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, FIXED_POINT])
 @pytest.mark.parametrize(
-    ("head_size", "block_size", "window", "cap", "dtype"),
-    [
-        (64, 16, LENGTH, 0, np.float16),
-        (80, 21, 300, 0, np.float32),
-        (10, 1, 37, 2, np.float16),
-        (136, 300, 256, 0, np.float16),
-        (32, 7, 1, 0, np.float32),
-        (24, 32, LENGTH, 5, np.float32),
-    ],
+    ("head_size", "block_size", "window", "cap"),
+    [(64, 16, LENGTH, 0), (80, 21, 300, 0), (9, 1, 37, 2), (136, 300, 256, 0), (32, 7, 1, 0), (24, 32, LENGTH, 5)],
 )
 def test_attention_follows_the_formula_with_the_same_bits_in_any_steps(head_size, block_size, window, cap, dtype):
-    qkv, settings = random_qkv(head_size), (block_size, window, cap, dtype if CONVERTS_FLOAT16 else np.float32)
+    qkv, settings = random_qkv(head_size), (block_size, window, cap, dtype)
     whole, rig = Rig(qkv, 1, *settings).step((0, 0, LENGTH)), Rig(qkv, 2, *settings)
-    np.testing.assert_allclose(whole, formula(qkv, window, cap), atol=5e-5)
+    if dtype == FIXED_POINT:
+        assert_about_as_close_as_float16(whole, qkv, window, cap)
+    else:
+        np.testing.assert_allclose(whole, formula(qkv, window, cap), atol=5e-5)
     edges = [0, 1, 3, 253, 254, 255, 256, 257, 297, 510, 515, 599, LENGTH]
     steps = [rig.step((0, start, end - start)) for start, end in pairwise(edges)]
     np.testing.assert_array_equal(np.concatenate(steps), whole)
 
 
+def in_fixed_point(qkv):
+    return Rig(qkv, 1, 16, LENGTH, 0, FIXED_POINT).step((0, 0, LENGTH))
+
+
+def test_fixed_point_bears_keys_with_a_huge_bias_and_a_first_token_that_draws_most_weight():
+    qkv = random_qkv(128) / 2
+    qkv[:, HEADS : HEADS + KV_HEADS, 5] += 200
+    qkv[:, :HEADS, 7] += 4
+    qkv[0, HEADS : HEADS + KV_HEADS, 7] = 12
+    qkv[0, HEADS + KV_HEADS :] /= 100
+    assert_about_as_close_as_float16(in_fixed_point(qkv), qkv)
+
+
+@pytest.mark.parametrize("size", [0, 1e-6, 1, -3e5])
+def test_no_sum_overflows_when_all_its_terms_are_at_their_largest(size):
+    """Every head is alike and parallel to the others, but for one key that must then get less weight."""
+    qkv = np.ones((LENGTH, HEADS + 2 * KV_HEADS, 64), np.float32)
+    qkv[:, HEADS + KV_HEADS :] = size
+    qkv[1, HEADS : HEADS + KV_HEADS, ::2], qkv[1, HEADS + KV_HEADS :] = 0, 0
+    np.testing.assert_allclose(in_fixed_point(qkv), formula(qkv, LENGTH, 0), rtol=5e-4)
+
+
+@pytest.mark.parametrize("head", [0, HEADS, HEADS + KV_HEADS], ids=["query", "key", "value"])
+def test_rounding_does_not_hide_a_nan(head):
+    qkv = random_qkv(32)
+    qkv[-1, head, 3] = np.nan
+    assert np.isnan(in_fixed_point(qkv)[-1, 0]).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, FIXED_POINT])
 @pytest.mark.parametrize(("threads", "block_size", "window"), [(1, 16, LENGTH), (3, 21, LENGTH), (1, 16, 560)])
-def test_sequences_that_share_blocks_get_the_bits_that_they_would_alone(threads, block_size, window):
+def test_sequences_that_share_blocks_get_the_bits_that_they_would_alone(threads, block_size, window, dtype):
     """Each has tokens of its own after so many shared positions, and then some to compute."""
     shapes = [(530, 540, 1), (530, 530, 40), (300, 520, 2), (300, 300, 1), (530, 598, 1), (100, 400, 1), (530, 531, 1)]
-    common, rig = random_qkv(16), Rig(random_qkv(16), threads, block_size, window, 0, np.float32)
+    common, rig = random_qkv(16), Rig(random_qkv(16), threads, block_size, window, 0, dtype)
     rig.step((SLOTS - 1, 0, 530))
     for slot, (shared, start, _) in enumerate(shapes):
         blocks = shared // block_size
