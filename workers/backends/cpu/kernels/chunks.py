@@ -15,6 +15,7 @@ from workers.backends.cpu.native.attention_tiles import (
     MOST_VECTORS,
     QUERIES,
     SCORES_STRIDE,
+    count_up,
     score_tile,
     value_tile,
 )
@@ -38,8 +39,7 @@ def _locate(layer: Any, stretch: Stretch, places: Pointer, spans: Pointer) -> in
     offset = first - block * size
     while column < end:
         page, held = (table[block] * kv_heads + kv_head) * layer.page_words, min(size - offset, end - column, LANES)
-        for index in range(LANES):
-            places[column + index] = page + (offset + index) * head_words
+        count_up(at(places, column), page + offset * head_words, head_words)
         spans[2 * count], spans[2 * count + 1] = page + offset, column
         count, offset, column = count + 1, offset + held, column + held
         if offset == size:
@@ -100,7 +100,13 @@ def attend_stretch(
             while spans[2 * needed - 1] >= high:
                 needed -= 1
             tile, state = at(queries, first * stride), at(states, first * stride)
-            score_tile(height, layer.head_words, tile, stride, keys, layer.block_size, spans, needed, scores, values)
+            # Only the last tile prefetches. To ask for what is being read anyway costs next to nothing.
+            is_last = first + QUERIES >= count
+            next_keys = (keys, at(places_ahead, ahead[2] % CHUNK - low)) if is_last else (values, lists)
+            score_tile(
+                height, layer.head_words, tile, stride, keys, layer.block_size, spans, needed, scores,
+                keys if first else values,
+            )  # fmt: skip
             for query in range(height):
                 seen, row = positions[first + query] + 1 - chunk, at(scores, query * SCORES_STRIDE)
                 softmax.find_peak(at(state, query * stride), row, low, high, seen - layer.window, seen, layer.cap)
@@ -109,7 +115,5 @@ def attend_stretch(
                 softmax.weigh(at(state, query * stride), head_size, row, low, high, is_fixed(values), value_scales)
             for query in range(height * is_fixed(values)):
                 softmax.round_weights(at(scores, query * SCORES_STRIDE), low, high, values)
-            value_tile(
-                height, head_size, scores, low, high, values, lists, at(state, softmax.OUTPUT), stride, keys,
-                at(places_ahead, ahead[2] % CHUNK - low),
-            )  # fmt: skip
+            out = at(state, softmax.OUTPUT)
+            value_tile(height, head_size, scores, low, high, values, lists, out, stride, next_keys[0], next_keys[1])

@@ -90,6 +90,13 @@ def _rows(builder: Any, first: Any, stride: Any, height: int) -> list[Any]:
     return [builder.gep(first, [builder.mul(stride, I64(row))]) for row in range(height)]
 
 
+@primitive(types.void, None, _INT, _INT)
+def count_up(builder: Any, out: Any, start: Any, step: Any) -> None:
+    """Write `LANES` evenly spaced offsets."""
+    steps = builder.mul(ir.Constant(ir.VectorType(I64, LANES), list(range(LANES))), broadcast(builder, step, LANES))
+    write(builder, out[0], I64(0), builder.add(broadcast(builder, start, LANES), steps))
+
+
 @primitive(types.void, _INT, _INT, None, _INT, None, _INT, None, _INT, None, None)
 def score_tile(
     builder: Any, queries: Any, head_words: Any, query: Any, stride: Any, keys: Any, block_size: Any, spans: Any,
