@@ -54,7 +54,7 @@ class CudaBackend:
         with self._device.running():
             room_bytes = self._device.cache_room_bytes(self.rehearse)
         self.leave()
-        return self._context.blocks_in(room_bytes, self.ops.cache_dtype.itemsize)
+        return self._context.blocks_in(room_bytes)
 
     def rehearse(self) -> None:
         """Capture the graphs and run the largest steps, all on the null block."""
