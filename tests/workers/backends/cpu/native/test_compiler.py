@@ -32,12 +32,12 @@ AARCH64 = "aarch64-unknown-linux-gnu"
 REQUESTS = scoring_requests(random_prompts(211))
 
 
-def run_elsewhere(folder, workers_to_run):
+def run_elsewhere(folder, workers_to_run, target=NARROWER):
     (folder / "jobs").write_bytes(pickle.dumps([(worker, REQUESTS) for worker in workers_to_run]))
     subprocess.run(
         [sys.executable, "-m", "tests.workers.backends.cpu.native.elsewhere", folder / "jobs", folder / "report"],
         cwd=Path(workers.__file__).parents[1],
-        env=os.environ | NARROWER | {"XDG_CACHE_HOME": str(folder)},
+        env=os.environ | target | {"XDG_CACHE_HOME": str(folder)},
         check=True,
     )
     return pickle.loads((folder / "report").read_bytes())
@@ -60,11 +60,20 @@ def first_run(folder, configs):
     return run_elsewhere(folder, configs)
 
 
+@pytest.fixture(scope="module")
+def baseline_run(tmp_path_factory, configs):
+    return run_elsewhere(tmp_path_factory.mktemp("baseline"), configs[:1], BASELINE)
+
+
 def test_kernels_for_narrower_vectors_match_transformers(first_run, configs):
     assert first_run["panel_columns"] == 16
     for worker, generations in zip(configs, first_run["generations"], strict=True):
         tolerance = FLOAT32_TOLERANCE if worker.dtype == "float32" else SIXTEEN_BIT_TOLERANCE
         assert largest_error(worker.model.name, REQUESTS, generations) < tolerance
+
+
+def test_a_cpu_that_cannot_multiply_pairs_matches_transformers_too(baseline_run, configs):
+    assert largest_error(configs[0].model.name, REQUESTS, baseline_run["generations"][0]) < SIXTEEN_BIT_TOLERANCE
 
 
 def test_a_second_process_compiles_nothing(first_run, folder, configs):
@@ -80,7 +89,7 @@ def test_a_kernel_is_cached_under_all_that_it_is_made_from_and_no_other_kernel()
     assert "kernels.sampler" not in names
 
 
-def test_the_kernels_also_compile_for_aarch64(first_run):
+def test_the_kernels_also_compile_for_aarch64(first_run, baseline_run):
     """They are not run. This shows that they use nothing of one instruction set, and no routine for float16."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
@@ -89,9 +98,7 @@ def test_the_kernels_also_compile_for_aarch64(first_run):
     except RuntimeError:
         pytest.skip("this build of llvmlite has no aarch64 target")
     assembly = ""
-    for text in first_run["modules"]:
-        if "llvm.x86.avx2.pmadd.wd" in text:  # A product in fixed point, which only x86 hosts choose.
-            continue
+    for text in baseline_run["modules"] + [text for text in first_run["modules"] if "avx2.pmadd.wd" not in text]:
         assert "llvm.x86" not in text
         module = llvm.parse_assembly(re.sub(r'"(target-cpu|target-features|tune-cpu)"="[^"]*"', "", text))
         module.triple, module.data_layout = AARCH64, str(machine.target_data)
