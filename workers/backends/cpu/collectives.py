@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workers.backends.cpu.buffers import Activations
-from workers.backends.cpu.kernels import exchange
+from workers.backends.cpu.kernels import exchange, matmul
 from workers.backends.cpu.native.program import Argument, Program, Team
 from workers.backends.cpu.native.vectors import padded
 from workers.backends.interface import RankContext
@@ -50,10 +50,15 @@ class SharedMemoryExchange:
         self._group: tuple[Argument, ...] = (collective.counters, rank, ranks)
         self._mail: tuple[Argument, ...] = (*self._group, collective.mailboxes, capacity)
         self._terms = Terms(collective.mailboxes, ranks, capacity, collective.counters[rank * COUNTER_STRIDE :])
+        self._own_mailbox = (collective.mailboxes[0, rank], ranks * capacity, self._terms.rounds)
         self._patience = team.patience
 
     def all_reduce(self, program: Program, x: Activations) -> None:
-        self._post(program, x, x.stride)
+        if product := program.take_back(matmul.matmul, x.data):  # It writes to the mailbox itself, as it computes.
+            program.add(matmul.matmul, *product[: -len(self._own_mailbox)], *self._own_mailbox)
+        else:
+            program.add(exchange.post, *self._mail, x.stride, x.count, x.width, x.data, x.stride)
+        program.add(exchange.meet, *self._group, self._patience)
         program.add(exchange.add_up, *self._mail, x.stride, x.count, x.width, x.data, x.stride)
 
     def terms(self, program: Program, x: Activations) -> Terms:
@@ -61,12 +66,9 @@ class SharedMemoryExchange:
 
     def gather_columns(self, program: Program, x: Activations, widths: list[int], out: Activations) -> None:
         stride = padded(max(widths))
-        self._post(program, x, stride)
-        program.add(exchange.line_up, *self._mail, stride, x.count, np.array(widths), out.data, out.stride)
-
-    def _post(self, program: Program, x: Activations, mail_stride: int) -> None:
-        program.add(exchange.post, *self._mail, mail_stride, x.count, x.width, x.data, x.stride)
+        program.add(exchange.post, *self._mail, stride, x.count, x.width, x.data, x.stride)
         program.add(exchange.meet, *self._group, self._patience)
+        program.add(exchange.line_up, *self._mail, stride, x.count, np.array(widths), out.data, out.stride)
 
 
 class GlooExchange:

@@ -109,7 +109,8 @@ class Matrices:
         self._following[:] = layouts[0, :LAYOUT_WORDS]
         self._following = layouts[0, :LAYOUT_WORDS].copy()
         out, cuts = self._pool.take(most, matrix.outputs, ends[-1:]), (_BLOCK_BYTES // row_bytes + 1, form.tile_rows)
-        program.add(matmul.matmul, *stack, matrix.panels[0], self._following, *cuts, *staged, out.data, out.stride)
+        target = (out.stride, out.data, 0, np.zeros(1, np.int64))
+        program.add(matmul.matmul, *stack, matrix.panels[0], self._following, *cuts, *staged, *target)
         return out
 
     def _borrow(self, use: str, shape: tuple[int, ...], dtype: Any) -> Array:

@@ -100,16 +100,18 @@ def matmul(
     x_stride: int,
     scales: Pointer,
     scales_stride: int,
-    out: Pointer,
     out_stride: int,
+    out: Pointer,
+    apart: int,
+    rounds: Pointer,
 ) -> int:
-    """out = x @ matrix + bias, for staged rows.
+    """out = x @ matrix + bias, for staged rows. While `rounds` is even, `out` is `apart` values further on.
 
     Threads share out the panels. All of a thread's pass over `block_rows` rows, which stay in the second-level
     cache, and each tile prefetches its part of the next panel. A lone tile waits only for memory, which comes
     fastest when it prefetches just ahead. After the last panel comes the matrix whose layout is `following`.
     """
-    row, total = 0, ends[experts - 1]
+    row, total, out = 0, ends[experts - 1], at(out, (rounds[0] + 1) % 2 * apart)
     expert = _expert_of(row, ends, 0, experts)
     while row < total:
         layout = at(layouts, expert * layout_words)

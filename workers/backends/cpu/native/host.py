@@ -14,8 +14,13 @@ CONVERTS_FLOAT16 = "+f16c" in _FEATURES or platform.machine().lower() in ("arm64
 MULTIPLIES_PAIRS = ("+avx512bw" if _WIDE else "+avx2") in _FEATURES
 """Whether one instruction multiplies two pairs of 16-bit integers in each lane and adds the products."""
 
-FOLDS_PRODUCTS = {"+avx512vnni", "+avx512vp2intersect", "+sse4a"} <= _FEATURES
-"""Whether two vector adders sit idle beside the two multipliers, so that `pairs` gains by folding: AMD from Zen 5."""
+_ZEN_5 = {"+avx512vnni", "+avx512vp2intersect", "+sse4a"} <= _FEATURES
+
+FOLDS_PRODUCTS = _ZEN_5
+"""Whether two vector adders sit idle beside the two multipliers, so that `pairs` gains by folding."""
+
+STREAMS_PAST_CACHES = _ZEN_5
+"""Whether a non-temporal prefetch is known to be no slower. It leaves the last-level cache to everything else."""
 
 PANEL_COLUMNS = 32 if _WIDE else 16
 TILE_ROWS, QUANTIZED_TILE_ROWS = (8, 8) if _WIDE else (6, 4)

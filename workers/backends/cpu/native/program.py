@@ -120,7 +120,7 @@ class Program:
         self._stages: list[Callable[[], None]] = []
         self._calls: list[list[int]] = []
         self._arrays: list[NDArray[Any]] = []
-        self._last_kernel: Callable[..., int] | None = None
+        self._last: tuple[Callable[..., int], tuple[Argument, ...]] | None = None
 
     def add(self, kernel: Callable[..., int], *arguments: Argument) -> None:
         values = [np.array([value], np.float32) if isinstance(value, float) else value for value in arguments]
@@ -129,14 +129,16 @@ class Program:
         address = compile_kernel(kernel, tuple(map(_numba_type, values))).address
         assert len(words) <= _MAX_ARGUMENTS
         self._calls.append([address, *words, *[0] * (_MAX_ARGUMENTS - len(words))])
-        self._last_kernel = kernel
+        self._last = kernel, arguments
 
-    def take_back(self, kernel: Callable[..., int], array: NDArray[Any]) -> bool:
-        """Remove the last call, if it is to `kernel` and on `array`, for a caller that does its work on the way."""
-        if found := self._last_kernel is kernel and array.ctypes.data in self._calls[-1]:
-            self._calls.pop()
-            self._last_kernel = None
-        return found
+    def take_back(self, kernel: Callable[..., int], array: NDArray[Any]) -> tuple[Argument, ...]:
+        """If the last call is to `kernel` and on `array`, remove it and return its arguments."""
+        last_kernel, arguments = self._last or (None, ())
+        if last_kernel is not kernel or not any(argument is array for argument in arguments):
+            return ()
+        self._calls.pop()
+        self._last = None
+        return arguments
 
     def add_python(self, function: Callable[[], None]) -> None:
         self._end_stage()
@@ -149,7 +151,7 @@ class Program:
 
     def _end_stage(self) -> None:
         if self._calls:
-            calls, self._calls, self._last_kernel = np.array(self._calls, np.int64), [], None
+            calls, self._calls, self._last = np.array(self._calls, np.int64), [], None
             self._arrays.append(calls)
             self._stages.append(partial(self._team.run, calls.ctypes.data, len(calls)))
 

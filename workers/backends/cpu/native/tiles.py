@@ -23,7 +23,7 @@ from workers.backends.cpu.native.formats import (
     Panel,
     word,
 )
-from workers.backends.cpu.native.host import FOLDS_PRODUCTS, PANEL_COLUMNS, TILE_ROWS
+from workers.backends.cpu.native.host import FOLDS_PRODUCTS, PANEL_COLUMNS, STREAMS_PAST_CACHES, TILE_ROWS
 from workers.backends.cpu.native.pairs import FOLD_LINES, add_folded_products, add_pair_products, folded_lines
 from workers.backends.cpu.native.vectors import (
     F32,
@@ -44,7 +44,7 @@ _INT = types.int64
 _HALF = PANEL_COLUMNS // 2
 _HALVES = (0, _HALF)
 _CACHE_LINE = 64
-_INTO_L1 = 3
+_LOCALITY = 0 if STREAMS_PAST_CACHES else 3
 _LEAST_FOLDED_ROWS = TILE_ROWS * 3 // 4
 """No tile is shorter among four or more even ones."""
 
@@ -156,7 +156,7 @@ class _Tile:
 
 
 def _prefetch(builder: Any, address: Any) -> None:
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(_INTO_L1), I32(1))
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(_LOCALITY), I32(1))
 
 
 @primitive(types.void, _INT, _INT)
