@@ -27,6 +27,7 @@ from workers.loading.shard_reader import DummyWeights
 from workers.loading.tensors import stack
 from workers.messages import Placement, WorkerConfig
 from workers.models.families import read_spec
+from workers.planning.footprint import caches_fixed_point
 from workers.watch import Watch
 
 _CHUNK = 256
@@ -89,6 +90,7 @@ class Cases:
                 self._on_batch(program, sequences, count, length),
                 ops.cache[:, :, : sequences * blocks].nbytes,
                 4 * pairs * spec.num_heads * spec.head_size * spec.num_layers,
+                caches_fixed_point(spec, self._context.config),
             )
 
     def _on_batch(self, program: Program, sequences: int, count: int, length: int) -> Callable[[], None]:

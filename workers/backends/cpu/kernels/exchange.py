@@ -1,6 +1,7 @@
 """Collectives through shared memory: `post`, `meet`, and then `add_up` or `line_up`.
 
 `mailboxes` is [2, ranks, capacity], and a round's parity picks the half. See `SharedMemoryCollective`.
+A `matmul` can take the place of `post`, by writing to the same mailbox.
 """
 
 from workers.backends.cpu.kernels.sharing import share

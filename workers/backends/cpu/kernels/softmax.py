@@ -27,12 +27,15 @@ from workers.backends.cpu.native.vectors import (
     splat,
     store,
     sum_lanes,
+    where_at_least,
 )
 from workers.backends.cpu.native.words import put, retyped
 
 _TOTALS, _PEAK, _PEAK_BEFORE, OUTPUT = range(0, 4 * LANES, LANES)
 LOG2_E = 1 / math.log(2)
 _LOWEST = -3e38
+_LEAST_WEIGHT = 1e-30
+"""A hidden position has less, and its scale must not count even if it is not finite."""
 _BY_NORM = np.float32(1 / WEIGHTS_NORM)
 
 
@@ -74,7 +77,7 @@ def weigh(state: Pointer, head_size: int, scores: Pointer, first: int, end: int,
         weights = rough_exp2_negative(below) if fixed else exp2_negative(below)
         totals = totals + weights
         if fixed:
-            weights = weights * load(scales, index)
+            weights = where_at_least(weights, splat(_LEAST_WEIGHT), weights * load(scales, index))
             squares = fma(weights, weights, squares)
         store(scores, index, weights)
     if fixed:

@@ -119,10 +119,12 @@ def test_no_sum_overflows_when_all_its_terms_are_at_their_largest(size):
 
 
 @pytest.mark.parametrize("head", [0, HEADS, HEADS + KV_HEADS], ids=["query", "key", "value"])
-def test_rounding_does_not_hide_a_nan(head):
+def test_rounding_neither_hides_a_nan_nor_spreads_it_to_earlier_tokens(head):
     qkv = random_qkv(32)
     qkv[-1, head, 3] = np.nan
-    assert np.isnan(in_fixed_point(qkv)[-1, 0]).all()
+    out = in_fixed_point(qkv)
+    assert np.isnan(out[-1, 0]).all()
+    np.testing.assert_array_equal(out[:-1], in_fixed_point(random_qkv(32))[:-1])
 
 
 @pytest.mark.parametrize("dtype", [np.float32, FIXED_POINT])
