@@ -15,7 +15,7 @@ from grpc import StatusCode
 from cluster.engine.request import RequestError
 from cluster.ingress import request_log
 from cluster.ingress.errors import ApiError
-from cluster.ingress.grpc.requests import completion_body
+from cluster.ingress.grpc.requests import completion_body, measure
 from cluster.ingress.grpc.service import Inference
 from cluster.ingress.grpc.v1 import inference_pb2 as pb
 from cluster.ingress.grpc.v1.inference_pb2_grpc import InferenceStub, add_InferenceServicer_to_server
@@ -257,10 +257,19 @@ def test_a_bad_request_gets_its_status_and_starts_nothing(call, source, method, 
     assert (status.name, named in details, source.requests) == (code, True, []), details
 
 
-def test_far_too_many_token_ids_are_refused_as_they_are_read(folders):
-    request = pb.GenerateRequest(prompts_token_ids=[{"ids": [5] * 33_000}] * 2)
+@pytest.mark.parametrize("read", [measure, completion_body])
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("prompt_token_ids", [5] * 66_000),
+        ("prompts_token_ids", [{"ids": [5] * 33_000}] * 2),
+        ("stop_token_ids", [5] * 66_000),
+    ],
+)
+def test_far_too_many_token_ids_are_refused_before_they_are_measured_or_read(folders, read, field, value):
+    config = config_for(folders["pieces"], max_prompt_tokens_per_request=20, max_body_bytes=1000)
     with pytest.raises(ApiError, match="more than 65600 token ids"):
-        completion_body(request, config_for(folders["pieces"], max_prompt_tokens_per_request=20), 64)
+        read(pb.GenerateRequest(**{field: value}), config, 64)
 
 
 @pytest.mark.parametrize(("kind", "code"), [("overloaded", "RESOURCE_EXHAUSTED"), ("unavailable", "UNAVAILABLE")])

@@ -1,6 +1,7 @@
 """A gRPC request as the JSON of its HTTP route, so that the two have one set of checks and defaults."""
 
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 from google.protobuf.message import Message
@@ -14,6 +15,21 @@ from cluster.ingress.wording import Json
 _PROMPT_FIELDS = ("prompt", "prompt_token_ids", "prompts", "prompts_token_ids")
 _JSON_TEXT = {"lockstep.v1.ChatRequest.chat_template_kwargs", "lockstep.v1.Function.parameters"}
 """The fields that are text here, and can only be objects there."""
+
+
+def measure(request: GenerateRequest | ChatRequest, config: IngressConfig, max_model_len: int) -> int:
+    """Return the size of a request within the limit. Measuring holds the GIL for each id, so they are counted first."""
+    ids, most = len(request.stop_token_ids), most_numbers(config, max_model_len)
+    if isinstance(request, GenerateRequest):
+        batch = islice(request.prompts_token_ids, config.max_sequences_per_request)
+        ids += len(request.prompt_token_ids) + sum(len(prompt.ids) for prompt in batch)
+    if ids > most:
+        raise TooManyNumbersError(most)
+    size, limit = request.ByteSize(), config.max_body_bytes
+    if size > limit:
+        message = f"The request is {size} bytes, and the limit is {limit} (--max-body-bytes). Split the request."
+        raise ApiError(message, status=413)
+    return size
 
 
 def completion_body(request: GenerateRequest, config: IngressConfig, max_model_len: int) -> Json:

@@ -16,7 +16,7 @@ from cluster.ingress.auth import ApiKeys
 from cluster.ingress.errors import ApiError
 from cluster.ingress.generation import Generation
 from cluster.ingress.grpc.replies import R, Replies
-from cluster.ingress.grpc.requests import chat_body, completion_body
+from cluster.ingress.grpc.requests import chat_body, completion_body, measure
 from cluster.ingress.grpc.v1 import inference_pb2 as pb
 from cluster.ingress.job import Job
 from cluster.ingress.openai import chat, completions
@@ -120,10 +120,7 @@ class Inference:
         self, kind: type[R], request: Request, context: Context, record: Record
     ) -> tuple[Generation, Replies[R]]:
         self._check_key(context)
-        size, limit = request.ByteSize(), self._config.max_body_bytes
-        if size > limit:
-            message = f"The request is {size} bytes, and the limit is {limit} (--max-body-bytes). Split the request."
-            raise ApiError(message, status=413)
+        size = measure(request, self._config, self._source.max_model_len)
         job = await self._preparer.run(size, partial(self._job, request, self._source.max_model_len))
         tokenizer = self._preparer.intake.tokenizer
         record.id, record.generation = job.id, Generation(job, tokenizer, self._source, record.arrived)
