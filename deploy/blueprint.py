@@ -178,6 +178,7 @@ def _ingress_config(settings: Settings, model: Model) -> IngressConfig:
         max_body_bytes=settings.max_body_bytes,
         max_json_depth=settings.max_json_depth,
         max_json_items=settings.max_json_items,
+        max_messages=settings.max_messages,
         max_sequences_per_request=settings.max_sequences_per_request,
         max_prompt_tokens_per_request=settings.max_prompt_tokens_per_request,
     )

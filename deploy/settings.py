@@ -173,6 +173,8 @@ class Settings(BaseSettings):
     """The deepest nesting in a request body."""
     max_json_items: Count = 2**18
     """The most arrays, objects and strings in a request body."""
+    max_messages: Count = 2**14
+    """The most messages in one chat."""
     max_sequences_per_request: Count = 2048
     """The most prompts times `n` in one request."""
     max_prompt_tokens_per_request: Count = 2**21

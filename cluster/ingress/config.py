@@ -36,6 +36,7 @@ class IngressConfig:
     max_body_bytes: int = 32 * 2**20
     max_json_depth: int = 128
     max_json_items: int = 2**18
+    max_messages: int = 2**14
     max_sequences_per_request: int = 2048
     max_prompt_tokens_per_request: int = 2**21
     """Counts each prompt once for each choice. One whole context is allowed however low this is."""

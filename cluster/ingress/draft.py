@@ -81,11 +81,14 @@ class Draft:
         return tokens[-count:]
 
 
-def refuse_hopeless_chat(data: Mapping[str, Any], field: str, max_model_len: int) -> None:
-    """A message takes a token at least. Counting spares a second of checking and rendering tens of thousands."""
-    messages = data.get(field)
-    if isinstance(messages, list) and len(messages) > max_model_len and data.get("truncate_prompt_tokens") is None:
-        raise _too_long(max_model_len, f"the prompt has {len(messages)} messages", "Shorten it.", field)
+def count_messages(data: Mapping[str, Any], field: str, limit: int, max_model_len: int | None = None) -> None:
+    """Refuse too many before checking and rendering them, which takes seconds. Each takes a token at least."""
+    count = len(messages) if isinstance(messages := data.get(field), list) else 0
+    if max_model_len and count > max_model_len and data.get("truncate_prompt_tokens") is None:
+        raise _too_long(max_model_len, f"the prompt has {count} messages", "Shorten it.", field)
+    if count > limit:
+        message = f"`{field}` has {count} messages, and the limit is {limit} (--max-messages). Drop or join some."
+        raise ApiError(message, param=field)
 
 
 def _too_long(max_model_len: int, problem: str, remedy: str, field: str) -> ApiError:

@@ -4,6 +4,7 @@ from functools import partial
 
 from pydantic import Field
 
+from cluster.ingress.draft import count_messages
 from cluster.ingress.errors import ApiError
 from cluster.ingress.intake import Intake
 from cluster.ingress.openai.messages import ConversationFields
@@ -37,6 +38,7 @@ def tokenize(data: Json, intake: Intake, max_model_len: int) -> Json:
     if has_messages == (data.get("prompt") is not None):
         raise ApiError("Send either `prompt` or `messages`.", param="prompt")
     refuse_unsupported(data, {"chat_template": (), "documents": ([],)})
+    count_messages(data, "messages", intake.config.max_messages)
     fields = TokenizeChatFields.check(data) if has_messages else TokenizePromptFields.check(data)
     intake.check_model(fields.model)
     if isinstance(fields, TokenizeChatFields):

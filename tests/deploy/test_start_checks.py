@@ -98,8 +98,9 @@ def test_a_file_that_is_no_template_is_named(folder, text, message):
 
 
 def test_the_limits_reach_the_ingress(folder):
-    ingress = draw_blueprint(*inspect(folder, "--max-json-items", 7, "--max-prompt-tokens-per-request", 9), 0).ingress
-    assert (ingress.max_json_items, ingress.max_prompt_tokens_per_request) == (7, 9)
+    flags = ["--max-json-items", 7, "--max-messages", 8, "--max-prompt-tokens-per-request", 9]
+    ingress = draw_blueprint(*inspect(folder, *flags), 0).ingress
+    assert (ingress.max_json_items, ingress.max_messages, ingress.max_prompt_tokens_per_request) == (7, 8, 9)
 
 
 def test_the_checks_import_nothing_heavy(folder):

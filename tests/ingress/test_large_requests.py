@@ -60,6 +60,15 @@ def test_more_messages_than_the_context_has_tokens_are_refused_unread_unless_tru
     assert pieces.request_for(path, truncate_prompt_tokens=9, max_tokens=1, **{field: turns}).prompt_len == 9
 
 
+def test_every_route_that_reads_a_chat_counts_its_messages_first(folders):
+    fields = dict.fromkeys([CHAT, MESSAGES, f"{MESSAGES}/count_tokens", "/tokenize"], "messages") | {RESPONSES: "input"}
+    with serve(folders["pieces"], max_messages=3) as served:
+        for path, field in fields.items():
+            served.reply(path, max_tokens=1, **{field: [*HELLO, {"role": "assistant", "content": "Hi"}, *HELLO]})
+            response = served.post(path, truncate_prompt_tokens=9, **{field: [None] * 4})
+            assert f"`{field}` has 4 messages, and the limit is 3 (--max-messages)" in refusal(response)
+
+
 def test_far_too_many_token_ids_are_refused_before_parsing(strict, monkeypatch):
     strict.source.reset()
     monkeypatch.setattr("cluster.ingress.body._mend_surrogates", None)

@@ -4,7 +4,7 @@ import orjson
 
 from cluster.ingress.anthropic.request import CountTokensFields, MessagesFields
 from cluster.ingress.blocks import Block, BlockWording
-from cluster.ingress.draft import refuse_hopeless_chat
+from cluster.ingress.draft import count_messages
 from cluster.ingress.error_shapes import anthropic_error
 from cluster.ingress.errors import ApiError
 from cluster.ingress.intake import Intake
@@ -22,7 +22,7 @@ _SIGNATURE = "unsigned"
 
 
 def prepare(data: Json, intake: Intake, max_model_len: int) -> "MessageWording":
-    refuse_hopeless_chat(data, "messages", max_model_len)
+    count_messages(data, "messages", intake.config.max_messages, max_model_len)
     fields = MessagesFields.check(data)
     intake.check_model(fields.model)
     job = intake.admit_chat(
@@ -32,6 +32,7 @@ def prepare(data: Json, intake: Intake, max_model_len: int) -> "MessageWording":
 
 
 def count_tokens(data: Json, intake: Intake, _max_model_len: int) -> Json:
+    count_messages(data, "messages", intake.config.max_messages)
     fields = CountTokensFields.check(data)
     intake.check_model(fields.model)
     return {"input_tokens": len(intake.chat_tokens(fields.conversation()))}

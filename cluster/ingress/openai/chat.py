@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from cluster.ingress.draft import refuse_hopeless_chat
+from cluster.ingress.draft import count_messages
 from cluster.ingress.errors import ApiError
 from cluster.ingress.intake import Intake
 from cluster.ingress.job import CallDelta, Delta, Job, Score
@@ -21,7 +21,7 @@ class ChatFields(ConversationFields, SharedFields):
 
 
 def prepare(data: Json, intake: Intake, max_model_len: int) -> Reply:
-    refuse_hopeless_chat(data, "messages", max_model_len)
+    count_messages(data, "messages", intake.config.max_messages, max_model_len)
     fields = ChatFields.check(data)
     intake.check_model(fields.model)
     _refuse_conflicts(fields, intake)

@@ -8,7 +8,7 @@ import orjson
 from pydantic_core import to_json
 
 from cluster.ingress.blocks import Block, BlockWording
-from cluster.ingress.draft import refuse_hopeless_chat
+from cluster.ingress.draft import count_messages
 from cluster.ingress.error_shapes import openai_error
 from cluster.ingress.errors import ApiError
 from cluster.ingress.intake import Intake
@@ -31,7 +31,7 @@ _REPEATED = (
 
 
 def prepare(data: Json, intake: Intake, max_model_len: int) -> "ResponseWording":
-    refuse_hopeless_chat(data, "input", max_model_len)
+    count_messages(data, "input", intake.config.max_messages, max_model_len)
     fields = ResponsesFields.check(data)
     intake.check_model(fields.model)
     job = intake.admit_chat(
