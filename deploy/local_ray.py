@@ -8,7 +8,6 @@ import logging
 import os
 import random
 import secrets
-import shutil
 import site
 import socket
 import sys
@@ -24,6 +23,7 @@ import psutil
 from deploy.errors import SettingsError
 from deploy.listening import HAPROXY_HAS_NO_TLS
 from deploy.settings import Settings
+from deploy.sweeper import swept
 
 _OBJECT_STORE_BYTES = 100 * 2**20
 """Nothing large passes through it, and Ray's default would claim a third of the memory in /dev/shm."""
@@ -116,6 +116,7 @@ def private_environment(folder: Path, given: Mapping[str, str]) -> dict[str, str
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On every platform this keeps the node's address on loopback.
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "disabled",
+        "SPT_NOENV": "1",  # Ray's agents would write their titles over the HOME that the sweeper knows them by.
     }
 
 
@@ -127,6 +128,13 @@ def local_ray(cpus: int, preload: str) -> Iterator[None]:
     """
     # The path must be short, as Ray's sockets go under it. On macOS the default temporary folder's is not.
     folder = Path(tempfile.mkdtemp(prefix="lockstep-", dir="/tmp" if len(tempfile.gettempdir()) > 16 else None))
+    with swept(folder), _ray_in(folder, cpus, preload):
+        yield
+
+
+@contextmanager
+def _ray_in(folder: Path, cpus: int, preload: str) -> Iterator[None]:
+    others = set(psutil.Process().children())
     os.environ.update(private_environment(folder, os.environ))
     import ray
 
@@ -144,13 +152,12 @@ def local_ray(cpus: int, preload: str) -> Iterator[None]:
         importer.join()
         yield
     finally:
-        processes = psutil.Process().children(recursive=True)
+        processes = set(psutil.Process().children(recursive=True)) - others
         ray.shutdown()
         for process in processes:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         psutil.wait_procs(processes, _EXIT_TIMEOUT_S)
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _has_haproxy() -> bool:

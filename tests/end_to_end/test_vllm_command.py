@@ -1,6 +1,8 @@
 """A command line that was written for vLLM and Llama 3.2, on a small random Llama with that family's control tokens."""
 
 import json
+import os
+import signal
 import subprocess
 from pathlib import Path
 
@@ -9,7 +11,7 @@ import psutil
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from benchmarks.server import Server, wait_for
+from benchmarks.server import Server, is_running, wait_for
 from cluster.ingress.grpc.v1.inference_pb2 import ChatRequest
 from tests import oracle
 from tests.end_to_end.grpc_client import GrpcClient
@@ -78,3 +80,12 @@ def test_a_grpc_stream_survives_a_killed_rank(server):
     assert [token for reply in replies for token in reply.choices[0].token_ids] == whole.choices[0].token_ids
     assert "".join(reply.text for reply in replies) == whole.text
     assert server.ready_group()["recoveries"] == 1
+
+
+def test_a_closed_terminal_leaves_no_process_or_folder(server):
+    processes = server.processes()
+    folder = Path(psutil.Process(server.ready_group()["controller_pid"]).environ()["HOME"])
+    assert folder.is_dir()
+    os.killpg(server.process.pid, signal.SIGHUP)
+    wait_for(lambda: not any(map(is_running, processes)), "every process to end", 20)
+    assert not folder.exists()
