@@ -14,8 +14,8 @@ from functools import partial
 from pathlib import Path
 
 import grpc
-import psutil
 
+from benchmarks.memory import memory_bytes
 from benchmarks.server import Server, free_port
 from cluster.ingress.grpc.v1 import inference_pb2 as pb
 from deploy.settings import Settings
@@ -117,10 +117,6 @@ def measure(probes: Iterator[Probe]) -> bool:
     return max(medians) < _TARGET_S
 
 
-def peak_mib(process: psutil.Process) -> int:
-    return int(Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) // 1024
-
-
 def main() -> int:
     port = free_port()
     with tempfile.TemporaryDirectory() as folder:
@@ -128,12 +124,12 @@ def main() -> int:
         flags = ["--load-format", "dummy", "--tokenizer", _TOKENIZER, "--grpc-port", str(port), "--max-num-seqs", "1"]
         channel = grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)])
         with Server(folder, *flags) as server, channel:
-            before = {process: peak_mib(process) for process in server.processes()}
+            before = {process: memory_bytes("VmHWM", process.pid) for process in server.processes()}
             in_time = measure(too_large(server, channel))
-            growth = max(peak_mib(process) - mib for process, mib in before.items() if process.is_running())
+            growth = max(memory_bytes("VmHWM", each.pid) - peak for each, peak in before.items() if each.is_running())
             with full_queue(server):
                 in_time &= measure(one_more(server, channel))
-    print(f"No process's peak memory grew by more than {growth} MiB.")
+    print(f"No process's peak memory grew by more than {growth // 2**20} MiB.")
     return int(not in_time)
 
 

@@ -8,7 +8,6 @@ import argparse
 import json
 import multiprocessing
 import os
-import re
 import sys
 import tempfile
 import time
@@ -19,6 +18,7 @@ from typing import NamedTuple
 
 from safetensors.numpy import save_file
 
+from benchmarks.memory import memory_bytes
 from workers.loading.checkpoint import INDEX_FILE
 from workers.loading.dummy import DummyWeights
 from workers.loading.hub import pin
@@ -68,15 +68,10 @@ def save_random_llama(folder: Path, config: dict[str, object]) -> None:
 def load(config: WorkerConfig, placement: Placement) -> Load:
     Runner.warm(config)
     os.environ["XDG_CACHE_HOME"] = config.model.name  # Quantized shards go when the checkpoint does.
-    interpreter_bytes, began = _memory_bytes("VmRSS"), time.process_time()
+    interpreter_bytes, began = memory_bytes("VmRSS"), time.process_time()
     backend = Runner(config, placement, Watch()).backend
     backend.close()
-    return Load(interpreter_bytes, backend.weight_bytes, _memory_bytes("VmHWM"), time.process_time() - began)
-
-
-def _memory_bytes(field: str) -> int:
-    (kibibytes,) = re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
-    return int(kibibytes) * 1024
+    return Load(interpreter_bytes, backend.weight_bytes, memory_bytes("VmHWM"), time.process_time() - began)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
