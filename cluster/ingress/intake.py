@@ -8,7 +8,6 @@ import reprlib
 import uuid
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from cluster.engine.request import Grammar
 from cluster.ingress.config import IngressConfig
@@ -20,16 +19,15 @@ from cluster.ingress.errors import ApiError
 from cluster.ingress.grammar.checker import GrammarChecker
 from cluster.ingress.grammar.writing import write_grammar
 from cluster.ingress.job import Job, Prompt
-from cluster.ingress.options import Options, SamplingOptions
+from cluster.ingress.options import MAX_LOGIT_BIAS, Options
 from cluster.ingress.prompter import Prompter
 from cluster.ingress.text.chat_template import ChatTemplate
 from cluster.ingress.text.detokenizer import has_text
 from cluster.ingress.text.loading import load_tokenizer
 from cluster.ingress.text.overflow import encode_within
 from cluster.ingress.text.tokenizer import Tokenizer
-from workers.sampling import GREEDY_BELOW, SamplingParams
+from workers.sampling import GREEDY_BELOW, MAX_LOGIT_BIASES, SamplingParams
 
-MAX_LOGIT_BIAS = 100.0
 MAX_GRAMMAR_CHARS_PER_REQUEST = 2**25
 _TINY_PROBABILITY = 1e-30
 """Cuts off what any smaller one would, and is still a normal number in float32."""
@@ -98,12 +96,19 @@ class Intake:
         self.check_tokens(options.stop_token_ids, "stop_token_ids")
         markers = {text: self._added_tokens[text] for text in draft.layout.markers if text in self._added_tokens}
         grammar = self._grammar(draft, markers)
+        if default_max_tokens := self._defaults.max_tokens_for(options):
+            draft = replace(draft, default_max_tokens=default_max_tokens)
         ends = self._defaults.end_tokens if grammar or not options.ignore_eos else frozenset()
+        if not (grammar or options.ignore_eos or "stop" in options.model_fields_set):
+            options, ends = self._with_checkpoints_stops(options, ends)
         stops = ends.union(options.stop_token_ids)
         alternatives = [count for count in (draft.logprobs, draft.prompt_logprobs) if count is not None]
         sampling = self._sampling(options, max(alternatives, default=None))
         if options.min_tokens:
             sampling = replace(sampling, min_tokens=options.min_tokens, end_tokens=sorted(stops))
+        elif "min_tokens" not in options.model_fields_set and self._defaults.min_tokens_after(0):
+            # The checkpoint's minimum holds back only the checkpoint's own end tokens.
+            sampling = replace(sampling, end_tokens=sorted(ends.difference(options.stop_token_ids)))
         pairs = zip(draft.prompts, self._all_tokens(draft, max_model_len), strict=True)
         return Job(
             uuid.uuid4().hex,
@@ -117,11 +122,20 @@ class Intake:
             marker_tokens=frozenset(markers.values()),
         )
 
+    def _with_checkpoints_stops(self, options: Options, ends: frozenset[int]) -> tuple[Options, frozenset[int]]:
+        """A special token is skipped before stop strings are looked for, so it stops a reply as an end token."""
+        if not (strings := self._defaults.file.stop_strings):
+            return options, ends
+        tokens = {self._added_tokens.get(text) for text in strings}
+        return options.model_copy(update={"stop": strings}), ends | (self.tokenizer.special_tokens.keys() & tokens)
+
     def _prompt(
         self, given: str | list[int], tokens: list[int], draft: Draft, sampling: SamplingParams, max_model_len: int
     ) -> Prompt:
         options, skip = draft.options, draft.options.skip_special_tokens
         max_tokens = draft.max_tokens_after(len(tokens), max_model_len)
+        if sampling.end_tokens and not sampling.min_tokens:
+            sampling = replace(sampling, min_tokens=min(self._defaults.min_tokens_after(len(tokens)), max_tokens))
         seed = self._seeds.getrandbits(64) if options.seed is None else options.seed % 2**64
         shown = given if options.truncate_prompt_tokens is None else tokens
         echo = echo_of(shown, tokens, self.tokenizer, skip_special_tokens=skip) if draft.echo else None
@@ -144,8 +158,7 @@ class Intake:
         return Grammar(source, sorted(ends))
 
     def _sampling(self, options: Options, logprobs: int | None) -> SamplingParams:
-        chosen: dict[str, Any] = options.model_dump(include=set(SamplingOptions.model_fields), exclude_none=True)
-        given = SamplingParams(**self._defaults.sampling | chosen)
+        given = SamplingParams(**self._defaults.sampling_for(options))
         return SamplingParams(
             temperature=0.0 if given.temperature < GREEDY_BELOW else given.temperature,
             top_k=min(max(given.top_k, 0), self.config.vocab_size),
@@ -159,15 +172,21 @@ class Intake:
         )
 
     def _logit_bias(self, given: dict[str, float]) -> dict[int, float]:
-        biases = {}
+        biases = dict(self._defaults.logit_bias)
         for key, bias in given.items():
             try:
-                biases[int(key)] = min(max(bias, -MAX_LOGIT_BIAS), MAX_LOGIT_BIAS)
+                biases[int(key)] = bias
             except ValueError:
                 message = f"`logit_bias` has the key {reprlib.repr(key)}. Its keys must be token ids."
                 raise ApiError(message, param="logit_bias") from None
         self.check_tokens(list(biases), "logit_bias")
-        return biases
+        if len(biases) > MAX_LOGIT_BIASES:
+            raise ApiError(
+                f"`logit_bias` and the checkpoint's generation_config.json together bias {len(biases)} tokens, "
+                f"and the limit is {MAX_LOGIT_BIASES}. Send fewer.",
+                param="logit_bias",
+            )
+        return {token: min(max(bias, -MAX_LOGIT_BIAS), MAX_LOGIT_BIAS) for token, bias in biases.items()}
 
     def _all_tokens(self, draft: Draft, max_model_len: int) -> list[list[int]]:
         """Each choice carries its own copy of its prompt to the controller, so each counts against the limit."""

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from cluster.ingress.errors import ApiError
 from workers.sampling import MAX_LOGIT_BIASES
 
+MAX_LOGIT_BIAS = 100.0
 MAX_STOP_STRINGS = 64
 MAX_STOP_STRING_CHARS = 1024
 MAX_STOP_TOKEN_IDS = 1024
