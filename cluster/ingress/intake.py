@@ -24,7 +24,7 @@ from cluster.ingress.prompter import Prompter
 from cluster.ingress.text.chat_template import ChatTemplate
 from cluster.ingress.text.detokenizer import has_text
 from cluster.ingress.text.loading import load_tokenizer
-from cluster.ingress.text.overflow import encode_within
+from cluster.ingress.text.overflow import check_chars, encode_within, max_chars
 from cluster.ingress.text.tokenizer import Tokenizer
 from workers.sampling import GREEDY_BELOW, MAX_LOGIT_BIASES, SamplingParams
 
@@ -79,11 +79,17 @@ class Intake:
         )
         return self.admit(draft, max_model_len)
 
-    def chat_tokens(self, conversation: Conversation) -> list[int]:
+    def max_counted_tokens(self, max_model_len: int) -> int:
+        """Clients count a prompt that is too long, so as to cut it. No use for more is worth seconds of CPU."""
+        return max(2 * max_model_len, self.config.max_prompt_tokens_per_request // 16)
+
+    def chat_tokens(self, conversation: Conversation, max_model_len: int = 0) -> list[int]:
         """Return the prompt that `admit_chat` would make, whether or not it fits the context."""
+        limit = self.max_counted_tokens(max_model_len)
+        check_chars(sum(len(message.content) for message in conversation.messages), limit, conversation.field)
         rendered = self.prompter.render(conversation)
         encode = partial(rendered.template.encode, add_special_tokens=conversation.add_special_tokens)
-        return encode_within(rendered.text, encode, self.config.max_prompt_tokens_per_request, conversation.field)
+        return encode_within(rendered.text, encode, limit, conversation.field)
 
     def admit(self, draft: Draft, max_model_len: int) -> Job:
         options, limit = draft.options, self.config.max_sequences_per_request
@@ -191,9 +197,10 @@ class Intake:
     def _all_tokens(self, draft: Draft, max_model_len: int) -> list[list[int]]:
         """Each choice carries its own copy of its prompt to the controller, so each counts against the limit."""
         n, limit = draft.options.n, max(self.config.max_prompt_tokens_per_request, max_model_len)
+        token_chars = min(self.tokenizer.longest_token_chars, max_chars(2 * max_model_len) // max_model_len)
         prompts, total = [], 0
         for given in draft.prompts:
-            prompts.append(draft.tokens_of(given, max_model_len, self.tokenizer.longest_token_chars))
+            prompts.append(draft.tokens_of(given, max_model_len, token_chars))
             self.check_tokens(prompts[-1], draft.prompt_field)
             total += len(prompts[-1])
             if total * n > limit:

@@ -9,6 +9,7 @@ from cluster.ingress.config import IngressConfig
 from cluster.ingress.grammar.checker import NewGrammarError, without_waiting
 from cluster.ingress.intake import Intake
 
+_MEDIUM_BYTES = 16 * 1024
 _LARGE_BYTES = 256 * 1024
 
 T = TypeVar("T")
@@ -20,6 +21,8 @@ class Preparer:
         self.intake = Intake(config)
         # Large requests take turns, which bounds their memory and leaves the other threads to small ones.
         self._large_lane = ThreadPoolExecutor(1, thread_name_prefix="large-requests")
+        # Tokenizing takes hundreds of times a text's memory, which is too much for every thread to do at once.
+        self._medium_lane = ThreadPoolExecutor(2, thread_name_prefix="medium-requests")
         # These mostly wait for a child process, which a request without a new grammar must not queue behind.
         self._grammar_lane = ThreadPoolExecutor(32, thread_name_prefix="new-grammars")
 
@@ -29,6 +32,6 @@ class Preparer:
         if size_bytes > _LARGE_BYTES:
             return await run_on(self._large_lane, work)
         try:
-            return await run_on(None, without_waiting, work)
+            return await run_on(self._medium_lane if size_bytes > _MEDIUM_BYTES else None, without_waiting, work)
         except NewGrammarError:
             return await run_on(self._grammar_lane, work)

@@ -1,5 +1,6 @@
 """`/tokenize` and `/detokenize`, in vLLM's shapes."""
 
+from collections import Counter
 from functools import partial
 
 from pydantic import Field
@@ -9,7 +10,7 @@ from cluster.ingress.errors import ApiError
 from cluster.ingress.intake import Intake
 from cluster.ingress.openai.messages import ConversationFields
 from cluster.ingress.options import Checked
-from cluster.ingress.text.overflow import encode_within
+from cluster.ingress.text.overflow import check_chars, encode_within, too_long_to_count
 from cluster.ingress.unsupported import refuse_unsupported
 from cluster.ingress.wording import Json
 
@@ -42,10 +43,10 @@ def tokenize(data: Json, intake: Intake, max_model_len: int) -> Json:
     fields = TokenizeChatFields.check(data) if has_messages else TokenizePromptFields.check(data)
     intake.check_model(fields.model)
     if isinstance(fields, TokenizeChatFields):
-        tokens = intake.chat_tokens(fields.conversation())
+        tokens = intake.chat_tokens(fields.conversation(), max_model_len)
     else:
         encode = partial(intake.tokenizer.encode, add_special_tokens=fields.add_special_tokens)
-        tokens = encode_within(fields.prompt, encode, intake.config.max_prompt_tokens_per_request, "prompt")
+        tokens = encode_within(fields.prompt, encode, intake.max_counted_tokens(max_model_len), "prompt")
     names = None
     if fields.return_token_strs:
         name_of = {token: intake.tokenizer.pipeline.id_to_token(token) for token in set(tokens)}
@@ -53,10 +54,17 @@ def tokenize(data: Json, intake: Intake, max_model_len: int) -> Json:
     return {"count": len(tokens), "max_model_len": max_model_len, "tokens": tokens, "token_strs": names}
 
 
-def detokenize(data: Json, intake: Intake, _max_model_len: int) -> Json:
+def detokenize(data: Json, intake: Intake, max_model_len: int) -> Json:
+    limit = intake.max_counted_tokens(max_model_len)
+    if isinstance(given := data.get("tokens"), list) and len(given) > limit:
+        raise too_long_to_count("tokens", f"{len(given)} tokens", limit)
     fields = DetokenizeFields.check(data)
     intake.check_model(fields.model)
     intake.check_tokens(fields.tokens, "tokens")
+    # One id can spell a hundred characters. A token that is part of a character adds none here.
+    spell, counts = intake.tokenizer.spell, Counter(fields.tokens)
+    chars = sum(len(spell(token)[1].decode(errors="ignore")) * count for token, count in counts.items())
+    check_chars(chars, limit, "tokens")
     # The batch call is the one that releases the GIL.
     (text,) = intake.tokenizer.pipeline.decode_batch([fields.tokens], skip_special_tokens=False)
     return {"prompt": text}

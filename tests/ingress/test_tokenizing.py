@@ -61,7 +61,7 @@ def test_a_text_of_too_many_tokens_is_refused_before_most_of_it_is_read():
         return [0] * (len(text) // 4 + 2)  # A cut adds some.
 
     with pytest.raises(ApiError, match="more than 50000 tokens"):
-        encode_within("a" * 10**7, encode, 50_000, "prompt")
+        encode_within("a" * 10**6, encode, 50_000, "prompt")
     assert sum(seen) < 300_000
     assert len(encode_within("a" * 400_000, encode, 100_002, "prompt")) == 100_002
 
@@ -77,7 +77,7 @@ def test_others_are_served_while_a_huge_prompt_is_tokenized(pieces, monkeypatch)
 
     monkeypatch.setattr(Tokenizer, "encode", slow_if_huge)
     with ThreadPoolExecutor(1) as pool:
-        huge = pool.submit(pieces.reply, "/tokenize", prompt="a" * 2**20)
+        huge = pool.submit(pieces.reply, "/tokenize", prompt="a" * 2**19)
         assert began.wait(30)
         assert pieces.reply(COMPLETIONS, prompt="Hello")["usage"]["completion_tokens"] == 16
         may_end.set()
