@@ -46,10 +46,15 @@ class Request:
     score_from: int | None = None
     """Also report the prompt's tokens from this position on (1 or more), with their logprobs."""
     resumed: bool = False
-    """It was accepted before, so it goes first and is not refused for load."""
+    """It was accepted before, so it is not refused for load."""
     priority: int = 0
     """Of the sequences that have never run, those with the lowest start first."""
     grammar: Grammar | None = None
+
+    @property
+    def has_generated(self) -> bool:
+        """Whether its client is in the middle of a reply. If so it starts before all others, whatever its priority."""
+        return len(self.tokens) > self.prompt_len
 
     @property
     def first_position(self) -> int:

@@ -26,7 +26,7 @@ class WaitingQueue:
         self._overtakes = 0
 
     def add(self, sequence: Sequence) -> None:
-        if sequence.request.resumed or sequence.cached_tokens is not None:
+        if sequence.request.has_generated or sequence.cached_tokens is not None:
             self._returning[sequence.id] = sequence
         else:
             self._by_arrival[sequence.id] = place = (sequence.request.priority, next(self._arrivals), sequence)

@@ -1,5 +1,8 @@
 """Priority orders the sequences that wait, and starves none."""
 
+from dataclasses import replace
+
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -29,11 +32,23 @@ def test_an_urgent_request_takes_no_seat_from_one_that_runs():
     assert [next(iter(step)) for step in rig.steps] == ["1"] * 4 + ["2"] * 4
 
 
-def test_a_resumed_request_goes_before_an_urgent_one():
+def test_a_resumed_reply_goes_before_an_urgent_request():
     rig = Rig(max_num_seqs=1)
-    rig.add(request(1, priority=-9), request(2, priority=9, resumed=True))
+    rig.add(request(1, priority=-9), replace(request(2, priority=9, resumed=True), prompt_len=5))
     rig.run()
     assert starts(rig) == [2, 1]
+
+
+@pytest.mark.parametrize("new_epoch", [False, True])
+def test_a_resumed_request_that_never_started_keeps_its_place_by_priority(new_epoch):
+    rig = Rig(max_num_seqs=1)
+    rig.add(request(1))
+    rig.add(request(2, priority=9, resumed=True), request(3, priority=-9, resumed=True), request(4))
+    if new_epoch:
+        rig.fail()
+        rig.regroup()
+    rig.run()
+    assert starts(rig) == [1, 3, 4, 2]
 
 
 def test_after_a_failure_those_that_ran_go_first_and_the_rest_keep_their_priority():

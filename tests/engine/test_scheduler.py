@@ -192,7 +192,7 @@ def test_one_wrong_table_entry_changes_the_digest():
 
 def test_a_resumed_request_goes_before_the_queue_and_is_not_refused_for_load():
     rig = Rig(max_num_seqs=1, max_waiting_seqs=2)
-    for each in [request(1), request(2), request(3), request(4), replace(request(5), resumed=True)]:
+    for each in [request(1), request(2), request(3), request(4), replace(request(5), prompt_len=5, resumed=True)]:
         rig.add(each)
     rig.run()
     assert admission_order(rig) == ["1", "5", "2", "3"]
