@@ -1,6 +1,7 @@
 """The event-loop end of an authenticated connection; see `workers.connection` for the handshake."""
 
 import asyncio
+import contextlib
 import hmac
 import logging
 import secrets
@@ -12,25 +13,60 @@ from workers.wire import HEADER, decode, encode
 
 logger = logging.getLogger("lockstep")
 
+MAX_UNSENT_BYTES = 64 * 2**20
+_CONGESTED_BYTES = MAX_UNSENT_BYTES // 4
+
 
 class Channel(asyncio.Protocol):
-    """Delivers messages by callback, with no task between. Set the callbacks in `on_open`."""
+    """Delivers messages by callback, with no task between. Set the callbacks in `on_open`.
+
+    A peer is dropped once more than `max_unsent_bytes` wait for it, not counting the largest message. So a message of
+    any size gets through, and a sender of many large ones must hold them back while the channel `is_congested`.
+    """
 
     def __init__(self, secret: str, on_open: Callable[["Channel"], None], *, is_server: bool) -> None:
         self.on_message: Callable[[Any], None] = lambda _: None
         self.on_close: Callable[[], None] = lambda: None
+        self.on_bug: Callable[[Exception], None] = self._close_for_bug
+        """Gets what `on_message` raises."""
+        self.max_unsent_bytes: float = MAX_UNSENT_BYTES
+        self.closed = asyncio.Event()
         self._secret, self._on_open, self._is_server = secret, on_open, is_server
         self._challenge = secrets.token_bytes(CHALLENGE_BYTES)
-        self._answered = self.trusted = False
+        self._answered = self.trusted = self._finishing = False
         self._buffer = bytearray()
+        self._largest_unsent_bytes = 0
+
+    @property
+    def is_congested(self) -> bool:
+        return self._transport.get_write_buffer_size() > _CONGESTED_BYTES
 
     def send(self, value: object) -> None:
         self.send_frame(encode(value))
 
     def send_frame(self, frame: bytes) -> None:
         """Does nothing once the connection is closed."""
-        if not self._transport.is_closing():
-            self._transport.write(frame)
+        if self._finishing or self._transport.is_closing():
+            return
+        unsent = self._transport.get_write_buffer_size()
+        largest = min(self._largest_unsent_bytes, unsent)
+        if unsent - largest > self.max_unsent_bytes:
+            peer = self._transport.get_extra_info("peername")
+            logger.warning("the peer at %s has left %d bytes unread: closing its connection", peer, unsent)
+            self.close()
+            return
+        self._largest_unsent_bytes = max(largest, len(frame))
+        self._transport.write(frame)
+
+    def finish(self) -> None:
+        """Close once the peer has read all that was sent. No message is delivered after this.
+
+        What the peer still sends is read and dropped: a socket that is closed with unread data resets the connection.
+        """
+        if not self._finishing and not self._transport.is_closing():
+            self._finishing = True
+            with contextlib.suppress(OSError):  # The peer has gone first.
+                self._transport.write_eof()
 
     def close(self) -> None:
         """Drop the connection. No message is delivered after this, and `on_close` follows."""
@@ -44,7 +80,8 @@ class Channel(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._deadline.cancel()
         if exc is not None and not isinstance(exc, OSError):
-            logger.critical("a message met a bug, which closed its connection", exc_info=exc)
+            logger.critical("a message could not be read, which closed its connection", exc_info=exc)
+        self.closed.set()
         self.on_close()
 
     def data_received(self, data: bytes) -> None:
@@ -58,7 +95,18 @@ class Channel(asyncio.Protocol):
                 return
             body = buffer[HEADER.size : end]
             del buffer[:end]
-            self.on_message(decode(body))
+            if not self._finishing:
+                self._deliver(decode(body))
+
+    def _deliver(self, message: object) -> None:
+        try:
+            self.on_message(message)
+        except Exception as error:
+            self.on_bug(error)
+
+    def _close_for_bug(self, error: Exception) -> None:
+        logger.critical("a message met a bug, which closed its connection", exc_info=error)
+        self.close()
 
     def _shake_hands(self) -> None:
         if not self._answered and len(self._buffer) >= CHALLENGE_BYTES:

@@ -130,6 +130,8 @@ class Host:
 
     epoch: int
     collective: CollectiveName
+    own_host: str
+    """The only address to listen on."""
 
 
 @message
@@ -145,6 +147,8 @@ class Join:
     collective: CollectiveName
     address: str
     num_blocks: int
+    own_host: str
+    """The only address to listen on."""
 
 
 @message

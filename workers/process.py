@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import sys
 
 import psutil
@@ -21,10 +20,10 @@ def run_rank(invitation: Invitation, node_id: str, node_address: str, device_ind
     steps.send(Hello(invitation.ticket, "steps", os.getpid(), started_at, node_id, node_address, device_index))
     control.send(Hello(invitation.ticket, "control", os.getpid(), started_at, node_id, node_address, device_index))
     with contextlib.suppress(OSError):
-        Rank(steps, Control(control), node_address).serve()
+        Rank(steps, Control(control)).serve()
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The controller decides when a rank ends.
-    run_rank(decode(sys.stdin.buffer.read()[HEADER.size :]), "local", "127.0.0.1", int(sys.argv[1]))
+    with contextlib.suppress(ConnectionError):  # The controller was stopped while this process started.
+        run_rank(decode(sys.stdin.buffer.read()[HEADER.size :]), "local", "127.0.0.1", int(sys.argv[1]))
     os._exit(0)

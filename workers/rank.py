@@ -45,8 +45,8 @@ _IDLE_S = 0.02
 
 
 class Rank:
-    def __init__(self, steps: Connection, control: Control, node_address: str) -> None:
-        self._steps, self._control, self._node_address = steps, control, node_address
+    def __init__(self, steps: Connection, control: Control) -> None:
+        self._steps, self._control = steps, control
         self._runner: Runner | None = None
         self._collective: Collective | None = None
         self._store: object = None
@@ -70,7 +70,10 @@ class Rank:
                     self._finish_step(None)
             except Exception as error:
                 self._epoch = self._running = None
-                self._steps.send(_describe(error))
+                failure = _describe(error)
+                self._steps.send(failure)  # First: if the controller has hung up, this raises, and nothing is wrong.
+                if failure.kind in ("raised", "device"):
+                    logger.exception("a command failed")
                 if isinstance(command, Leave):
                     return  # A process that cannot leave one epoch is of no use to the next.
 
@@ -132,7 +135,7 @@ class Rank:
             return new_segment_path()
         from workers.collectives.distributed import host_store
 
-        self._store, address = host_store(self._node_address)
+        self._store, address = host_store(command.own_host)
         return address
 
     def _join(self, command: Join) -> None:
@@ -155,7 +158,7 @@ class Rank:
         on_gpu = command.collective == "nccl"
         return DistributedCollective(
             address=command.address,
-            own_host=self._node_address,
+            own_host=command.own_host,
             rank=context.placement.rank,
             world_size=context.placement.world_size,
             device=torch.device("cuda", context.placement.device_index) if on_gpu else torch.device("cpu"),
@@ -189,5 +192,4 @@ def _describe(error: Exception) -> Failed:
         return Failed("out_of_memory", text)
     if name == "DistBackendError":
         return Failed("collective", text)
-    logger.exception("a command failed")
     return Failed("device" if name == "AcceleratorError" or "CUDA error" in text else "raised", f"{name}: {text}")

@@ -1,5 +1,6 @@
 """A controller as one replica of a Serve deployment."""
 
+import asyncio
 import os
 
 import psutil
@@ -58,4 +59,4 @@ class ControllerActor:
         await self._directory.remove(self._record)
         await self._server.drain(self._drain_s)
         self._server.stop()
-        await self._controller.stop()
+        await asyncio.gather(self._controller.stop(), self._server.wait_stopped())

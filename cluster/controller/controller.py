@@ -6,6 +6,8 @@ import os
 import secrets
 import time
 from collections.abc import Awaitable, Callable
+from functools import wraps
+from typing import Concatenate, ParamSpec
 
 from cluster.controller.mask_maker import MaskMaker
 from cluster.controller.messages import GroupStatus, RankStatus
@@ -26,9 +28,26 @@ logger = logging.getLogger("lockstep.controller")
 _MASK_PATIENCE_S, _PATIENCE_A_MASK_S = 0.005, 0.0002
 """How long a step waits for its masks, once the tokens that decide them are known. Its forward pass runs meanwhile."""
 
+P = ParamSpec("P")
+
 
 class StartupError(Exception):
     """The group never became ready."""
+
+
+def _survives_bugs(
+    method: Callable[Concatenate["Controller", P], None],
+) -> Callable[Concatenate["Controller", P], None]:
+    """Keep an exception from reaching the caller, which may be the channel of a rank that did nothing wrong."""
+
+    @wraps(method)
+    def guarded(self: "Controller", /, *arguments: P.args, **options: P.kwargs) -> None:
+        try:
+            method(self, *arguments, **options)
+        except Exception as error:
+            self._note_bug(error)
+
+    return guarded
 
 
 class Controller:
@@ -37,7 +56,7 @@ class Controller:
     def __init__(self, engine_config: EngineConfig, group_config: GroupConfig, launcher: Launcher) -> None:
         self.id = secrets.token_hex(4)
         self.engine = Engine(engine_config)
-        self.group = WorkerGroup(group_config, launcher, self._on_result)
+        self.group = WorkerGroup(group_config, launcher, self._on_result, self._note_bug)
         self.meter = GroupMeter(engine_config, group_config.size)
         self._masks = MaskMaker(group_config.worker.model, group_config.tokenizer, self._on_mask)
         self._mask_deadline: asyncio.TimerHandle | None = None
@@ -45,7 +64,7 @@ class Controller:
         self.on_status: Callable[[], None] = lambda: None
         """Called at every tick, and when the state changes or the engine falls idle."""
         self.crash: BaseException | None = None
-        """Set if a bug has stopped the controller, which must then be replaced."""
+        """Set if a bug has stopped recovery itself, so that the controller must be replaced."""
         self._steps = self._preemptions = self._num_blocks = 0
         self._growing = False
         self._settled = asyncio.Event()
@@ -75,14 +94,18 @@ class Controller:
         await self.group.roster.close()
 
     def submit(self, requests: list[Request]) -> None:
-        self.meter.arrived(requests, time.monotonic())
-        self.engine.add(requests)
+        """Take the requests, or raise if even an engine with no scheduler cannot."""
+        try:
+            self.meter.arrived(requests, time.monotonic())
+            self.engine.add(requests)
+        except Exception as error:
+            self._note_bug(error)
+            self.engine.add([request for request in requests if not self.engine.has_taken(request.id)])
         self._pump()
 
     def cancel(self, request_ids: list[str]) -> None:
         for request_id in request_ids:
-            self.engine.abort(request_id)
-            self.meter.left(request_id)
+            self._abort(request_id)
         self._pump()
 
     def status(self) -> GroupStatus:
@@ -127,6 +150,8 @@ class Controller:
                 await self.group.ended.wait()
             except EpochEndedError:
                 pass
+            except Exception as error:
+                self._note_bug(error)
             self._preemptions = self.status().preemptions
             if self._growing:
                 await self._grow()
@@ -156,14 +181,23 @@ class Controller:
     async def _run_ticks(self) -> None:
         while True:
             await asyncio.sleep(TICK_S)
-            serving = self.engine.recovery.state == "ready"
-            self.group.tick(serving=serving)
-            self.engine.tick(time.monotonic())
-            if serving and self.group.could_grow and not self.group.ended.is_set():
-                self._growing = True
-                self.group.ended.set()
-            self._pump()
+            self._tick()
             self.on_status()
+
+    @_survives_bugs
+    def _tick(self) -> None:
+        serving = self.engine.recovery.state == "ready"
+        self.group.tick(serving=serving)
+        self.engine.tick(time.monotonic())
+        if serving and self.group.could_grow and not self.group.ended.is_set():
+            self._growing = True
+            self.group.ended.set()
+        self._pump()
+
+    @_survives_bugs
+    def _abort(self, request_id: str) -> None:
+        self.engine.abort(request_id)
+        self.meter.left(request_id)
 
     def _on_result(self, result: StepResult) -> None:
         was_ready = self.engine.recovery.state == "ready"
@@ -174,7 +208,7 @@ class Controller:
         except CanaryError as error:
             self.group.record_fault("refused", str(error))
         self._pump()
-        if not was_ready and self.engine.recovery.state == "ready":
+        if not was_ready and self.engine.recovery.state == "ready" and not self.group.ended.is_set():
             self._announce_ready()
 
     def _announce_ready(self) -> None:
@@ -191,10 +225,12 @@ class Controller:
         self._settled.set()
         self.on_status()
 
+    @_survives_bugs
     def _on_mask(self, sequence: Sequence, mask: bytes | RequestError) -> None:
         self.engine.give_mask(sequence, mask)
         self._pump()
 
+    @_survives_bugs
     def _give_up_on_masks(self, scheduler: Scheduler) -> None:
         self._mask_deadline = None
         if scheduler is self.engine.scheduler and not self.group.ended.is_set():
@@ -208,6 +244,7 @@ class Controller:
                 self._mask_deadline.cancel()
                 self._mask_deadline = None
 
+    @_survives_bugs
     def _feed(self, scheduler: Scheduler) -> None:
         self._send_masks(scheduler)
         while (plan := self.engine.plan()) is not None:
@@ -220,18 +257,29 @@ class Controller:
             patience_s = _MASK_PATIENCE_S + _PATIENCE_A_MASK_S * scheduler.masks.count
             self._mask_deadline = asyncio.get_running_loop().call_later(patience_s, self._give_up_on_masks, scheduler)
 
+    @_survives_bugs
     def _pump(self) -> None:
         """Keep the ranks fed, and then pass on what they have produced."""
         if self.engine.scheduler is not None and not self.group.ended.is_set():
             self._feed(self.engine.scheduler)
         if outputs := self.engine.take_outputs():
-            if not self.engine.sequences:
-                self.on_status()  # First, so that a client who has its answer sees a status no older.
-            self.meter.produced(outputs, time.monotonic())
-            self.on_outputs(outputs)
+            try:
+                if not self.engine.sequences:
+                    self.on_status()  # First, so that a client who has its answer sees a status no older.
+                self.meter.produced(outputs, time.monotonic())
+            finally:
+                self.on_outputs(outputs)  # The engine has let them go, so a stream would have a gap without them.
             for output in outputs:
                 if output.error is not None and output.error.kind == "failed":
                     logger.error("group %s: sequence %s failed: %s", self.id, output.id, output.error.message)
+
+    def _note_bug(self, error: Exception) -> None:
+        """End the epoch for a fault of the controller's own. The ranks keep their processes and weights."""
+        logger.critical("group %s: the controller has a bug", self.id, exc_info=error)
+        if self.engine.scheduler is not None:
+            self._preemptions += self.engine.scheduler.preemptions
+        self.group.record_fault("controller", f"the controller has a bug ({type(error).__name__}: {error})")
+        self.engine.salvage()
 
     def _note_crash(self, task: "asyncio.Task[None]") -> None:
         if not task.cancelled():

@@ -1,6 +1,7 @@
 """A controller's side of its channels to the ingresses."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections import defaultdict
@@ -20,6 +21,8 @@ logger = logging.getLogger("lockstep.controller")
 INGRESS_TIMEOUT_S = 30
 LINGER_S = 3.0
 """For the proxies to stop sending requests to an ingress that knows no other group."""
+_FAREWELL_S = 15.0
+"""For a busy ingress to read that this controller is stopping."""
 
 
 class ControllerServer:
@@ -29,9 +32,9 @@ class ControllerServer:
         self._controller = controller
         self._silence_s: dict[Channel, int] = {}
         self._owners: dict[str, Channel] = {}
-        self._draining = False
+        self._draining = self._stopped = False
         self._outbox = Outbox(controller.engine.config.stream_period_s, self._send_outputs)
-        controller.on_outputs, controller.on_status = self._outbox.put, self._send_status
+        controller.on_outputs, controller.on_status = self._put_outputs, self._send_status
 
     async def start(self, host: str) -> Endpoint:
         self._server, endpoint = await listen(host, self._on_connection)
@@ -43,7 +46,7 @@ class ControllerServer:
         self._draining = True
         self._send_status()
         began = busy_at = time.monotonic()
-        while self._status().state == "draining" and self._silence_s:
+        while self._status().state == "draining" and self._silence_s and self._controller.crash is None:
             await asyncio.sleep(0.1)
             now = time.monotonic()
             busy_at = now if self._owners else busy_at
@@ -52,12 +55,24 @@ class ControllerServer:
 
     def stop(self) -> None:
         """Hand every request back: the ingresses resume them elsewhere, and hold it against none."""
+        self._stopped = True
         self._outbox.flush()
         self._watcher.cancel()
         self._server.close()
-        for channel in list(self._silence_s):
+        for channel in self._silence_s:
+            self._say_farewell(channel)
+
+    async def wait_stopped(self) -> None:
+        """Return once every ingress has read the last message. If the process ended sooner, that could be lost."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_FAREWELL_S):
+                while self._silence_s:
+                    await next(iter(self._silence_s)).closed.wait()
+
+    def _say_farewell(self, channel: Channel) -> None:
+        if self._controller.crash is None:  # The ingresses count a controller that has crashed as lost.
             channel.send(replace(self._controller.status(), state="stopping"))
-            channel.close()
+        channel.finish()
 
     def _on_connection(self, channel: Channel) -> None:
         self._silence_s[channel] = 0
@@ -65,7 +80,10 @@ class ControllerServer:
             partial(self._on_message, channel),
             partial(self._on_close, channel),
         )
-        channel.send(self._status())
+        if self._stopped:
+            self._say_farewell(channel)
+        else:
+            channel.send(self._status())
 
     def _on_message(self, channel: Channel, message: object) -> None:
         self._silence_s[channel] = 0
@@ -95,12 +113,27 @@ class ControllerServer:
             self._outbox.forget(request_id)
         self._controller.cancel(request_ids)
 
+    def _put_outputs(self, outputs: list[Output]) -> None:
+        try:
+            self._outbox.put(outputs)
+        except Exception:
+            self._drop_ingresses()
+
     def _send_outputs(self, outputs: list[Output]) -> None:
-        by_channel: defaultdict[Channel, list[Output]] = defaultdict(list)
-        for output in outputs:
-            by_channel[self._owners.pop(output.id) if output.is_last else self._owners[output.id]].append(output)
-        for channel, own in by_channel.items():
-            channel.send(Outputs(own))
+        try:
+            by_channel: defaultdict[Channel, list[Output]] = defaultdict(list)
+            for output in outputs:
+                by_channel[self._owners.pop(output.id) if output.is_last else self._owners[output.id]].append(output)
+            for channel, own in by_channel.items():
+                channel.send(Outputs(own))
+        except Exception:
+            self._drop_ingresses()
+
+    def _drop_ingresses(self) -> None:
+        """Only an ingress knows which outputs have reached it. Each connects again, and resumes its requests."""
+        logger.critical("group %s: the controller has a bug, and has lost outputs", self._controller.id, exc_info=True)
+        for channel in self._silence_s:
+            channel.close()
 
     def _status(self) -> GroupStatus:
         status = self._controller.status()

@@ -6,6 +6,8 @@ Every epoch starts with an empty cache and a canary, a tiny generation that runs
 last one, the cure is the same: compute the known tokens again.
 """
 
+from dataclasses import replace
+
 from cluster.engine.config import EngineConfig
 from cluster.engine.faults import Fault, root_cause
 from cluster.engine.isolation import Isolation
@@ -42,6 +44,8 @@ class Engine:
         self._failed_tokens = 0
         self._budget = StepBudget(config.max_num_batched_tokens)
         self._outputs: list[Output] = []
+        self._committing: list[tuple[Sequence, int]] = []
+        """The sequences of the step that is being committed, each with its `next_position` from before."""
 
     @property
     def running(self) -> int:
@@ -54,6 +58,10 @@ class Engine:
     def take_outputs(self) -> list[Output]:
         outputs, self._outputs = self._outputs, []
         return outputs
+
+    def has_taken(self, request_id: str) -> bool:
+        """Whether the request is here, or its last output is."""
+        return request_id in self.sequences or any(output.id == request_id for output in self._outputs)
 
     def add(self, requests: list[Request]) -> None:
         """Take the sequences of one client request. For load they are refused all together or not at all."""
@@ -86,6 +94,7 @@ class Engine:
     def next_epoch(self) -> int:
         """Number the epoch that the ranks are about to form."""
         self.epoch += 1
+        self._involved = {}
         return self.epoch
 
     def begin_epoch(self, num_blocks: int, windows: Windows = NO_WINDOWS) -> None:
@@ -110,15 +119,17 @@ class Engine:
         if self.scheduler is None or result.epoch != self.epoch:
             return
         chunks = self.scheduler.in_flight[0]
-        outputs = self.scheduler.commit(result)
         if self.recovery.state != "ready":
-            self._judge_canary(outputs, now)
+            self._judge_canary(self.scheduler.commit(result), now)
             return
+        self._committing = [(chunk.lease.sequence, chunk.lease.sequence.next_position) for chunk in chunks]
+        outputs = self.scheduler.commit(result)
+        self._outputs += outputs
+        self._committing = []
         self.recovery.step_committed(now)
         if self._isolation.has_suspects:
             for lease, start, size, _ in chunks:
                 self._isolation.record_progress(lease.sequence.id, start + size)
-        self._outputs += outputs
         for output in outputs:
             if output.finish_reason or output.error:
                 self.abort(output.id)
@@ -128,12 +139,31 @@ class Engine:
     def end_epoch(self, now: float) -> None:
         """Void the steps in flight, and note who was in them."""
         steps = [] if self.scheduler is None else self.scheduler.in_flight
-        self._involved = {c.lease.sequence.id: c.start + c.size for step in steps for c in step}
+        self._involved |= {c.lease.sequence.id: c.start + c.size for step in steps for c in step}
         self._failed_tokens = max((sum(chunk.size for chunk in step) for step in steps), default=0)
         if self._involved.pop(_CANARY, None) is not None:
             self._isolation.excuse_lone_failures()
-        self.recovery.epoch_ended(now, idle=not steps)
+        self.recovery.epoch_ended(now, idle=not steps and not self._involved)
         self.scheduler = None
+
+    def salvage(self) -> None:
+        """Drop whatever an exception may have left half changed. The epoch must end next.
+
+        What is kept of a sequence is its request and the tokens that have gone into outputs. Any sequence that the
+        scheduler had may be the cause, running or not, so all are suspects.
+        """
+        scheduler, self.scheduler = self.scheduler, None
+        positions, self._committing = dict(self._committing), []
+        for output in self._outputs:
+            if output.is_last:
+                self.abort(output.id)
+        for request_id, sequence in self.sequences.items():
+            self.sequences[request_id] = _rewound(sequence, positions.get(sequence, sequence.next_position))
+            if scheduler is not None and (self._scheduled is None or request_id in self._scheduled):
+                lease = scheduler.running.get(request_id)
+                self._involved[request_id] = max(len(sequence.tokens), lease.planned if lease else 0)
+        if scheduler is not None and self.recovery.state != "ready":
+            self._involved[_CANARY] = 0
 
     def suspend(self, now: float) -> None:
         """End the epoch with nothing wrong, to form a larger group."""
@@ -151,6 +181,7 @@ class Engine:
             for request_id in self._involved.keys() - self.sequences.keys():
                 self._isolation.forget(request_id)
         remedy = self.recovery.choose_remedy(faults, self.epoch, now, isolating=explained, requests=len(self._involved))
+        self._involved = {}
         self.tick(now)
         return remedy
 
@@ -212,6 +243,15 @@ class Engine:
     def _outage(self) -> str:
         cause = self.recovery.incidents[-1].cause if self.recovery.incidents else "its ranks did not regroup in time"
         return f"the model is unavailable ({cause})"
+
+
+def _rewound(sequence: Sequence, position: int) -> Sequence:
+    """Return a new sequence whose next output is at `position`."""
+    request = sequence.request
+    tokens = sequence.tokens[: max(position, len(request.tokens))]
+    fresh = Sequence(replace(request, tokens=tokens, score_from=position if position < len(tokens) else None))
+    fresh.cached_tokens = sequence.cached_tokens
+    return fresh
 
 
 def describe_overload(waiting: int, limit: int) -> str:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 FaultKind = Literal[
+    "controller",
     "refused",
     "died",
     "frozen",

@@ -120,8 +120,8 @@ class Recovery:
         if self._failures_in_a_row == MAX_FAILURES_IN_A_ROW or (cause.kind == "refused" and self.state == "loading"):
             self.state, wait_s = "unhealthy", UNHEALTHY_RETRY_S
         overdue = self._failed_regroups > 0 and self._failed_regroups % _FAILED_REGROUPS_TO_RESTART == 0
-        # A restart makes no room, and would cost the survivors their weights.
-        remedy = Remedy(replace, retire, overdue and cause.kind != "no_room", wait_s)
+        # A restart makes no room and cures no bug of the controller's, and would cost the survivors their weights.
+        remedy = Remedy(replace, retire, overdue and cause.kind not in ("no_room", "controller"), wait_s)
         self.incidents.append(Incident(epoch, cause.kind, str(cause), str(remedy)))
         return remedy
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import subprocess
 import sys
 
@@ -14,7 +15,12 @@ _POLL_S = 0.02
 class ChildProcess:
     def __init__(self, invitation: Invitation, device_index: int, environment: dict[str, str]) -> None:
         command = [sys.executable, "-m", "workers.process", str(device_index)]
-        self._popen = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment)
+        # The child inherits the mask. A request to stop reaches the whole process group, and is the parent's to obey.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+        try:
+            self._popen = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         assert self._popen.stdin is not None
         with self._popen.stdin as stdin:
             stdin.write(encode(invitation))

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -43,6 +44,8 @@ class RankLink:
         self.lost = asyncio.Event()
         self.placement: Placement | None = None
         self.loaded: Loaded | None = None
+        self.collective_host: str | None = None
+        """The address on which it last joined other ranks."""
         self.last_pong = Pong(0, -1)
         self.digest = 0
         self.unanswered_pings = 0
@@ -55,8 +58,13 @@ class RankLink:
         self._loading: asyncio.Task[None] | None = None
         self._stacks: asyncio.Future[str] | None = None
         self._logged_at = time.monotonic()
+        steps.max_unsent_bytes = math.inf  # The scheduler bounds the plans in flight, and each of them may be large.
         steps.on_message, control.on_message = self._on_step_message, self._on_pong
         steps.on_close = control.on_close = lambda: self.drop("died", f"process {hello.pid} died")
+
+    def report_bugs_to(self, on_bug: Callable[[Exception], None]) -> None:
+        """Keep the connections open if a message's handler raises: a closed one would be taken for a dead rank."""
+        self._steps.on_bug = self._control.on_bug = on_bug
 
     def send_plan(self, frame: bytes) -> None:
         self._steps.send_frame(frame)

@@ -31,6 +31,7 @@ _LOADING_SILENCE_S = 60.0
 _LAST_CHANCE_S = 1.0
 _UNREMARKED_WAIT_S = 15.0
 _FAILED_LAUNCHES_TO_GIVE_UP = 3
+_LOOPBACK = "127.0.0.1"
 
 
 class EpochEndedError(Exception):
@@ -38,8 +39,15 @@ class EpochEndedError(Exception):
 
 
 class WorkerGroup:
-    def __init__(self, config: GroupConfig, launcher: Launcher, on_result: Callable[[StepResult], None]) -> None:
-        self._config, self._launcher, self._on_result = config, launcher, on_result
+    def __init__(
+        self,
+        config: GroupConfig,
+        launcher: Launcher,
+        on_result: Callable[[StepResult], None],
+        on_bug: Callable[[Exception], None],
+    ) -> None:
+        """`on_bug` gets any exception from the handling of a rank's message, in `on_result` or before it."""
+        self._config, self._launcher, self._on_result, self._on_bug = config, launcher, on_result, on_bug
         self.roster = Roster(config, launcher)
         self.ranks: list[RankLink] = []
         self.collective: CollectiveName = "shm"
@@ -63,12 +71,18 @@ class WorkerGroup:
         for link in self.ranks:
             link.on_fault = lambda kind, reason: None
         self.ranks = await self._gather_ranks()
+        while misbound := self._bound_to_other_interface():
+            for link in misbound:
+                logger.info("restarting process %d, as NCCL must change its network interface", link.hello.pid)
+                link.drop()
+            self.ranks = await self._gather_ranks()
         self._results = [deque() for _ in self.ranks]
         for rank, link in enumerate(self.ranks):
             link.on_fault, link.on_result = (
                 partial(self.record_fault, rank=rank),
                 partial(self._collect, rank),
             )
+            link.report_bugs_to(self._on_bug)
         loads = [link.load(self._config.worker, self._place(link)) for link in self.ranks]
         try:
             await self._finish("load their weights", list(map(asyncio.shield, loads)), self._config.load_timeout_s)
@@ -213,20 +227,36 @@ class WorkerGroup:
             )
         return num_blocks
 
+    @property
+    def _on_one_node(self) -> bool:
+        return len({link.hello.node_id for link in self.ranks}) == 1
+
+    def _host_of(self, link: RankLink) -> str:
+        """The store and the collectives have no authentication, so they listen no wider than the group reaches."""
+        return _LOOPBACK if self._on_one_node else link.hello.node_address
+
+    def _bound_to_other_interface(self) -> list[RankLink]:
+        """NCCL chooses its interface once in a process, and a group can move between one node and several."""
+        if self._choose_collective() != "nccl" or len(self.ranks) == 1:
+            return []
+        return [link for link in self.ranks if link.collective_host not in (None, self._host_of(link))]
+
     def _choose_collective(self) -> CollectiveName:
         if self._config.worker.device == "cuda":
             return "nccl"
-        one_node = len({link.hello.node_id for link in self.ranks}) == 1
-        return (
-            "shm" if one_node and self._config.collective == "auto" and self._config.worker.backend == "cpu" else "gloo"
-        )
+        may_share_memory = self._config.collective == "auto" and self._config.worker.backend == "cpu"
+        return "shm" if self._on_one_node and may_share_memory else "gloo"
 
     async def _join(self, num_blocks: int) -> None:
         address = ""
         if len(self.ranks) > 1:
-            address = (await self.ranks[0].call(Host(self._epoch, self.collective), Hosting)).address
-        join = Join(self._epoch, self.collective, address, num_blocks + 1)
-        await asyncio.gather(*(link.call(join, Done) for link in self.ranks), return_exceptions=True)
+            host = Host(self._epoch, self.collective, self._host_of(self.ranks[0]))
+            address = (await self.ranks[0].call(host, Hosting)).address
+            for link in self.ranks:
+                link.collective_host = self._host_of(link)
+        join = partial(Join, self._epoch, self.collective, address, num_blocks + 1)
+        joining = [link.call(join(self._host_of(link)), Done) for link in self.ranks]
+        await asyncio.gather(*joining, return_exceptions=True)
 
     async def _finish(self, what: str, work: Sequence[Awaitable[None]], timeout_s: float) -> None:
         """Wait for all of `work`, unless the epoch ends first."""

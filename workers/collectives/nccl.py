@@ -42,8 +42,10 @@ class NcclGroup:
     def __init__(self, own_host: str, device: torch.device, watch: Watch) -> None:
         os.environ.update(_TORCH_SETTINGS)
         # Left to itself NCCL takes the first interface that it finds, which the peers may not reach.
-        if interface := interface_with(own_host):
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+        # A setting names the way to other nodes, so it does not hold for a group that meets on loopback.
+        interface = interface_with(own_host)
+        if interface and ("NCCL_SOCKET_IFNAME" not in os.environ or ipaddress.ip_address(own_host).is_loopback):
+            os.environ["NCCL_SOCKET_IFNAME"] = f"={interface}"
         self._device, self._watch = device, watch
         self._group: Any = None
         self._interrupted = threading.Event()
