@@ -5,6 +5,7 @@ from random import Random
 
 from benchmarks.simulator.group import Group
 from benchmarks.simulator.model import mask_after
+from benchmarks.simulator.queue_referee import QueueReferee
 from benchmarks.simulator.referee import Referee
 from benchmarks.simulator.scenario import Injection, Scenario
 from cluster.engine.engine import Engine
@@ -39,6 +40,7 @@ class Controller:
         self._flaky_ranks: set[int] = set()
         self._flakes_left = _FLAKES_AT_MOST
         self._was_unhealthy = False
+        self.queue = QueueReferee(tally)
         self.engine.next_epoch()
 
     @property
@@ -50,6 +52,7 @@ class Controller:
     def submit(self, requests: list[Request]) -> None:
         self._requests.update((request.id, request) for request in requests)
         waiting = self.engine.waiting + len(requests)
+        self.queue.see_arrivals(requests)
         self.engine.add(requests)
         self._pump(waiting)
 
@@ -57,6 +60,7 @@ class Controller:
         if self._group is not None and int(request_id) in self._group.in_flight:
             self._tally["aborts with a step in flight"] += 1
             self._referee.see_withdrawal(self._requests[request_id])
+        self.queue.see_end(request_id)
         self.engine.abort(request_id)
         self._pump()
 
@@ -173,9 +177,13 @@ class Controller:
             self._tally["spells unhealthy"] += 1
             self._referee.see_unhealthy(down_s=self._now - self._ready_at)
         self._was_unhealthy = state == "unhealthy"
+        outputs = self.engine.take_outputs()
+        for output in outputs:
+            if output.error is not None:
+                self.queue.see_end(output.id)
         if self._group is not None and self.engine.scheduler is not None:
             self._feed(self._group, self.engine.scheduler)
-        for output in self.engine.take_outputs():
+        for output in outputs:
             if output.error is not None:
                 request = self._requests[output.id]
                 self._referee.see_error(request, output.error, unhealthy=state == "unhealthy", waiting=waiting)
@@ -195,6 +203,8 @@ class Controller:
             self._tally["guesses"] += len(plan.guesses or ())
             self._tally["blocks dropped from a table"] += int((plan.table_edits[:, 3] == NULL_BLOCK).sum())
             group.broadcast(plan)
+            for admission in plan.admissions:
+                self.queue.see_start(str(admission.sampling.seed))
         self._unmasked.update(dict.fromkeys(scheduler.masks.take_wanted()))
         self._tally["preemptions"] += scheduler.preemptions - preemptions
         if not group.steps_in_flight and not self._unmasked:

@@ -48,10 +48,12 @@ class Ingress:
             if output.id not in self._cancelled:
                 self._receive(output)
         if self._parked and self._controller.engine.recovery.state == "ready":
-            parked, self._parked = self._parked, []
-            for stream in filter(None, map(self.streams.get, parked)):
+            parked = [stream.progress for request_id, stream in self.streams.items() if request_id in self._parked]
+            self._parked = []
+            self._controller.queue.see_arrivals([progress.remainder() for progress in parked])
+            for progress in sorted(parked, key=lambda progress: progress.place):
                 self._tally["resumptions"] += 1
-                self._controller.submit([stream.progress.remainder()])
+                self._controller.submit([progress.remainder()])
 
     def _receive(self, output: Output) -> None:
         assert output.id in self.streams and output.id not in self._parked, f"{output} came after the end"

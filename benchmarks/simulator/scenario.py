@@ -96,6 +96,7 @@ def _draw_clients(rng: Random, max_model_len: int) -> list[Client]:
     stems = [rng.choices(range(VOCAB_SIZE), k=max_model_len) for _ in range(2)]
     span, leaving_rate = rng.choice([1, 30, 200]), rng.choice([0, 0.1, 0.4])
     grammar_rate = rng.choice([0, 0, 0.5])
+    priorities = rng.choice([[0], [-1, 0, 5]])
     clients, seed = [], 1  # The canary's seed is 0.
     for _ in range(rng.randint(1, 9)):
         prompt_len = rng.randint(2, max_model_len - 1)
@@ -106,11 +107,11 @@ def _draw_clients(rng: Random, max_model_len: int) -> list[Client]:
         logprobs = 0 if score_from or rng.random() < 0.5 else None
         stops, salt = rng.sample(range(VOCAB_SIZE), rng.choice([0, 0, 8])), rng.choice(["", "", "", "salt"])
         temperature, grammar = rng.choice([0, 1]), Grammar("toy", []) if rng.random() < grammar_rate else None
-        requests = []
+        requests, priority = [], rng.choice(priorities)
         for _ in range(rng.choice([1, 1, 1, 3])):
             sampling = SamplingParams(temperature, seed=seed, logprobs=logprobs)
             request = Request(str(seed), prompt, prompt_len, max_tokens, sampling, stops, salt, score_from)
-            requests.append(replace(request, grammar=grammar))
+            requests.append(replace(request, grammar=grammar, priority=priority))
             seed += 1
         arrives_at = rng.randrange(span)
         clients.append(

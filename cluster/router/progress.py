@@ -18,6 +18,11 @@ class Progress:
         self._generated: list[int] = []
         self._cached_tokens: int | None = None
 
+    @property
+    def place(self) -> tuple[bool, int]:
+        """Submit in this order, as a controller starts the first that it gets: replies under way, then by priority."""
+        return not self._generated, 0 if self._generated else self.request.priority
+
     def accept(self, output: Output) -> Output | None:
         """Return the output for the client, or None unless it carries on from the last one."""
         if output.position != self.next_position:

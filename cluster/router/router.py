@@ -141,6 +141,7 @@ class Router:
         links = [link for link in self._groups.links.values() if link.serves]
         links = [link for link in links if link.state == "ready"] or links
         links = [link for link in links if link.max_model_len >= needed] or links
+        links = [link for link in links if not link.channel.is_congested]  # Else the requests wait here.
         return choose_group(links, keys, self._config.routing) if links else None
 
     def _submit(self, link: GroupLink, entries: list[_Entry], submit: Submit) -> None:
@@ -187,8 +188,8 @@ class Router:
         now, links = time.monotonic(), self._groups.links.values()
         if contexts := [link.max_model_len for link in links if link.serves]:
             self._has_served, self._served_at, self.max_model_len = True, now, max(contexts)
-        # Sequences that were running go before those that came while no group was ready.
-        for request_id, entry in sorted(self._parked.items(), key=lambda item: not item[1].progress.strikes):
+        by_arrival = [item for item in self._entries.items() if item[1].link is None] if self._parked else []
+        for request_id, entry in sorted(by_arrival, key=lambda item: item[1].progress.place):
             if (link := self._choose([entry.progress.request], [])) is not None:
                 del self._parked[request_id]
                 self._submit(link, [entry], Submit([entry.progress.remainder()]))

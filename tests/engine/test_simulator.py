@@ -12,6 +12,7 @@ from cluster.engine.block_pool import BlockPool
 from cluster.engine.engine import Engine
 from cluster.engine.isolation import Isolation
 from cluster.engine.kv_cache import KvCache
+from cluster.engine.request import Request
 from cluster.engine.scheduler import Scheduler
 from cluster.engine.sequence import Sequence
 from cluster.router.progress import Progress
@@ -35,6 +36,7 @@ EVENTS = [
     "masks too late",
     "preemptions",
     "prefix cache hits",
+    "resumed and started by priority",
     "resumptions",
     "right guesses",
     "seeds over the wire",
@@ -114,6 +116,14 @@ def share_blocks_between_groups(_):
     return lambda cache, sequence, group, index: sequence.block_hash(index, cache._block_size)
 
 
+def put_every_resumed_request_first(_):
+    return property(lambda request: request.resumed)
+
+
+def resume_in_the_order_of_arrival(_):
+    return property(lambda progress: 0)
+
+
 def complaints():
     for seed in SEEDS:
         try:
@@ -133,6 +143,8 @@ def complaints():
         (Scheduler, "remove", never_free_a_sequence_that_ends_in_flight, "leaked"),
         (Engine, "commit", take_results_of_any_epoch, r"request \d+ got"),
         (Progress, "remainder", resume_without_the_generated_tokens, "gap or repeats"),
+        (Request, "has_generated", put_every_resumed_request_first, "more urgent"),
+        (Progress, "place", resume_in_the_order_of_arrival, "more urgent"),
         (isolation, "lone_failures_to_blame", blame_at_the_first_lone_failure, "innocent"),
         (Isolation, "record_progress", clear_suspects_on_any_progress, r"over \d+ failures"),
     ],
