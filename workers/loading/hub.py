@@ -1,11 +1,15 @@
 """From a hub name or a folder to files on this node."""
 
+import fnmatch
 import hashlib
-import os
+import json
+from collections.abc import Collection
 from pathlib import Path
 
 from workers.errors import ModelError
 from workers.loading.checkpoint import INDEX_FILE, LAYOUTS, PICKLED, list_weight_files
+from workers.loading.checksums import SHA256, checksums
+from workers.models.config import read_json
 from workers.quantization.declared import SETTINGS_FILES
 from workers.wire import message
 
@@ -22,7 +26,9 @@ _DESCRIPTION_FILES = [
     *SETTINGS_FILES,
     INDEX_FILE,
     PICKLED.index_file,
+    "adapter_config.json",
 ]
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.*", "adapter_model-*")
 
 
 @message
@@ -39,7 +45,14 @@ class ModelSource:
 
 
 def pin(name: str, revision: str | None = None, download_dir: str | None = None) -> ModelSource:
-    """Settle what `name` means now, so that a later push to the hub changes nothing."""
+    """Settle which model `name` means now, so that a later push to the hub changes nothing."""
+    source = pin_tokenizer(name, revision, download_dir)
+    _refuse_adapter(source)
+    return source
+
+
+def pin_tokenizer(name: str, revision: str | None = None, download_dir: str | None = None) -> ModelSource:
+    """The same for a source whose weights are not wanted, so it may be an adapter's."""
     folder = Path(name).expanduser()
     if folder.is_dir():
         return ModelSource(str(folder.absolute()))
@@ -73,23 +86,50 @@ def fetch_weights(source: ModelSource, load_format: str = "auto") -> Path:
 
 
 def identify_weights(source: ModelSource, load_format: str = "auto") -> str:
-    """Return what differs between two sources unless their weights are the same."""
-    if source.commit is not None:
-        return source.commit
-    folder = Path(source.name)
-    digest = hashlib.sha256((folder / "config.json").read_bytes())
-    for path in (folder / name for name in list_weight_files(folder, load_format)):
-        if path.is_file():
-            _digest_samples(digest, path)
-    return digest.hexdigest()[:40]
+    """Return a digest of every byte of the config and the weights, wherever they lie and whatever their times.
+
+    For a hub file that this node has not downloaded, the checksum that the hub publishes stands in.
+    """
+    folder, published = fetch_description(source), _published_files(source)
+    names = _published_weight_files(folder, published, load_format)
+    if not names or not all(published.get(name) or (folder / name).is_file() for name in names):
+        names = list_weight_files(fetch_weights(source, load_format), load_format)
+    here = [name for name in names if (folder / name).is_file()]
+    found = published | dict(zip(here, checksums([folder / name for name in here]), strict=True))
+    configs = [folder / name for name in ("config.json", *SETTINGS_FILES)]
+    parts = [hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None for path in configs]
+    return hashlib.sha256(json.dumps(parts + [found.get(name) for name in names]).encode()).hexdigest()[:40]
 
 
-def _digest_samples(digest: "hashlib._Hash", path: Path) -> None:
-    """Add 256 pages from all over the file: reading the whole of a large model would take minutes."""
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        for offset in range(0, size, max(4096, size // 256)):
-            digest.update(os.pread(file.fileno(), 4096, offset))
+def _published_files(source: ModelSource) -> dict[str, str | None]:
+    """Return the commit's files, the large ones with their SHA-256, if a download has left that list in the cache."""
+    if source.commit is None:
+        return {}
+    path = _snapshot_folder(source).parents[1] / "trees" / f"{source.commit}.json"
+    if not path.is_file():
+        return {}
+    files = {name: str(entry.get("lfs_sha256")) for name, entry in read_json(path).get("files", {}).items()}
+    return {name: checksum if SHA256.fullmatch(checksum) else None for name, checksum in files.items()}
+
+
+def _published_weight_files(folder: Path, published: Collection[str], load_format: str) -> list[str]:
+    """Name the files that `fetch_weights` would end up with."""
+    if all((folder / name).exists() for name in list_weight_files(folder, load_format)):
+        return list_weight_files(folder, load_format)
+    offered = (fnmatch.filter(published, each.single_file) or each.files_in(folder) for each in LAYOUTS[load_format])
+    return next(filter(None, offered), [])
+
+
+def _refuse_adapter(source: ModelSource) -> None:
+    """Only the base model's weights would be read, and its replies taken for the adapted model's."""
+    folder = Path(source.name) if source.commit is None else _snapshot_folder(source)
+    names = {*_published_files(source), *(path.name for path in folder.glob("adapter_*"))}
+    if found := sorted(name for pattern in _ADAPTER_FILES for name in fnmatch.filter(names, pattern)):
+        raise ModelError(
+            f"{source.name} holds an adapter ({', '.join(found)}), and adapters are not supported: merge it into its "
+            "base model with PEFT's merge_and_unload(), and save that to a new folder. If the weights beside it are "
+            "the ones to serve, copy them to a folder without the adapter's files"
+        )
 
 
 def _snapshot_folder(source: ModelSource) -> Path:

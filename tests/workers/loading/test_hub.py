@@ -56,7 +56,7 @@ def test_a_warm_cache_is_pinned_and_found_offline(monkeypatch):
     folder = oracle.model_folder(oracle.DISTILGPT2)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     source = pin(oracle.DISTILGPT2)
-    assert source.commit == identify_weights(source) == folder.name
+    assert source.commit == folder.name
     assert pin(oracle.DISTILGPT2, revision=source.commit) == source
     assert (fetch_weights(source) / SINGLE_FILE).samefile(folder / SINGLE_FILE)
 

@@ -124,9 +124,8 @@ def change_one_value(folder, value):
     save_file(tensors, folder / SINGLE_FILE)
 
 
-def test_an_edit_that_the_identity_misses_is_not_answered_from_the_cache(nine_heads, tmp_path, monkeypatch):
+def test_an_edit_is_not_answered_from_the_cache(nine_heads, tmp_path):
     model = shutil.copytree(nine_heads, tmp_path / "model")
-    monkeypatch.setattr("workers.loading.opening.identify_weights", lambda *_: "unchanged")
     floats(model, quantization="int8")
     change_one_value(model, 127)
     assert floats(model, quantization="int8")["down", 1, 0][0, 0] == 127
