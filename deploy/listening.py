@@ -70,16 +70,13 @@ def _check_port(host: str, port: int, flags: str) -> None:
 
 
 def check_grpc(settings: Settings) -> None:
-    """Say what `--host` and `--ssl-certfile` do not cover."""
+    """Check the port, and say whom `--ssl-certfile` keeps from it."""
     if settings.grpc_port is None:
         return
     if settings.grpc_port == settings.port:
         raise SettingsError(f"--grpc-port and --port are both {settings.port}: change one")
-    if settings.host not in ("0.0.0.0", "::"):
-        remedy = "" if settings.api_key else ": set --api-key, or use a firewall"
-        logger.warning("Serve opens gRPC on every interface, and not only on %s%s", settings.host, remedy)
     if settings.ssl_certfile:
-        logger.warning("--ssl-certfile covers only HTTP: gRPC on port %d is not encrypted", settings.grpc_port)
+        logger.warning("gRPC on port %d is not encrypted, so it answers only callers on loopback", settings.grpc_port)
 
 
 def serve_options(settings: Settings) -> dict[str, Any]:

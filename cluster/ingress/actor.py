@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from ray import serve
+from ray.serve.context import _get_global_client
 from ray.serve.grpc_util import RayServegRPCContext
 
 from cluster.directory import RayDirectory
@@ -44,6 +45,9 @@ class IngressActor:
         def build() -> tuple[Callable[..., Any], Inference]:
             # The folders in `config` are the builder's. This node may keep the hub's files elsewhere.
             here = replace(config, model_folder=fetch_description(model), tokenizer_folder=fetch_description(tokenizer))
+            # Only Serve knows where it listens: `serve deploy` and `serve run` tell it, and not the builder.
+            client: Any = _get_global_client()
+            here = replace(here, host=client.http_config.host, has_tls=bool(client.http_config.ssl_certfile))
             preparer = Preparer(here)
             app = create_app(here, self._router, proxy_sends_id=True, preparer=preparer)
             return app, Inference(preparer, self._router)

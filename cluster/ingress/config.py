@@ -1,7 +1,13 @@
 """The settings of an ingress. Importing this is cheap."""
 
+import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+
+
+def key_digest(key: bytes) -> bytes:
+    return hashlib.sha256(key.strip()).digest()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,10 +28,14 @@ class IngressConfig:
     """Where sampling defaults come from: "auto" (the checkpoint), "vllm" (neutral values) or a folder."""
     seed: int | None = None
     """Seeds the drawing of seeds for requests that bring none."""
-    api_keys: list[str] = field(default_factory=list, repr=False)
+    api_keys: Sequence[str | bytes] = field(default_factory=list, repr=False)
+    """Each key as text, or its `key_digest`. Ray stores this configuration, so it is given only digests."""
+    host: str = "127.0.0.1"
+    """The address that HTTP listens on."""
+    has_tls: bool = False
     root_path: str = ""
     allowed_origins: list[str] = field(default_factory=list)
-    """Without any, there is no CORS."""
+    """Pages of other origins are refused."""
     allowed_methods: list[str] = field(default_factory=lambda: ["*"])
     allowed_headers: list[str] = field(default_factory=lambda: ["*"])
     allow_credentials: bool = False

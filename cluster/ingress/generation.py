@@ -1,6 +1,7 @@
 """A job while it runs: the one event stream that every protocol reads."""
 
 import time
+from dataclasses import replace
 
 from cluster.engine.request import Request
 from cluster.ingress.choice import Choice
@@ -17,9 +18,13 @@ class Generation:
     Every failure, a refusal to start included, is an `ApiError`.
     """
 
-    def __init__(self, job: Job, tokenizer: Tokenizer, source: TokenSource, arrived: float | None = None) -> None:
-        """Latencies count from `arrived`, on the monotonic clock, or else from now."""
+    def __init__(
+        self, job: Job, tokenizer: Tokenizer, source: TokenSource, arrived: float | None = None, tenant: str = ""
+    ) -> None:
+        """Latencies count from `arrived`, on the monotonic clock, or else from now. `tenant` is the API key's."""
         self._job = job
+        # A server's tenants are all of one length, so no salt that a client chooses can spell another tenant's.
+        self._cache_salt = tenant + job.options.cache_salt
         self._source = source
         self._choices = [Choice(job, index, tokenizer) for index in range(len(job.prompts) * job.options.n)]
         self._running: dict[str, Choice] = {}
@@ -31,7 +36,8 @@ class Generation:
         self.meter = RequestMeter(source.courier, time.monotonic() if arrived is None else arrived)
 
     def __enter__(self) -> None:
-        requests = {choice: choice.request() for choice in self._choices if not choice.finish_reason}
+        unfinished = [choice for choice in self._choices if not choice.finish_reason]
+        requests = {choice: replace(choice.request(), cache_salt=self._cache_salt) for choice in unfinished}
         self._running = {request.id: choice for choice, request in requests.items()}
         self._requests = {request.id: request for request in requests.values()}
         if requests:

@@ -2,14 +2,17 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 
 from cluster.ingress import tokenizing
 from cluster.ingress.anthropic import reply as messages
+from cluster.ingress.auth import tenant_of
 from cluster.ingress.body import JsonReader, most_numbers, read_body
 from cluster.ingress.generation import Generation
+from cluster.ingress.grammar.checker import for_tenant
 from cluster.ingress.intake import Intake
 from cluster.ingress.openai import chat, completions
 from cluster.ingress.openai.chunks import ChunkWording
@@ -57,13 +60,14 @@ def add_model_routes(app: FastAPI, preparer: Preparer, source: TokenSource) -> N
             reader = JsonReader(config.max_json_depth, config.max_json_items, most_numbers(config, max_model_len))
             return translate(reader.parse_object(body), intake, max_model_len)
 
-        return await preparer.run(len(body), work)
+        return await preparer.run(len(body), partial(for_tenant, tenant_of(request.scope), work))
 
     def generating(translate: Translate[Wording]) -> Callable[[Request], Awaitable[Response]]:
         async def generate(request: Request) -> Response:
             wording, record = await read(request, translate), Record.of(request.scope)
             record.id = wording.job.id
-            record.generation = Generation(wording.job, intake.tokenizer, source, record.arrived)
+            tenant = tenant_of(request.scope)
+            record.generation = Generation(wording.job, intake.tokenizer, source, record.arrived, tenant)
             return GeneratedResponse(record.generation, wording, config.keep_alive_s)
 
         return generate

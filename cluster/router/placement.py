@@ -1,7 +1,7 @@
 """Which group a request goes to: the least busy, with an allowance for one that has its prompt cached."""
 
+import hashlib
 import itertools
-import zlib
 from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -21,11 +21,14 @@ _IDLE_LOAD = 8
 
 
 def prefix_keys(request: Request) -> list[int]:
-    """Name each chunk of the prompt by all that leads up to it. A collision costs only a poorer choice."""
+    """Name each chunk of the prompt by the salt and all that leads up to it, in a way that cannot be forged."""
     tokens = memoryview(array("i", request.tokens[: CHUNK_TOKENS * _MOST_CHUNKS]))
-    key = zlib.crc32(request.cache_salt.encode(errors="replace"))
-    ends = range(CHUNK_TOKENS, len(tokens) + 1, CHUNK_TOKENS)
-    return [key := zlib.crc32(tokens[end - CHUNK_TOKENS : end], key) for end in ends]
+    salt = hashlib.sha256(request.cache_salt.encode(errors="replace")).digest()
+    prefix, keys = hashlib.blake2b(key=salt, digest_size=8), []
+    for end in range(CHUNK_TOKENS, len(tokens) + 1, CHUNK_TOKENS):
+        prefix.update(tokens[end - CHUNK_TOKENS : end])
+        keys.append(int.from_bytes(prefix.digest(), signed=True))
+    return keys
 
 
 class RecentPrefixes:

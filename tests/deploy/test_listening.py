@@ -71,18 +71,11 @@ def test_a_busy_grpc_port_or_the_http_one_is_refused():
         listening.check_grpc(settings(grpc_port=8000))
 
 
-@pytest.mark.parametrize(
-    ("values", "warning"),
-    [
-        ({}, "on every interface, and not only on 127.0.0.1: set --api-key"),
-        ({"host": "0.0.0.0", "ssl_certfile": "a"}, "gRPC on port 9000 is not encrypted"),
-    ],
-)
-def test_what_grpc_does_not_share_with_http_is_warned_of(monkeypatch, caplog, values, warning):
+def test_the_log_says_whom_tls_keeps_from_grpc(monkeypatch, caplog):
     monkeypatch.setattr(listening, "logger", logging.getLogger(__name__))
-    listening.check_grpc(settings(grpc_port=9000, **values))
+    listening.check_grpc(settings(grpc_port=9000, host="0.0.0.0", ssl_certfile="a"))
     (message,) = caplog.messages
-    assert warning in message
+    assert message == "gRPC on port 9000 is not encrypted, so it answers only callers on loopback"
 
 
 @pytest.mark.parametrize(

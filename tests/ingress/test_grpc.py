@@ -14,6 +14,7 @@ from grpc import StatusCode
 
 from cluster.engine.request import RequestError
 from cluster.ingress import request_log
+from cluster.ingress.auth import ApiKeys
 from cluster.ingress.errors import ApiError
 from cluster.ingress.grpc.requests import completion_body, measure
 from cluster.ingress.grpc.service import Inference
@@ -25,6 +26,7 @@ from tests.ingress.scripted import ScriptedSource
 from tests.ingress.serving import CHAT, COMPLETIONS, HELLO, config_for, wait_until
 
 KEY = [("authorization", "Bearer first")]
+TENANT = ApiKeys(["first"]).check({b"x-api-key": b"first"})
 GENERATING = ["Generate", "GenerateStream", "Chat", "ChatStream"]
 METHODS = pb.DESCRIPTOR.services_by_name["Inference"].methods_by_name
 LIMITS = {"max_body_bytes": 20_000, "max_json_items": 100, "max_json_depth": 8}
@@ -145,7 +147,7 @@ def test_the_engine_is_asked_and_the_client_told_what_http_would(call, source, s
     fields = {"seed": 0, **prompt, **fields}
     (reply,), expected = call(method, **fields), smol.reply(path, **fields)
     ours, theirs = source.requests[-1], smol.source.requests[-1]
-    assert replace(ours, id=theirs.id) == theirs
+    assert ours == replace(theirs, id=ours.id, cache_salt=TENANT + theirs.cache_salt)
     (choice,) = expected["choices"]
     assert reply.text == reply.choices[0].text == choice.get("message", {"content": choice.get("text")})["content"]
     assert (reply.model, reply.choices[0].finish_reason) == (expected["model"], choice["finish_reason"])
@@ -195,7 +197,7 @@ def test_tools_give_the_prompt_and_grammar_that_they_do_over_http(call, source, 
     source.max_model_len = smol.source.max_model_len = 1024
     call("Chat", tools=TOOLS_AS_TEXT, seed=1, max_tokens=1, **ours)
     expected = smol.request_for(CHAT, messages=HELLO, tools=TOOLS, seed=1, max_tokens=1, **theirs)
-    assert replace(source.requests[-1], id=expected.id) == expected
+    assert source.requests[-1] == replace(expected, id=source.requests[-1].id, cache_salt=TENANT)
 
 
 def test_a_tool_call_comes_whole_or_in_pieces_and_can_be_sent_back(call, source, smol):

@@ -23,6 +23,12 @@ def test_keys_agree_only_as_far_as_the_tokens_and_the_salt_do():
     assert prefixes.share_of(prefix_keys(replace(LONG, cache_salt="other"))) == 0
 
 
+def test_salts_that_were_chosen_to_share_a_checksum_share_no_key():
+    assert not set(prefix_keys(replace(LONG, cache_salt="plumless"))) & set(
+        prefix_keys(replace(LONG, cache_salt="buckeroo"))
+    )
+
+
 def test_a_prompt_is_forgotten_from_its_end_as_the_room_runs_out():
     prefixes = RecentPrefixes()
     prefixes.add(KEYS, room_tokens=320)

@@ -24,6 +24,7 @@ _SILENCE_S = 60
 _REMEMBERED = 64
 
 _may_wait = ContextVar("may_wait", default=True)
+_tenant = ContextVar("tenant", default="")
 T = TypeVar("T")
 
 
@@ -40,6 +41,15 @@ def without_waiting(work: Callable[[], T]) -> T:
         _may_wait.reset(token)
 
 
+def for_tenant(tenant: str, work: Callable[[], T]) -> T:
+    """Do `work` with this tenant's verdicts alone: a quick answer would show that another had sent the same grammar."""
+    token = _tenant.set(tenant)
+    try:
+        return work()
+    finally:
+        _tenant.reset(token)
+
+
 class GrammarChecker:
     """Threads may share it. It starts no process before the first grammar."""
 
@@ -48,11 +58,11 @@ class GrammarChecker:
         self._idle: queue.LifoQueue[_Child | None] = queue.LifoQueue()
         for _ in range(_PROCESSES):
             self._idle.put(None)
-        self._verdict = functools.lru_cache(_REMEMBERED)(self._ask)
+        self._verdict = functools.lru_cache(_REMEMBERED)(lambda tenant, question: self._ask(question))
 
     def check(self, parts: list[Part]) -> str:
         """Return the grammar's source for an engine, or raise an `ApiError` that says what is wrong with it."""
-        verdict = self._verdict(_encode(parts))
+        verdict = self._verdict(_tenant.get(), _encode(parts))
         if "source" in verdict:
             return str(verdict["source"])
         part, reason = parts[verdict["part"]], " ".join(verdict["error"][:2000].split())[:400].rstrip(".")

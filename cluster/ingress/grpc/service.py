@@ -15,6 +15,8 @@ from grpc import StatusCode
 from cluster.ingress.auth import ApiKeys
 from cluster.ingress.errors import ApiError
 from cluster.ingress.generation import Generation
+from cluster.ingress.grammar.checker import for_tenant
+from cluster.ingress.grpc.peers import PeerCheck
 from cluster.ingress.grpc.replies import R, Replies
 from cluster.ingress.grpc.requests import chat_body, completion_body, measure
 from cluster.ingress.grpc.v1 import inference_pb2 as pb
@@ -29,6 +31,7 @@ logger = logging.getLogger("lockstep.ingress")
 _CODE_OF_STATUS = {
     400: StatusCode.INVALID_ARGUMENT,
     401: StatusCode.UNAUTHENTICATED,
+    403: StatusCode.PERMISSION_DENIED,
     404: StatusCode.NOT_FOUND,
     413: StatusCode.RESOURCE_EXHAUSTED,
     429: StatusCode.RESOURCE_EXHAUSTED,
@@ -44,6 +47,7 @@ class Context(Protocol):
     """What Serve's context has in common with grpcio's."""
 
     def invocation_metadata(self) -> Iterable[tuple[str, Any]]: ...
+    def peer(self) -> str: ...
     def set_code(self, code: StatusCode) -> None: ...
     def set_details(self, details: str) -> None: ...
 
@@ -55,6 +59,7 @@ class Inference:
         self._preparer, self._source = preparer, source
         self._config = preparer.intake.config
         self._keys = ApiKeys(self._config.api_keys) if self._config.api_keys else None
+        self._peers = PeerCheck(self._config)
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateReply:
         return await self._whole("Generate", pb.GenerateReply, request, context)
@@ -71,7 +76,7 @@ class Inference:
     async def ListModels(self, request: pb.ListModelsRequest, context: Context) -> pb.ListModelsReply:
         reply = pb.ListModelsReply()
         try:
-            self._check_key(context)
+            self._check_caller(context)
         except ApiError as error:
             _set_status(context, error)
         else:
@@ -119,11 +124,12 @@ class Inference:
     async def _admit(
         self, kind: type[R], request: Request, context: Context, record: Record
     ) -> tuple[Generation, Replies[R]]:
-        self._check_key(context)
+        tenant = self._check_caller(context)
         size = measure(request, self._config, self._source.max_model_len)
-        job = await self._preparer.run(size, partial(self._job, request, self._source.max_model_len))
+        prepare = partial(self._job, request, self._source.max_model_len)
+        job = await self._preparer.run(size, partial(for_tenant, tenant, prepare))
         tokenizer = self._preparer.intake.tokenizer
-        record.id, record.generation = job.id, Generation(job, tokenizer, self._source, record.arrived)
+        record.id, record.generation = job.id, Generation(job, tokenizer, self._source, record.arrived, tenant)
         model = self._config.served_model_names[0]
         return record.generation, Replies(kind, job, model, tokenizer, request.return_token_ids)
 
@@ -133,9 +139,10 @@ class Inference:
             return chat.prepare(chat_body(request, self._config, max_model_len), intake, max_model_len).job
         return completions.prepare(completion_body(request, self._config, max_model_len), intake, max_model_len).job
 
-    def _check_key(self, context: Context) -> None:
-        if self._keys is not None:
-            self._keys.check(_headers(context))
+    def _check_caller(self, context: Context) -> str:
+        """Return the tenant of the call's key, or "" on a server without keys."""
+        self._peers.check(context.peer())
+        return "" if self._keys is None else self._keys.check(_headers(context))
 
 
 def _headers(context: Context) -> dict[bytes, bytes]:
