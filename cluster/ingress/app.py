@@ -13,6 +13,7 @@ from cluster.ingress.errors import ApiError
 from cluster.ingress.model_routes import add_model_routes
 from cluster.ingress.monitoring import PAGE_FILES, add_monitoring_routes
 from cluster.ingress.openapi.routes import DOCS_PATH, add_description_routes
+from cluster.ingress.origins import RefuseOtherOrigins
 from cluster.ingress.preparer import Preparer
 from cluster.ingress.request_log import RequestLog
 from cluster.ingress.root_path import StripRootPath, as_prefix
@@ -31,7 +32,7 @@ def create_app(
     class Layered(FastAPI):
         def build_middleware_stack(self) -> ASGIApp:
             """These go outside the layer that answers a bug, so that its answer gets their headers too."""
-            inner = _with_cors(super().build_middleware_stack(), config)
+            inner = _with_cors(RefuseOtherOrigins(super().build_middleware_stack(), config), config)
             logged = RequestLog(inner, source.courier, writes_lines=config.log_requests, proxy_sends_id=proxy_sends_id)
             return StripRootPath(logged, config.root_path)
 

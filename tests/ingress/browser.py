@@ -1,4 +1,4 @@
-"""Chromium, able to reach nothing but loopback."""
+"""Chromium, able to reach nothing but loopback, where every name under .test leads."""
 
 import contextlib
 
@@ -7,7 +7,7 @@ from playwright.sync_api import sync_playwright
 from tests.programs import require
 
 FLAGS = [
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    "--host-resolver-rules=MAP *.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     "--no-proxy-server",
     "--disable-background-networking",
     "--disable-component-update",
