@@ -1,6 +1,6 @@
 """The Ray Serve application: ingresses in front, and one controller for each group."""
 
-import logging
+import os
 from typing import Any, NamedTuple
 
 import ray
@@ -13,18 +13,19 @@ from cluster.controller.actor import ControllerActor
 from cluster.controller.autoscaling import groups_needed
 from cluster.group.ray_launcher import collective_environment
 from cluster.ingress.actor import IngressActor
+from cluster.ingress.config import IngressConfig
 from cluster.ingress.intake import Intake
 from deploy.blueprint import Blueprint, Model, draw_blueprint, inspect_model
 from deploy.errors import SettingsError
+from deploy.haproxy_folders import head_has_haproxy, make_haproxy_folders_private
+from deploy.keyless import refuse_key_in_arguments, refuse_lost_key, warn_if_open
 from deploy.listening import check_same_grpc
-from deploy.ray_driver import count_gpus
+from deploy.local_ray import grpc_environment
+from deploy.ray_driver import ON_THE_HEAD, count_gpus
 from deploy.settings import Settings, field_of, make_settings
 from deploy.vllm_flags import without_vllm_flags
 
-logger = logging.getLogger("lockstep")
-
 APPLICATION = "lockstep"
-ON_THE_HEAD = {"node:__internal_head__": 0.001}
 
 _STOPPING_S = 30
 """For a controller that has drained to end its ranks."""
@@ -47,18 +48,31 @@ def running_options() -> RunningOptions | None:
     )
 
 
+def _deployed_ingresses() -> list[IngressConfig]:
+    """Ask by deployment: after a refused update, Serve's status of the application lists none, though they run."""
+    client: Any = _get_global_client()
+    deployments = ray.get(client._controller.list_deployments_internal.remote())
+    ours = {each.app_name for each in deployments if each.name == "controller"}
+    ingresses = [info for each, (info, _) in deployments.items() if each.name == "ingress" and each.app_name in ours]
+    return [each for info in ingresses for each in info.replica_config.init_args if isinstance(each, IngressConfig)]
+
+
 def build(args: dict[str, Any]) -> Application:
     """The builder for `serve run` and `serve deploy`. `args` are settings, by flag or field name."""
     values = without_vllm_flags({field_of(name): value for name, value in args.items()})
+    refuse_key_in_arguments(values)
     if misplaced := sorted(values.keys() & {"host", "port", "address"}):
         raise SettingsError(f"`{misplaced[0]}` cannot be in `args`: Serve listens where the file's `http_options` say")
     settings = make_settings(values)
     if settings.ssl_certfile is not None or settings.ssl_keyfile is not None:
         raise SettingsError("TLS cannot be set in `args` or by LOCKSTEP_SSL_*: put it in the file's `http_options`")
-    if settings.grpc_port is not None and (running := running_options()) is not None:
-        check_same_grpc(running.grpc, settings)
-    if not settings.api_key:
-        logger.warning("there is no API key in `args`, or in LOCKSTEP_API_KEY on this node: the server is open")
+    if (running := running_options()) is not None:
+        refuse_lost_key(settings, _deployed_ingresses())
+        if settings.grpc_port is not None:
+            check_same_grpc(running.grpc, settings)
+        if head_has_haproxy():
+            make_haproxy_folders_private()
+    warn_if_open(settings, None if running is None else running.http.host)
     # In an update a new group may have to wait for the room of an old one that is still draining.
     wait_s = settings.placement_timeout + settings.shutdown_timeout + _STOPPING_S
     settings = settings.model_copy(update={"placement_timeout": wait_s})
@@ -83,11 +97,14 @@ def bind(settings: Settings, model: Model, blueprint: Blueprint) -> Application:
         max_constructor_retry_count=1,
         **shared,
     )(ControllerActor).bind(blueprint.engine, blueprint.group, settings.shutdown_timeout, collective_environment())
+    # Clients' connections cannot outlive an ingress, so a lone one stays on the node that the cluster needs anyway.
+    options: dict[str, Any] = {"num_cpus": 0, "resources": ON_THE_HEAD if settings.api_server_count == 1 else {}}
+    if variables := grpc_environment(settings, os.environ):  # In HAProxy mode it is the ingress that parses a call.
+        options["runtime_env"] = {"env_vars": variables}
     ingress = serve.deployment(
         name="ingress",
         num_replicas=settings.api_server_count,
-        # Clients' connections cannot outlive an ingress, so a lone one stays on the node that the cluster needs anyway.
-        ray_actor_options={"num_cpus": 0, "resources": ON_THE_HEAD if settings.api_server_count == 1 else {}},
+        ray_actor_options=options,
         max_surge_percent=100,
         max_ongoing_requests=_REQUESTS_AT_ONCE,
         graceful_shutdown_timeout_s=settings.shutdown_timeout,

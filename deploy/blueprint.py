@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cluster.engine.config import EngineConfig
 from cluster.group.config import GroupConfig
-from cluster.ingress.config import IngressConfig
+from cluster.ingress.config import IngressConfig, key_digest
 from cluster.ingress.defaults import read_defaults
 from cluster.router.router import RouterConfig
 from deploy.errors import SettingsError
@@ -166,7 +166,8 @@ def _ingress_config(settings: Settings, model: Model) -> IngressConfig:
         reasoning_parser=settings.reasoning_parser,
         generation_config=model.generation_config,
         seed=settings.seed,
-        api_keys=settings.api_key,
+        api_keys=[key_digest(key.encode()) for key in settings.api_key],
+        host=settings.host,
         root_path=settings.root_path,
         allowed_origins=settings.allowed_origins,
         allowed_methods=settings.allowed_methods or ["*"],

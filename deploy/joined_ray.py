@@ -1,6 +1,5 @@
 """Serving on a Ray cluster that was there before, and will be there after."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, cast
@@ -8,11 +7,12 @@ from typing import Any, cast
 import ray
 from ray import serve
 
-from deploy.app import APPLICATION, ON_THE_HEAD, running_options
+from deploy.app import APPLICATION, running_options
 from deploy.custodian import Custodian
 from deploy.errors import ServeError, SettingsError
+from deploy.haproxy_folders import head_has_haproxy, make_haproxy_folders_private
 from deploy.listening import HAPROXY_HAS_NO_TLS, check_same_grpc, check_same_http
-from deploy.ray_driver import join_cluster
+from deploy.ray_driver import ON_THE_HEAD, join_cluster
 from deploy.settings import Settings
 
 
@@ -21,8 +21,10 @@ def joined_ray(address: str, settings: Settings) -> Iterator[None]:
     """Whatever is deployed inside is taken down at the end, or when this process dies."""
     join_cluster(address)
     taken = ServeError(f"the cluster at {address} already has a {APPLICATION} server: stop it, or let it drain")
-    if settings.ssl_certfile and _head_has_haproxy():
-        raise SettingsError(HAPROXY_HAS_NO_TLS)
+    if head_has_haproxy():
+        if settings.ssl_certfile:
+            raise SettingsError(HAPROXY_HAS_NO_TLS)
+        make_haproxy_folders_private()
     if (running := running_options()) is not None:
         check_same_http(running.http, settings)
         check_same_grpc(running.grpc, settings)
@@ -44,9 +46,3 @@ def joined_ray(address: str, settings: Settings) -> Iterator[None]:
     finally:
         ray.kill(custodian)
         ray.shutdown()
-
-
-def _head_has_haproxy() -> bool:
-    """Serve's controller takes its mode from the head's variables, which need not be this process's."""
-    read = ray.remote(num_cpus=0, resources=ON_THE_HEAD)(lambda: os.getenv("RAY_SERVE_ENABLE_HA_PROXY"))
-    return bool(ray.get(read.remote()) == "1")

@@ -52,11 +52,14 @@ def listening_environment(settings: Settings, given: Mapping[str, str]) -> dict[
         if given.get("RAY_SERVE_ENABLE_HA_PROXY") == "1":
             raise SettingsError(HAPROXY_HAS_NO_TLS)
         variables["RAY_SERVE_ENABLE_HA_PROXY"] = "0"
-    if settings.grpc_port:
-        # Serve parses a whole message, by default of up to 2 GB, before the key or the size can be checked.
-        name, (least, most) = "RAY_SERVE_GRPC_MAX_MESSAGE_SIZE", _GRPC_MESSAGE_BYTES
-        variables[name] = given.get(name, str(min(max(2 * settings.max_body_bytes, least), most)))
-    return variables
+    return variables | grpc_environment(settings, given)
+
+
+def grpc_environment(settings: Settings, given: Mapping[str, str]) -> dict[str, str]:
+    """Serve parses a whole message, by default of up to 2 GB, before the key or the size can be checked."""
+    name, (least, most) = "RAY_SERVE_GRPC_MAX_MESSAGE_SIZE", _GRPC_MESSAGE_BYTES
+    limit = min(max(2 * settings.max_body_bytes, least), most)
+    return {name: given.get(name, str(limit))} if settings.grpc_port else {}
 
 
 def private_environment(folder: Path, given: Mapping[str, str]) -> dict[str, str]:
@@ -147,7 +150,7 @@ def _ray_in(folder: Path, cpus: int, preload: str) -> Iterator[None]:
             include_dashboard=False,
             object_store_memory=_OBJECT_STORE_BYTES,
             logging_level=logging.ERROR,
-            _temp_dir=str(folder),
+            _temp_dir=str(folder / "ray"),  # Ray opens this one to every user, so it is inside a private one.
         )
         importer.join()
         yield

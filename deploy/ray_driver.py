@@ -6,6 +6,8 @@ import ray
 
 from deploy.errors import ServeError
 
+ON_THE_HEAD = {"node:__internal_head__": 0.001}
+
 
 def join_cluster(address: str) -> None:
     try:

@@ -13,8 +13,9 @@ from typing import Any
 
 from deploy.blueprint import CPU_RANKS, Model, draw_blueprint, inspect_model
 from deploy.errors import ServeError, SettingsError
+from deploy.keyless import warn_if_open
 from deploy.listening import check_grpc, check_ports, describe_address, serve_options, settle_tls
-from deploy.local_ray import listening_environment, local_ray, proxy_environment
+from deploy.local_ray import grpc_environment, listening_environment, local_ray, proxy_environment
 from deploy.settings import Settings
 
 logger = logging.getLogger("lockstep")
@@ -27,6 +28,7 @@ def serve(settings: Settings) -> None:
     private = address is None
     settings = settle_tls(settings)
     check_grpc(settings)
+    warn_if_open(settings, settings.host)
     if private:
         check_ports(settings)
         os.environ.update(listening_environment(settings, os.environ))
@@ -87,11 +89,12 @@ def _deploy(settings: Settings, model: Model, private: bool) -> Any:
     ranks = blueprint.group.size * settings.data_parallel_size
     if private and blueprint.group.worker.device == "cuda" and ranks > gpus:
         raise SettingsError(f"{ranks} ranks need {ranks} GPUs, but this machine has {gpus}")
+    variables = proxy_environment(os.environ) | grpc_environment(settings, os.environ)
     try:
         ray.serve.start(
             **serve_options(settings),
             logging_config={"enable_access_log": False, "log_level": "WARNING"},
-            controller_options=None if private else {"runtime_env": {"env_vars": proxy_environment(os.environ)}},
+            controller_options=None if private else {"runtime_env": {"env_vars": variables}},
         )
         return ray.serve.run(bind(settings, model, blueprint), name=APPLICATION)
     except (RuntimeError, TimeoutError, ray.exceptions.RayError, ray.serve.exceptions.RayServeException) as error:

@@ -9,9 +9,11 @@ http_options:
 #   grpc_servicer_functions: [cluster.ingress.grpc.v1.inference_pb2_grpc.add_InferenceServicer_to_server]
 logging_config:
   enable_access_log: false
+  log_level: WARNING
 applications:
   - name: lockstep
     import_path: deploy.app:build
     args:
       model: HuggingFaceTB/SmolLM2-135M-Instruct
       tensor-parallel-size: 2
+      # api-key-file: /etc/lockstep/keys

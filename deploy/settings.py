@@ -1,7 +1,6 @@
 """Every setting, once: for flags, YAML files, `LOCKSTEP_*` variables and the Serve application builder."""
 
 import io
-import logging
 import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -12,8 +11,6 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from deploy.errors import SettingsError
 from deploy.setting_types import Count, CountOrZero, JsonNames, Names, OptionalSpeculation, Seconds
-
-logger = logging.getLogger("lockstep")
 
 ENV_PREFIX = "LOCKSTEP_"
 LOOPBACK = {"127.0.0.1", "localhost", "::1"}
@@ -64,11 +61,11 @@ class Settings(BaseSettings):
     port: Annotated[int, Field(ge=1, le=65535)] = 8000
     """The HTTP port."""
     grpc_port: Annotated[int, Field(ge=1, le=65535)] | None = None
-    """The gRPC port, which Ray opens on every interface. Without it there is no gRPC."""
+    """The gRPC port. Without it there is no gRPC."""
     root_path: str = ""
     """The path prefix that a proxy in front serves the routes under."""
     ssl_certfile: str | None = None
-    """A PEM certificate chain. With it the HTTP port speaks only TLS, through a slower proxy. gRPC stays plain."""
+    """A PEM certificate chain. With it the HTTP port speaks only TLS, through a slower proxy. gRPC is then local."""
     ssl_keyfile: str | None = None
     """The certificate's PEM key, if it is not in the same file."""
     allowed_origins: JsonNames = []
@@ -81,6 +78,10 @@ class Settings(BaseSettings):
     """Let those pages send cookies and client certificates."""
     api_key: Names = Field(default=[], repr=False)
     """Keys, one of which every request needs. Also read from `VLLM_API_KEY`."""
+    api_key_file: str | None = None
+    """A file of such keys, one on each line. Unlike a flag, it shows in no list of processes or jobs."""
+    allow_keyless: bool = False
+    """Let an update that has no key replace a server that has one."""
     api_server_count: Count = 1
     """Ingresses. One stays on the Ray head; several are spread over the nodes."""
     public_metrics: bool = False
@@ -201,17 +202,18 @@ class Settings(BaseSettings):
     @model_validator(mode="after")
     def _settle_api_key(self) -> Self:
         """An empty key is most often a secret that failed to arrive, and must not open the server unseen."""
-        if "api_key" in self.model_fields_set:
+        if self.api_key_file is not None:
+            if "api_key" in self.model_fields_set:
+                raise ValueError(f"--api-key-file is given, and so is --api-key or {ENV_PREFIX}API_KEY: give one")
+            self.api_key = _read_keys(Path(self.api_key_file).expanduser())
+        elif "api_key" in self.model_fields_set:
             if not self.api_key or not all(key.strip() for key in self.api_key):
                 raise ValueError("--api-key is blank: give it a value or leave it out")
-        elif "api_key" in read_environment():
-            raise ValueError(f"{ENV_PREFIX}API_KEY is empty: give it a value or unset it")
-        elif (key := os.environ.get("VLLM_API_KEY")) == "":
-            # vLLM takes this for no key, and its deployment files rely on that.
-            logger.warning("VLLM_API_KEY is empty, so requests need no key")
-        elif key is not None:
+        elif empty := sorted(read_environment().keys() & {"api_key", "api_key_file"}):
+            raise ValueError(f"{ENV_PREFIX}{empty[0].upper()} is empty: give it a value or unset it")
+        elif (key := os.environ.get("VLLM_API_KEY")) is not None:
             if not key.strip():
-                raise ValueError("VLLM_API_KEY is blank: give it a value or unset it")
+                raise ValueError("VLLM_API_KEY is empty: give it a value or unset it")
             self.api_key = [key]
         return self
 
@@ -234,6 +236,22 @@ class Settings(BaseSettings):
     @property
     def most_groups(self) -> int:
         return self.max_data_parallel_size or self.data_parallel_size
+
+
+def _read_keys(path: Path) -> list[str]:
+    """No error quotes the file."""
+    try:
+        lines = [line.strip() for line in path.read_text("utf-8-sig").splitlines()]
+    except OSError as error:
+        raise ValueError(f"--api-key-file: cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise ValueError(f"--api-key-file: {path} is not UTF-8 text: save it as UTF-8") from None
+    keys = {number: line for number, line in enumerate(lines, 1) if line and not line.startswith("#")}
+    if not keys:
+        raise ValueError(f"--api-key-file: {path} holds no key: put one on each line")
+    if bad := [number for number, key in keys.items() if " " in key or not key.isprintable()]:
+        raise ValueError(f"--api-key-file: line {bad[0]} of {path} has a space or a control character: give only a key")
+    return list(keys.values())
 
 
 def flag_of(field: str) -> str:
@@ -299,8 +317,9 @@ def read_settings_file(path: Path) -> dict[str, Any]:
     if repeated := [name for name in names if names.count(name) > 1]:
         raise SettingsError(f"{path} sets {repeated[0]} twice")
     values = {field_of(str(key)): value for key, value in values.items()}
-    if values.get("api_key", "") is None:
-        raise SettingsError(f"{path} leaves api-key blank: give it a value, in quotes, or remove the line")
+    for name in ("api-key", "api-key-file"):
+        if values.get(field_of(name), "") is None:
+            raise SettingsError(f"{path} leaves {name} blank: give it a value, in quotes, or remove the line")
     return {name: value for name, value in values.items() if value is not None}
 
 

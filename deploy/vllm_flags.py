@@ -43,6 +43,8 @@ def without_vllm_flags(values: dict[str, Any]) -> dict[str, Any]:
         elif name in HARMLESS:
             ignored.append(f"{spelling} ({HARMLESS[name]})")
         elif name not in values and name not in Settings.model_fields and not _SERVICE_LINK.fullmatch(name):
+            if re.match(r"api_?key", name):
+                raise SettingsError(f"{spelling} is not a setting, so it would guard nothing: use {ENV_PREFIX}API_KEY")
             ignored.append(f"{spelling} (there is no such setting)")
     if ignored:
         logger.warning("ignoring %s", ", ".join(ignored))

@@ -20,7 +20,7 @@ def parse(line):
 def warnings_of(monkeypatch):
     """The server's logger does not pass its records on to pytest."""
     warnings = []
-    monkeypatch.setattr("deploy.settings.logger.warning", lambda text, *values: warnings.append(text % values))
+    monkeypatch.setattr("deploy.vllm_flags.logger.warning", lambda text, *values: warnings.append(text % values))
     return warnings
 
 
@@ -105,10 +105,9 @@ def test_a_second_file_is_refused_and_not_dropped():
 
 
 def test_an_empty_key_variable_never_opens_the_server_unseen(monkeypatch):
-    warnings = warnings_of(monkeypatch)
     monkeypatch.setenv("VLLM_API_KEY", "")
-    assert parse("m").api_key == []
-    assert warnings == ["VLLM_API_KEY is empty, so requests need no key"]
+    with pytest.raises(SettingsError, match="VLLM_API_KEY is empty"):
+        parse("m")
     monkeypatch.setenv("LOCKSTEP_API_KEY", "")
     with pytest.raises(SettingsError, match="LOCKSTEP_API_KEY is empty"):
         parse("m")
@@ -128,10 +127,10 @@ def test_an_unsupported_variable_is_refused_unless_it_asks_for_nothing(monkeypat
 
 def test_a_misspelt_variable_gets_a_warning_and_those_of_kubernetes_none(monkeypatch):
     warnings = warnings_of(monkeypatch)
-    for name in ("APIKEY", "SERVICE_HOST", "SERVICE_PORT_HTTP", "PORT_8000_TCP_ADDR", "HEAD_SVC_PORT"):
+    for name in ("MAXLEN", "SERVICE_HOST", "SERVICE_PORT_HTTP", "PORT_8000_TCP_ADDR", "HEAD_SVC_PORT"):
         monkeypatch.setenv(f"LOCKSTEP_{name}", "x")
     parse("m")
-    assert warnings == ["ignoring LOCKSTEP_APIKEY (there is no such setting)"]
+    assert warnings == ["ignoring LOCKSTEP_MAXLEN (there is no such setting)"]
 
 
 def test_harmless_vllm_flags_are_accepted_and_others_refused():

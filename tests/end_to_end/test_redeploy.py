@@ -1,0 +1,76 @@
+"""Keys through a real `serve deploy`, in HAProxy mode. The tests go on from each other's state."""
+
+from pathlib import Path
+
+import pytest
+import yaml
+
+from benchmarks.server import Client, free_port, wait_for
+from tests.end_to_end.ray_cluster import RayCluster
+from tests.oracle import DISTILGPT2
+
+FILE = Path(__file__).parents[2] / "deploy" / "serve.yaml"
+KEY, PORT = "the-secret-key", free_port()
+OWNER, STRANGER = Client(f"http://127.0.0.1:{PORT}", KEY), Client(f"http://127.0.0.1:{PORT}")
+
+
+@pytest.fixture(scope="module")
+def cluster(environment):
+    with RayCluster(environment, haproxy=True) as cluster:
+        cluster.start_head(cpus=2)
+        yield cluster
+
+
+def deploy(cluster, arguments, log_level=None):
+    """Wait until Serve has run the builder, and return its message if that failed."""
+    config = yaml.safe_load(FILE.read_text())
+    config["http_options"]["port"] = PORT
+    config["logging_config"] |= {"log_level": log_level} if log_level else {}
+    config["applications"][0]["args"] = {"model": DISTILGPT2, "threads-per-rank": 1} | arguments
+    (cluster.folder / "serve.yaml").write_text(yaml.safe_dump(config))
+    cluster.run("serve", "deploy", f"--address={cluster.url}", cluster.folder / "serve.yaml")
+
+    def built():
+        application = cluster.http.get("/api/serve/applications/").json()["applications"]["lockstep"]
+        return application if application["status"] == "DEPLOY_FAILED" or application["deployments"] else None
+
+    application = wait_for(built, "the builder", 180)
+    return application["message"] if application["status"] == "DEPLOY_FAILED" else ""
+
+
+def logs_with_the_key(cluster):
+    logs = [path for path in cluster.folder.glob("ray/session_2*/logs/**/*") if path.is_file()]
+    assert logs
+    return [path.name for path in logs if KEY.encode() in path.read_bytes()]
+
+
+def test_a_key_in_the_arguments_is_refused_and_stays_out_of_the_logs(cluster):
+    message = deploy(cluster, {"api-key": KEY})
+    assert logs_with_the_key(cluster) == []
+    assert "`api-key` cannot be in `args`" in message
+
+
+def test_a_key_from_a_file_guards_the_server_and_ray_neither_logs_nor_shows_it(cluster):
+    (cluster.folder / "keys").write_text(KEY)
+    assert deploy(cluster, {"api-key-file": str(cluster.folder / "keys")}, "DEBUG") == ""
+    wait_for(lambda: OWNER.status("/ready") == 200, "/ready", 180)
+    assert (OWNER.status("/v1/models"), STRANGER.status("/v1/models")) == (200, 401)
+    assert logs_with_the_key(cluster) == []
+    assert KEY not in cluster.http.get("/api/serve/applications/").text
+
+
+def test_haproxys_admin_socket_is_in_a_private_folder(cluster):
+    (admin,) = cluster.folder.glob("*/haproxy.a")
+    assert admin.parent.stat().st_mode & 0o777 == 0o700
+
+
+def test_an_update_that_loses_the_key_is_refused_each_time_and_the_old_server_goes_on(cluster):
+    for seed in (1, 2):
+        assert "this update has none" in deploy(cluster, {"seed": seed})
+        assert OWNER.http.post("/v1/completions", json={"prompt": "A", "max_tokens": 1}).status_code == 200
+        assert STRANGER.status("/v1/models") == 401
+
+
+def test_an_update_that_asks_to_be_open_is_made(cluster):
+    assert deploy(cluster, {"allow-keyless": True}) == ""
+    wait_for(lambda: STRANGER.status("/v1/models") == 200, "the open ingress", 180)
