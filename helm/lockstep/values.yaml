@@ -35,7 +35,7 @@ gpuResourceName: nvidia.com/gpu
 
 # For each, give a `value` or name an `existingSecret`.
 secrets:
-  # Without one, requests need no key.
+  # Without one, requests need no key. An upgrade that drops it is refused, unless settings.allow-keyless is true.
   apiKey:
     value: ""
     existingSecret: ""

@@ -16,8 +16,8 @@ _START_TIMEOUT_S = 90
 
 
 class ApiServer:
-    def __init__(self, client):
-        self.client = client
+    def __init__(self, client, helm_flags):
+        self.client, self.helm_flags = client, helm_flags
 
     def create(self, manifest, namespace=None, dry_run=True):
         """Return the response. An unknown field is an error, where by default it would be dropped."""
@@ -103,7 +103,10 @@ def api_server(folder):
             trust_env=False,
             timeout=60,
         )
-        server = ApiServer(stack.enter_context(client))
+        (folder / "kubeconfig").touch(0o600)
+        flags = {"kubeconfig": folder / "kubeconfig", "kube-apiserver": client.base_url, "kube-token": token}
+        helm_flags = [f"--{name}={value}" for name, value in (flags | {"kube-ca-file": certificate}).items()]
+        server = ApiServer(stack.enter_context(client), helm_flags)
         try:
             server.wait_for("/readyz", lambda: all(process.poll() is None for process in processes))
         except TimeoutError as error:

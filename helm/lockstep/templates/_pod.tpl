@@ -92,7 +92,11 @@ spec:
   "RAY_SERVE_ENABLE_HA_PROXY" (ternary "1" "0" $values.haproxy.enabled)
   "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S" (toString (int $values.haproxy.hardStopAfterSeconds))
 ) .env -}}
-{{- /* Workers get the API key too: Ray may run the builder on any node, and one without it would open the API. */ -}}
+{{- /* Serve parses a whole gRPC message, by default of up to 2 GB, before the key can be checked. */ -}}
+{{- if and $values.grpc.enabled (not (get $values.settings "max-body-bytes")) -}}
+  {{- $_ := set $plain "RAY_SERVE_GRPC_MAX_MESSAGE_SIZE" "67108864" -}}
+{{- end -}}
+{{- /* Workers get the API key too: Ray may run the builder on any node, and the key is read there. */ -}}
 {{- $secrets := dict "LOCKSTEP_API_KEY" "apiKey" "HF_TOKEN" "hubToken" "RAY_AUTH_TOKEN" "rayToken" -}}
 {{- range $values.env }}{{ $_ := unset $plain .name }}{{ $_ := unset $secrets .name }}{{ end -}}
 {{- $env := list -}}

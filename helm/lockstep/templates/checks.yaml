@@ -5,6 +5,7 @@
 
 {{- $elsewhere := dict
   "api-key" "set secrets.apiKey, so that the key is kept in a Secret"
+  "api-key-file" "set secrets.apiKey, which the chart's test and PodMonitor use too"
   "port" "set service.port"
   "grpc-port" "set grpc.port"
   "host" "the pods listen on every address"
