@@ -1,4 +1,4 @@
-MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+MODEL ?=
 ARGS ?=
 PYTHON ?= python3
 
@@ -7,12 +7,12 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint c
 
 .PHONY: serve test lint
 
-# ARGS come last, so that a -tp among them wins.
+# Without a MODEL, deploy/demo.py chooses one. ARGS come last, so that a -tp among them wins.
 serve: .venv/runtime
-	exec $(BIN)/lockstep serve $(MODEL) -tp auto $(ARGS)
+	exec $(if $(MODEL),$(BIN)/lockstep,$(BIN)/python -m deploy.demo) serve $(MODEL) -tp auto $(ARGS)
 
 test: .venv/dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -rfEs $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

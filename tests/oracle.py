@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 import transformers
 
+from tests import hub
 from workers.loading.hub import fetch_weights, pin
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -74,9 +75,18 @@ SMALL_MODELS = {
 """By `model_type`: each family with its options on, 211 tokens, six heads, and sizes that no vector divides."""
 
 
+def chat_model():
+    """Return SmolLM2's name, or that of distilgpt2 if the hub lacks it. Either is then in the cache."""
+    name = DISTILGPT2 if hub.why_missing(SMOLLM) else SMOLLM
+    model_folder(name)
+    return name
+
+
 @functools.cache
 def model_folder(name):
     """Return the folder of a hub model, downloading it if need be. A folder stands for itself."""
+    if name == SMOLLM:
+        hub.require(name)
     return fetch_weights(pin(str(name)))
 
 

@@ -19,14 +19,14 @@ from workers.loading.hub import fetch_description, pin
 from workers.messages import WorkerConfig
 from workers.sampling import SamplingParams
 
-TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOKENIZER = oracle.DISTILGPT2
 END = 7
 PATTERN = r"(\[[a-c]{2}=[0-9]\]){12}"
 
 
 @pytest.fixture(scope="module")
 def group(tmp_path_factory):
-    folder = oracle.save_random_llama(tmp_path_factory.mktemp("llama"), vocab_size=49_160)
+    folder = oracle.save_random_llama(tmp_path_factory.mktemp("llama"), vocab_size=50_265)
     worker = WorkerConfig(pin(str(folder)), max_model_len=256, max_num_seqs=16)
     with LocalGroup(GroupConfig(worker, size=2, tokenizer=pin(TOKENIZER))) as group:
         yield group
@@ -59,7 +59,7 @@ def test_the_text_follows_the_grammar_and_only_then_ends(group, decode):
 
 def test_min_tokens_holds_off_the_end_for_as_long_as_the_grammar_can_go_on(group):
     sampling = {"logit_bias": {END: 100}, "min_tokens": 5, "end_tokens": [END]}
-    endless, short = group.generate([guided("a", "[0-9]+", **sampling), guided("b", "[0-9]{1,2}", **sampling)])
+    endless, short = group.generate([guided("a", "[0-9]+", **sampling), guided("b", "[0-9];?", **sampling)])
     assert (len(endless.tokens), len(short.tokens)) == (6, 3)
 
 

@@ -15,7 +15,7 @@ CHECKOUT = Path(__file__).parents[2]
 @pytest.fixture(scope="module")
 def environment(tmp_path_factory):
     """For a server. Afterwards, none of its processes may have looked outside, or have written to its home."""
-    for name in (oracle.SMOLLM, oracle.DISTILGPT2):
+    for name in (oracle.chat_model(), oracle.DISTILGPT2):
         oracle.model_folder(name)
     home, contacts = tmp_path_factory.mktemp("home"), tmp_path_factory.mktemp("network") / "contacts"
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "LOCKSTEP_"))}

@@ -1,21 +1,30 @@
-"""SmolLM2 on two actors over shared memory, as the official client and a person at a terminal see it."""
+"""What `make serve` starts, on two actors over shared memory, as the official client and a terminal see it."""
 
 import itertools
 import os
 import signal
+import sys
 from pathlib import Path
 
 import openai
 import psutil
 import pytest
 
-from benchmarks.server import is_running, wait_for
+from benchmarks.server import Server, is_running, wait_for
 from benchmarks.streams import Stream
+from tests import hub
 from tests.end_to_end.checks import PROSE, complete, largest_logprob_error, wait_until_idle
-from tests.oracle import SMOLLM
+from tests.oracle import SMOLLM, chat_model
 
-ARGUMENTS = f"{SMOLLM} -tp auto --dtype float32"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+@pytest.fixture(scope="module")
+def server(environment):
+    command = [sys.executable, "-m", "deploy.demo"]
+    with Server("-tp", "auto", "--dtype", "float32", command=command, environment=environment) as server:
+        yield server
+        print(server.log)
 
 
 @pytest.fixture(scope="module")
@@ -31,17 +40,23 @@ def test_ready_means_a_generation_has_passed_through_both_actors_and_the_first_c
     assert all("ray::Worker" in psutil.Process(rank["pid"]).cmdline()[0] for rank in group["ranks"])
     assert len({rank["table_digest"] for rank in group["ranks"]} - {"0" * 16}) == 1
 
+    reply = server.http.post("/v1/chat/completions", json={"messages": QUESTION, "seed": 1, "max_tokens": 4}).json()
+    assert reply["model"] == chat_model() and reply["choices"][0]["message"]["content"]
+
+
+def test_a_chat_model_answers_a_question_and_stops(client):
+    hub.require(SMOLLM)
     reply = client.chat.completions.create(model=SMOLLM, messages=QUESTION, temperature=0, max_tokens=40)
     assert "Paris" in reply.choices[0].message.content
     assert reply.choices[0].finish_reason == "stop"
 
 
 def test_logprobs_are_those_of_transformers(server):
-    assert largest_logprob_error(server, SMOLLM) < 0.002
+    assert largest_logprob_error(server, chat_model()) < 0.002
 
 
 def test_a_streamed_chat_is_the_unstreamed_one(client):
-    options = {"model": SMOLLM, "messages": QUESTION, "seed": 3, "max_tokens": 12}
+    options = {"model": chat_model(), "messages": QUESTION, "seed": 3, "max_tokens": 12}
     whole = client.chat.completions.create(**options).choices[0].message.content
     chunks = client.chat.completions.create(**options, stream=True)
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole
@@ -52,7 +67,7 @@ def test_a_streamed_chat_is_the_unstreamed_one(client):
 )
 def test_every_mix_of_options_streams_as_it_answers(client, logprobs, echo, n, stop):
     options = {"logprobs": logprobs, "echo": echo, "n": n, "stop": stop, "extra_body": {"ignore_eos": True}}
-    options |= {"model": SMOLLM, "prompt": "Café ☕ is", "seed": 7, "max_tokens": 6}
+    options |= {"model": chat_model(), "prompt": "Café ☕ is", "seed": 7, "max_tokens": 6}
     chunks = [chunk.choices[0] for chunk in client.completions.create(**options, stream=True)]
     choices = client.completions.create(**options).choices
     assert len(choices) == n
@@ -85,7 +100,7 @@ def test_ctrl_c_in_mid_stream_leaves_no_process_segment_or_folder(server):
         maps = Path(f"/proc/{rank.pid}/maps").read_text().splitlines()
         (segment,) = {line.split(None, 5)[5] for line in maps if "shm/lockstep" in line}
         assert "(deleted)" in segment
-    stream = Stream(server.http, {"prompt": "Once", "max_tokens": 4000, "ignore_eos": True})
+    stream = Stream(server.http, {"prompt": "Once", "max_tokens": 1000, "ignore_eos": True})
     wait_for(lambda: stream.arrivals, "a token")
     os.killpg(server.process.pid, signal.SIGINT)
     server.process.wait(60)

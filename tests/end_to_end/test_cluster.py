@@ -20,7 +20,7 @@ from tests.end_to_end.grpc_client import GrpcClient
 from tests.end_to_end.nginx import READ_TIMEOUT_S, nginx_before
 from tests.end_to_end.ray_cluster import RayCluster
 from tests.helm.rendering import render, serve_config
-from tests.oracle import DISTILGPT2, SMOLLM
+from tests.oracle import DISTILGPT2, SMOLLM, chat_model, model_folder
 
 CHECKOUT = Path(__file__).parents[2]
 REQUESTS = eight_requests(max_tokens=24)
@@ -148,6 +148,11 @@ def test_a_batch_runs_as_a_job(cluster, tmp_path):
     cluster.wait_until_freed()
 
 
+def example_model():
+    """That of the chart's example. Without it, a folder stands in, whose name differs from the update's."""
+    return SMOLLM if chat_model() == SMOLLM else str(model_folder(DISTILGPT2))
+
+
 class TestServeDeploy:
     @pytest.fixture(scope="class")
     @classmethod
@@ -179,14 +184,16 @@ class TestServeDeploy:
         with nginx_before(f"http://127.0.0.1:{port}", tmp_path_factory.mktemp("nginx")) as client:
             config = serve_config(render("cpu", {"grpc": {"enabled": True}}))
             config["grpc_options"]["port"] = GRPC.port
-            deploy(config, **{"grpc-port": GRPC.port})
+            assert config["applications"][0]["args"]["model"] == SMOLLM
+            deploy(config, model=example_model(), **{"grpc-port": GRPC.port})
             wait_for(lambda: Client(f"http://127.0.0.1:{port}").status("/ready") == 200, "/ready", 180)
             yield client
 
     def test_the_charts_cpu_example_answers(self, balancer):
         body = {"prompt": "The capital of France is", "temperature": 0, "max_tokens": 4}
         reply = complete(balancer, **body)
-        assert (reply["model"], "Paris" in reply["choices"][0]["text"]) == (SMOLLM, True)
+        assert (reply["model"], reply["usage"]["completion_tokens"]) == (example_model(), 4)
+        assert reply["model"] != SMOLLM or "Paris" in reply["choices"][0]["text"]
         assert GRPC.Generate(GenerateRequest(**body)).text == reply["choices"][0]["text"]
 
     def test_an_update_to_another_model_fails_no_request(self, balancer, update):
@@ -194,7 +201,7 @@ class TestServeDeploy:
         models = []
         while not models or models[-1] != DISTILGPT2 or len(ready_ids(balancer)) < 2:
             models.append(complete(balancer, prompt="A", max_tokens=8, ignore_eos=True)["model"])
-        assert models[0] == SMOLLM
+        assert models[0] == example_model()
 
     def test_a_rolling_update_under_load_changes_no_stream(self, balancer, update):
         old = ready_ids(balancer)

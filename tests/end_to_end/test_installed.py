@@ -1,4 +1,4 @@
-"""The built wheel, run from another folder: SmolLM2 over gloo, behind TLS and so Serve's Python proxy, then SIGTERM."""
+"""The built wheel, run from another folder: over gloo, behind TLS and so Serve's Python proxy, then SIGTERM."""
 
 import os
 import shutil
@@ -14,14 +14,17 @@ import pytest
 from benchmarks.server import Server, is_running, wait_for
 from benchmarks.streams import Stream
 from cluster.ingress.grpc.v1 import inference_pb2 as pb
+from deploy.demo import FALLBACK_FOLDER
+from tests import hub
 from tests.certificates import write_certificate
 from tests.end_to_end.checks import largest_logprob_error, wait_until_idle
 from tests.end_to_end.grpc_client import GrpcClient, code_of
-from tests.oracle import SMOLLM
+from tests.oracle import SMOLLM, chat_model
 
 CHECKOUT = Path(__file__).parents[2]
 PACKAGES = ("cluster", "deploy", "workers")
 GRPC = GrpcClient()
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +49,8 @@ def certificate(tmp_path_factory):
 def server(installed, environment, certificate):
     path = environment["PYTHONPATH"].split(os.pathsep)[0] + os.pathsep + str(installed)
     server = Server(
-        *f"{SMOLLM} -tp 2 --dtype float32 --collective gloo --grpc-port {GRPC.port} --root-path /llm".split(),
+        *f"{chat_model()} -tp 2 --dtype float32 --collective gloo --grpc-port {GRPC.port} --root-path /llm".split(),
+        *([] if chat_model() == SMOLLM else ["--chat-template", str(FALLBACK_FOLDER / "chat_template.jinja")]),
         *("--ssl-certfile", certificate.name, "--ssl-keyfile", certificate.with_suffix(".key").name),
         command=[str(installed / "bin" / "lockstep")],
         environment=environment | {"PYTHONPATH": path},
@@ -69,7 +73,7 @@ def test_the_wheel_holds_every_module(installed):
 def test_logprobs_over_gloo_and_serves_python_proxy_are_those_of_transformers(server):
     assert server.groups()[0]["collective"] == "gloo"
     assert not [process for process in server.processes() if "haproxy" in process.name().lower()]
-    assert largest_logprob_error(server, SMOLLM) < 0.002
+    assert largest_logprob_error(server, chat_model()) < 0.002
 
 
 def test_the_port_speaks_only_tls_and_the_log_says_that_grpc_does_not(server):
@@ -87,10 +91,16 @@ def test_the_status_command_checks_the_certificate(server, certificate, environm
     assert server.groups()[0]["id"] in status(SSL_CERT_FILE=str(certificate)).stdout
 
 
-def test_a_grpc_chat_answers_and_its_deadline_frees_its_blocks(server):
-    question = [{"role": "user", "content": "What is the capital of France?"}]
-    assert "Paris" in GRPC.Chat(pb.ChatRequest(messages=question, temperature=0, max_tokens=8)).text
-    endless = pb.ChatRequest(messages=question, ignore_eos=True)
+def test_a_chat_model_answers_a_question_over_grpc(server):
+    hub.require(SMOLLM)
+    assert "Paris" in GRPC.Chat(pb.ChatRequest(messages=QUESTION, temperature=0, max_tokens=8)).text
+
+
+def test_a_grpc_chat_answers_as_over_http_and_its_deadline_frees_its_blocks(server):
+    asked = {"messages": QUESTION, "temperature": 0, "max_tokens": 4}
+    (choice,) = server.http.post("/v1/chat/completions", json=asked).json()["choices"]
+    assert GRPC.Chat(pb.ChatRequest(**asked)).text == choice["message"]["content"] != ""
+    endless = pb.ChatRequest(messages=QUESTION, ignore_eos=True)
     assert code_of(GRPC.Chat, endless, timeout=0.5) == "DEADLINE_EXCEEDED"
     next(stream := GRPC.ChatStream(endless))
     stream.cancel()

@@ -4,19 +4,20 @@ from pathlib import Path
 import pytest
 from huggingface_hub import snapshot_download
 
+from tests.chat_tokenizer import write_chat_tokenizer
 from tests.ingress.sentencepiece_style import write_checkpoint
 from tests.ingress.serving import serve
 
-HUB_NAMES = {"smol": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "distilbert/distilgpt2"}
 FILES = ["config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json"]
 
 
 @pytest.fixture(scope="session")
 def folders(tmp_path_factory):
+    """Three kinds of tokenizer. That of "smol" is built to be like SmolLM2's, which the hub may lack."""
     pieces = tmp_path_factory.mktemp("pieces")
     write_checkpoint(pieces)
-    real = {key: Path(snapshot_download(name, allow_patterns=FILES)) for key, name in HUB_NAMES.items()}
-    return real | {"pieces": pieces}
+    gpt2 = Path(snapshot_download("distilbert/distilgpt2", allow_patterns=FILES))
+    return {"smol": write_chat_tokenizer(tmp_path_factory.mktemp("chatml")), "gpt2": gpt2, "pieces": pieces}
 
 
 @pytest.fixture(scope="module")

@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 from cluster.ingress.text.chat_template import ChatTemplate
 from cluster.ingress.text.detokenizer import Detokenizer
 from cluster.ingress.text.loading import load_tokenizer
+from tests import oracle
 
 TEXTS = [
     "Hello world",
@@ -30,17 +31,21 @@ DIALECT = """
 """
 
 
-@pytest.mark.parametrize("key", ["smol", "gpt2", "pieces"])
+@pytest.mark.parametrize("key", [oracle.SMOLLM, "smol", "gpt2", "pieces"])
 def test_text_is_tokenized_as_by_transformers(folders, key):
-    ours, theirs = load_tokenizer(folders[key]), AutoTokenizer.from_pretrained(folders[key])
+    folder = folders.get(key) or oracle.model_folder(key)
+    ours, theirs = load_tokenizer(folder), AutoTokenizer.from_pretrained(folder)
     for text in TEXTS:
         for add in (False, True):
             assert ours.encode(text, add_special_tokens=add) == theirs.encode(text, add_special_tokens=add)
 
 
-@pytest.mark.parametrize(("key", "source"), [("smol", None), ("pieces", None), ("pieces", DIALECT)])
+@pytest.mark.parametrize(
+    ("key", "source"), [(oracle.SMOLLM, None), ("smol", None), ("pieces", None), ("pieces", DIALECT)]
+)
 def test_chats_are_tokenized_as_by_transformers(folders, key, source):
-    tokenizer, theirs = load_tokenizer(folders[key]), AutoTokenizer.from_pretrained(folders[key])
+    folder = folders.get(key) or oracle.model_folder(key)
+    tokenizer, theirs = load_tokenizer(folder), AutoTokenizer.from_pretrained(folder)
     ours = ChatTemplate(source or tokenizer.chat_template, tokenizer)
     for add, resume in [(True, False), (False, False), (False, True)]:
         options = {"add_generation_prompt": add, "continue_final_message": resume}

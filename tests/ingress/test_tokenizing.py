@@ -26,10 +26,7 @@ def test_messages_have_the_tokens_that_a_chat_gives_them(smol):
 def test_text_longer_than_the_context_comes_back_whole(smol):
     text = "<|im_start|> naïve 🦀" * 30
     reply = smol.reply("/tokenize", prompt=text, return_token_strs=True)
-    assert reply["count"] > reply["max_model_len"] and reply["token_strs"][:2] == [
-        "<|im_start|>",
-        "Ġna",
-    ]
+    assert reply["count"] > reply["max_model_len"] and reply["token_strs"][:2] == ["<|im_start|>", "ĠnaÃ¯ve"]
     assert smol.reply("/detokenize", tokens=reply["tokens"]) == {"prompt": text}
     assert smol.reply("/tokenize", prompt="")["count"] == 0
 

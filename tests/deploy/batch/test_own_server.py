@@ -12,17 +12,18 @@ from deploy.blueprint import draw_blueprint, inspect_model
 from deploy.cli import parse_settings
 from deploy.errors import SettingsError
 from tests import oracle
+from tests.chat_tokenizer import write_chat_tokenizer
 from tests.deploy.batch.files import line
 from tests.deploy.clients.stand_in import spawn, wait_until
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return oracle.save_random_llama(tmp_path_factory.mktemp("model"), vocab_size=49152)
+    return write_chat_tokenizer(oracle.save_random_llama(tmp_path_factory.mktemp("model"), vocab_size=49152))
 
 
 def flags(model):
-    return [model, "--tokenizer", oracle.SMOLLM, "--device", "cpu", "--backend", "reference", "--dtype", "float32"]
+    return [model, "--device", "cpu", "--backend", "reference", "--dtype", "float32"]
 
 
 def is_gone(process):
