@@ -8,10 +8,13 @@ from typing import Any
 from cluster.ingress.conversation import Constraint, Tool
 from cluster.ingress.errors import ApiError
 from cluster.ingress.options import Options
-from cluster.ingress.text.overflow import overflows
+from cluster.ingress.text.overflow import max_chars, overflows
 from cluster.ingress.tools.formats import Layout
 
 _FIRST_TAIL_CHARS = 2**16
+_FIRST_TAILS_CHARS = 2**20
+"""Of all of a request's prompts together."""
+_GUESSED_CHARS_A_TOKEN = 5
 _SPOILT_TOKENS = 64
 """Far more than are changed by cutting the text before them."""
 
@@ -37,7 +40,7 @@ class Draft:
     def tokens_of(self, given: str | list[int], max_model_len: int, longest_token_chars: int) -> list[int]:
         """Return one prompt's tokens. Tokenizing the largest body takes gigabytes, so hopeless text is spared it."""
         if kept := self._kept_tokens(max_model_len):
-            tokens = self._last_tokens(given, kept) if isinstance(given, str) else given[-kept:]
+            tokens = self._last_tokens(given, kept, max_model_len) if isinstance(given, str) else given[-kept:]
         elif not isinstance(given, str):
             tokens = given
         elif len(given) > max_model_len * longest_token_chars or overflows(given, self.encode, max_model_len):
@@ -74,10 +77,14 @@ class Draft:
             raise ApiError(message, param="truncate_prompt_tokens")
         return asked
 
-    def _last_tokens(self, text: str, count: int) -> list[int]:
-        chars = _FIRST_TAIL_CHARS
-        while len(tokens := self.encode(text[-chars:])) < count + _SPOILT_TOKENS and chars < len(text):
-            chars *= 2
+    def _last_tokens(self, text: str, count: int, max_model_len: int) -> list[int]:
+        wanted, most = count + _SPOILT_TOKENS, max_chars(2 * max_model_len)
+        chars = max(_GUESSED_CHARS_A_TOKEN * wanted, min(_FIRST_TAIL_CHARS, _FIRST_TAILS_CHARS // len(self.prompts)))
+        while len(tokens := self.encode(text[-chars:])) < wanted and chars < len(text):
+            if chars >= most:
+                problem = f"the prompt's last {count} tokens take {most} characters or more"
+                raise _too_long(max_model_len, problem, "Shorten it.", self.prompt_field)
+            chars = min(most, 2 * chars)
         return tokens[-count:]
 
 

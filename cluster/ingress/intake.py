@@ -83,7 +83,7 @@ class Intake:
         """Clients count a prompt that is too long, so as to cut it. No use for more is worth seconds of CPU."""
         return max(2 * max_model_len, self.config.max_prompt_tokens_per_request // 16)
 
-    def chat_tokens(self, conversation: Conversation, max_model_len: int = 0) -> list[int]:
+    def chat_tokens(self, conversation: Conversation, max_model_len: int) -> list[int]:
         """Return the prompt that `admit_chat` would make, whether or not it fits the context."""
         limit = self.max_counted_tokens(max_model_len)
         check_chars(sum(len(message.content) for message in conversation.messages), limit, conversation.field)

@@ -68,6 +68,7 @@ def test_a_prompt_of_many_short_contexts_is_counted(served):
 def test_a_prompt_of_twice_a_long_context_is_counted_and_spelt_again(served):
     served.source.max_model_len = 70_000
     tokens = served.reply("/tokenize", **said(" a" * 140_000))["tokens"]
+    assert served.reply(COUNT, **said(" a" * 140_000)) == {"input_tokens": 140_000}
     assert served.reply("/detokenize", tokens=tokens) == {"prompt": " a" * 140_000}
     assert "at most 140000 tokens" in refusal(served.post("/tokenize", prompt=" a" * 140_001))
     assert "140001 tokens" in refusal(served.post("/detokenize", tokens=[*tokens, 5]))
@@ -82,6 +83,19 @@ def test_megabytes_of_long_tokens_are_not_tokenized_for_a_completion(served, tok
     served.source.max_model_len = 2**16
     assert "2000000 characters" in refusal(served.post(COMPLETIONS, prompt="-" * 2_000_000))
     assert tokenized == []
+
+
+def test_truncating_many_prompts_reads_only_their_ends(served, tokenized):
+    served.reply(COMPLETIONS, prompt=["word " * 12_000 + "the end"] * 128, truncate_prompt_tokens=2, max_tokens=1)
+    assert sum(tokenized) <= 2**20
+    assert served.source.requests[-1].tokens == served.encode(" the end")
+
+
+def test_truncating_gives_up_on_megabytes_of_long_tokens(served, tokenized):
+    served.source.max_model_len = 2**16
+    response = served.post(COMPLETIONS, prompt="-" * 2_000_000, truncate_prompt_tokens=-1, max_tokens=1)
+    assert "1048576 characters or more" in refusal(response)
+    assert max(tokenized) == 2**20
 
 
 def test_long_texts_are_tokenized_two_at_a_time_and_short_ones_pass_them(served, monkeypatch):

@@ -31,11 +31,11 @@ def prepare(data: Json, intake: Intake, max_model_len: int) -> "MessageWording":
     return MessageWording(job, fields, intake.config.served_model_names[0])
 
 
-def count_tokens(data: Json, intake: Intake, _max_model_len: int) -> Json:
+def count_tokens(data: Json, intake: Intake, max_model_len: int) -> Json:
     count_messages(data, "messages", intake.config.max_messages)
     fields = CountTokensFields.check(data)
     intake.check_model(fields.model)
-    return {"input_tokens": len(intake.chat_tokens(fields.conversation()))}
+    return {"input_tokens": len(intake.chat_tokens(fields.conversation(), max_model_len))}
 
 
 class MessageWording(BlockWording):
