@@ -18,6 +18,7 @@ from benchmarks.machine import READ_BYTES, arithmetic_probe, read_probe
 from workers.backends.cpu.native.host import MULTIPLIES_PAIRS
 from workers.backends.cpu.native.program import Program, Team
 from workers.backends.cpu.ops import CpuOps
+from workers.backends.host_slots import HostSlots
 from workers.backends.interface import RankContext
 from workers.batch import Batch
 from workers.block_tables import blocks_for
@@ -27,7 +28,7 @@ from workers.loading.shard_reader import DummyWeights
 from workers.loading.tensors import stack
 from workers.messages import Placement, WorkerConfig
 from workers.models.families import read_spec
-from workers.planning.footprint import caches_fixed_point
+from workers.planning.precision import caches_fixed_point
 from workers.watch import Watch
 
 _CHUNK = 256
@@ -49,8 +50,9 @@ class Cases:
     def __init__(self, context: RankContext, team: Team) -> None:
         self._context, self._spec, self._team = context, context.spec, team
         blocks = _SEQUENCES * context.table_width
-        tables = np.random.default_rng(0).permutation(blocks).astype(np.int32).reshape(1, _SEQUENCES, -1)
-        self._ops = CpuOps(context, tables)
+        slots = HostSlots(context)
+        slots.tables.array[0, :_SEQUENCES] = np.random.default_rng(0).permutation(blocks).reshape(_SEQUENCES, -1)
+        self._ops = CpuOps(context, slots)
         self._ops.allocate_cache(blocks)
         self._ops.cache.fill(0)  # Untouched pages would all be one page, and so always cached.
 

@@ -18,6 +18,7 @@ from workers.loading.shard_reader import ShardReader
 from workers.messages import BackendName, Device, WorkerConfig
 from workers.models.families import read_spec
 from workers.models.spec import ModelSpec
+from workers.planning.precision import check_cache_dtype
 from workers.sharding import plan_shards
 
 CPU_RANKS = 2
@@ -52,6 +53,7 @@ def inspect_model(settings: Settings, *, download_weights: bool) -> Model:
     source = pin(settings.model, settings.revision, settings.download_dir)
     spec = read_spec(fetch_description(source))
     own_mode(spec, settings.quantization)
+    check_cache_dtype(spec, settings.kv_cache_dtype)
     shard = plan_shards(spec, 1 if settings.tensor_parallel_size == "auto" else settings.tensor_parallel_size)[0]
     max_model_len = settings.max_model_len or spec.max_positions
     if max_model_len > spec.max_positions:

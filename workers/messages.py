@@ -102,7 +102,7 @@ class Warm:
 
 @message
 class Load:
-    """Drop any shard and load this one. Answered by `Progress`, any number of times, then `Loaded`."""
+    """Drop any shard and load this one. Answered by any number of `Progress`, then `Loaded` or `KernelsFailed`."""
 
     config: WorkerConfig
     placement: Placement
@@ -122,6 +122,21 @@ class Loaded:
     kv_blocks_room: int
     windows: list[int | None] | None = None
     """Of each cache group; see `workers.cache_layout`."""
+    rope_switch: int | None = None
+    """See `workers.models.rope.rope_switch`."""
+
+
+@message
+class KernelFailure:
+    operation: str
+    reason: str
+
+
+@message
+class KernelsFailed:
+    """The back end failed its check on this rank's device, so no shard was loaded."""
+
+    failures: list[KernelFailure]
 
 
 @message

@@ -18,6 +18,7 @@ from workers.messages import (
     Host,
     Hosting,
     Join,
+    KernelsFailed,
     Leave,
     Left,
     Load,
@@ -116,14 +117,17 @@ class Rank:
             assert self._runner is not None
             self._steps.send(self._runner.finish(step))
 
-    def _load(self, command: Load) -> Loaded:
+    def _load(self, command: Load) -> Loaded | KernelsFailed:
         if self._runner is not None:
             self._runner.backend.close()
             self._runner = None
         runner_class = _runner_class(command.config.runner_cls)
+        if failures := runner_class.check_kernels(command.config, command.placement):
+            return KernelsFailed(failures)
         self._runner = runner = runner_class(command.config, command.placement, self._control.watch, self._report)
-        backend, threads, windows = runner.backend, runner.context.threads, list(runner.context.spec.cache.windows)
-        return Loaded(backend.device, threads, backend.weight_bytes, backend.kv_blocks_room(), windows)
+        backend, context = runner.backend, runner.context
+        windows, room = list(context.spec.cache.windows), backend.kv_blocks_room()
+        return Loaded(backend.device, context.threads, backend.weight_bytes, room, windows, context.rope_switch)
 
     def _report(self, progress: Progress) -> None:
         if time.monotonic() - self._reported_at > _PROGRESS_INTERVAL_S:

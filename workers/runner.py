@@ -13,11 +13,13 @@ from workers.backends.interface import Backend, PendingPicks, RankContext
 from workers.batch import LOGIT_ROW, NON_FINITE, PACKED_LOGIT_ROW, Batch, LogitRows
 from workers.block_tables import blocks_for
 from workers.errors import DigestMismatchError
+from workers.kernel_check.launch import check_kernels
 from workers.loading.hub import fetch_description, fetch_weights
 from workers.loading.opening import open_weights
 from workers.masking import Masking
-from workers.messages import Admission, Placement, Progress, StepPlan, StepResult, WorkerConfig
+from workers.messages import Admission, KernelFailure, Placement, Progress, StepPlan, StepResult, WorkerConfig
 from workers.models.families import read_spec
+from workers.planning.precision import check_cache_dtype
 from workers.planning.rank_check import require_rank_room
 from workers.sampling import Logprobs, position_key, sequence_key, until_wrong_guess
 from workers.watch import Watch
@@ -73,6 +75,10 @@ class Runner:
             fetch_weights(config.model, config.load_format)
         _backend_class(config).warm(_context(config, Placement(threads=1), Watch()))
 
+    @classmethod
+    def check_kernels(cls, config: WorkerConfig, placement: Placement) -> list[KernelFailure]:
+        return check_kernels(_context(config, placement, Watch()))
+
     def launch(self, plan: StepPlan) -> LaunchedStep:
         return self.pick(self.forward(plan), {})
 
@@ -115,6 +121,7 @@ class Runner:
 
     def _load_backend(self, report: Callable[[Progress], None]) -> Backend:
         context, config = self.context, self.context.config
+        check_cache_dtype(context.spec, config.kv_cache_dtype)
         require_rank_room(context.spec, config, context.placement)
         weights = open_weights(config, context.spec, context.shard, context.threads, report)
         return _backend_class(config)(replace(context, spec=weights.spec), weights)

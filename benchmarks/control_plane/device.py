@@ -12,6 +12,7 @@ from workers.backends.host_slots import HostSlots
 from workers.backends.interface import RankContext
 from workers.batch import PICK, Batch, LogitRows, Masks, Picks
 from workers.collectives.interface import Collective
+from workers.messages import KernelFailure, Placement, WorkerConfig
 from workers.runner import Runner
 
 STEP_VARIABLE = "SIMULATED_STEP_S"
@@ -81,5 +82,9 @@ class SimulatedDevice(HostSlots):
 
 
 class SimulatedRunner(Runner):
+    @classmethod
+    def check_kernels(cls, config: WorkerConfig, placement: Placement) -> list[KernelFailure]:
+        return []
+
     def _load_backend(self, report: object) -> SimulatedDevice:
         return SimulatedDevice(self.context)

@@ -50,6 +50,8 @@ class PagedProblem:
             self.table[slot, : self._first_seen(start) // self.block_size] = NULL_BLOCK
         cache.masked_fill_(unread[:, None, :, None], torch.nan)
         self.cache = cache.to(torch.float8_e4m3fn).view(torch.uint8) if self.fp8 else cache
+        scales = 2.0 ** torch.randint(-1, 1, cache.shape[:-1], generator=random, device=self.device)
+        self.cache_scales = scales.masked_fill(unread[:, None], torch.nan) if self.fp8 else None
         self.qkv = 2 * noise(int(counts.sum()), (heads.queries + 2 * heads.kv) * heads.size)
         self.replan(self.plan)
 
@@ -60,13 +62,18 @@ class PagedProblem:
 
     def run(self) -> Tensor:
         return attend(
-            self.qkv, self.cache, self.table, self.tiles, self.plan, window=self.window, soft_cap=self.soft_cap
+            *(self.qkv, self.cache, self.table, self.tiles, self.plan),
+            cache_scales=self.cache_scales,
+            window=self.window,
+            soft_cap=self.soft_cap,
         )
 
     def expected(self, sequences: int | None = None) -> Tensor:
         """Return the rows of the first `sequences`, or of all, in float32."""
         heads, outputs = self.plan.heads, []
-        cache = self.cache.view(torch.float8_e4m3fn).to(self.dtype) if self.fp8 else self.cache
+        cache = self.cache
+        if self.cache_scales is not None:
+            cache = cache.view(torch.float8_e4m3fn).float() * self.cache_scales[..., None]
         kv_head_of = [(head + heads.skipped) // heads.group for head in range(heads.queries)]
         all_queries = self.qkv.view(len(self.qkv), -1, heads.size)[:, : heads.queries]
         for slot, queries in enumerate(all_queries.split(self.batch.counts.tolist())[:sequences]):

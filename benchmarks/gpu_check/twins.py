@@ -119,7 +119,5 @@ class Twins:
                 kept.admit(Admission(slot, tokens, 1, SamplingParams(), None))
             kept.edit_tables(edits)
         self.cuda.allocate_cache(1 + len(slots))
-        fp8 = self.cuda.cache_dtype == torch.uint8
-        self.cuda.cache.fill_(0x7F if fp8 else torch.nan)
-        by_place = self.cuda.cache.transpose(3, 4).flatten(2, 3).clone()
-        self.reference.cache = by_place.view(torch.float8_e4m3fn) if fp8 else by_place
+        self.cuda.cache.fill_(torch.nan if self.cuda.cache_scales is None else 0x7F)
+        self.reference.allocate_cache(1 + len(slots))

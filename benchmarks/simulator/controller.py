@@ -112,7 +112,7 @@ class Controller:
         config = self._scenario.config
         self._group = Group(self._scenario, self._rng, self._world_size, self._num_blocks)
         self._referee.context = self._scenario.demand.context(self._num_blocks, config.max_model_len)
-        self.engine.begin_epoch(self._num_blocks, self._scenario.windows)
+        self.engine.begin_epoch(self._num_blocks, self._scenario.windows, self._scenario.rope_switch)
 
     def _serve(self, group: Group) -> None:
         # A fault takes a while to be seen, and until then results arrive and plans go out.

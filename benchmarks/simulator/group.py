@@ -29,7 +29,10 @@ class Group:
 
     def __init__(self, scenario: Scenario, rng: Random, world_size: int, num_blocks: int) -> None:
         self._scenario, self._rng = scenario, rng
-        self.ranks = [Rank(scenario.config, num_blocks, scenario.poisons, scenario.windows) for _ in range(world_size)]
+        self.ranks = [
+            Rank(scenario.config, num_blocks, scenario.poisons, scenario.windows, scenario.rope_switch)
+            for _ in range(world_size)
+        ]
         self.faults: list[Fault] = []
         self.culprit: int | None = None
         """The seed of the poison request that caused `faults`, if one did."""

@@ -29,7 +29,9 @@ class Ingress:
     def open(self, requests: list[Request]) -> None:
         self._tally["requests"] += len(requests)
         for request in requests:
-            self.streams[request.id] = _Stream(Progress(request), fault_free(request, self._scenario.windows))
+            self.streams[request.id] = _Stream(
+                Progress(request), fault_free(request, self._scenario.windows, self._scenario.rope_switch)
+            )
         self._controller.submit(requests)
 
     def cancel(self, request_id: str) -> None:

@@ -6,6 +6,7 @@ from typing import Literal
 
 from cluster.engine.request import FinishReason, Request
 from workers.cache_layout import NO_WINDOWS, Windows
+from workers.models.rope import first_rotation_row
 from workers.sampling import Logprobs, SamplingParams
 
 VOCAB_SIZE = 64
@@ -25,9 +26,9 @@ class Poison:
     """The only rank that it breaks, or None for all."""
 
 
-def attend(context: Sequence[int], token: int) -> int:
+def attend(context: Sequence[int], token: int, rope: int = 0) -> int:
     """Return the KV entry of `token` in one cache group, from the entries that its window shows."""
-    return NAN if NAN in context else hash((token, *context))
+    return NAN if NAN in context else hash((token, rope, *context))
 
 
 def first_seen(position: int, window: int | None) -> int:
@@ -65,13 +66,17 @@ class Answer:
     finish_reason: FinishReason
 
 
-def fault_free(request: Request, windows: Windows = NO_WINDOWS) -> Answer:
+def fault_free(request: Request, windows: Windows = NO_WINDOWS, rope_switch: int | None = None) -> Answer:
     """Answer a request with no engine, blocks or batches."""
     tokens, contexts, logprobs = list(request.tokens), [list[int]() for _ in windows], []
     reason: FinishReason = "length"
+    last_rope = 0
     for position in range(1, request.prompt_len + request.max_tokens):
+        if (rope := first_rotation_row(rope_switch, len(tokens))) != last_rope:
+            contexts, last_rope = [[] for _ in windows], rope
         for context, window in zip(contexts, windows, strict=True):
-            context.append(attend(context[first_seen(position - 1, window) :], tokens[position - 1]))
+            for at in range(len(context), position):
+                context.append(attend(context[first_seen(at, window) :], tokens[at], rope))
         logits = logits_of([context[-1] for context in contexts])
         sampled = position == len(tokens)
         if sampled:

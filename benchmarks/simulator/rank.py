@@ -10,6 +10,7 @@ from workers.block_tables import BlockTables, blocks_for
 from workers.cache_layout import NO_WINDOWS, Windows
 from workers.errors import DigestMismatchError
 from workers.messages import Admission, StepPlan, StepResult
+from workers.models.rope import first_rotation_row
 from workers.sampling import Logprobs, until_wrong_guess
 
 
@@ -24,11 +25,17 @@ class Rank:
     """One epoch of one rank. `poisons` are keyed by sampling seed, as a rank is not told request ids."""
 
     def __init__(
-        self, config: EngineConfig, num_blocks: int, poisons: Mapping[int, Poison], windows: Windows = NO_WINDOWS
+        self,
+        config: EngineConfig,
+        num_blocks: int,
+        poisons: Mapping[int, Poison],
+        windows: Windows = NO_WINDOWS,
+        rope_switch: int | None = None,
     ) -> None:
         width = blocks_for(config.max_model_len, config.block_size)
         self.tables = BlockTables(len(windows), config.max_num_seqs, width)
         self._block_size, self._poisons, self._windows = config.block_size, poisons, windows
+        self._rope_switch = rope_switch
         self._kv = [NAN] * ((num_blocks + 1) * config.block_size)
         self._slots: dict[int, _Slot] = {}
 
@@ -67,13 +74,14 @@ class Rank:
         """Compute KV entries from `start` to `end`, and return where each group has those of each position."""
         slot, size, written = self._slots[slot_index], self._block_size, []
         spoilt_at = slot.poison.position if slot.poison and slot.poison.kind == "non_finite" else None
+        rope = first_rotation_row(self._rope_switch, len(slot.admission.tokens))
         for table, window in zip(self.tables.array[:, slot_index].tolist(), self._windows, strict=True):
             first = first_seen(start, window)
             addresses = {position: table[position // size] * size + position % size for position in range(first, end)}
             context = [self._kv[addresses[position]] for position in range(first, start)]
             for position in range(start, end):
                 seen = context[first_seen(position, window) - first :]
-                context.append(NAN if position == spoilt_at else attend(seen, slot.tokens[position]))
+                context.append(NAN if position == spoilt_at else attend(seen, slot.tokens[position], rope))
                 assert addresses[position] >= size, "the null block is being written"
                 self._kv[addresses[position]] = context[-1]
             written.append(addresses)

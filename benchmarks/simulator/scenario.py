@@ -48,6 +48,7 @@ class Scenario:
     injections: list[Injection]
     injection_rate: float
     """The chance, at each turn, of the next injection."""
+    rope_switch: int | None
 
     @property
     def windows(self) -> Windows:
@@ -89,6 +90,7 @@ def draw_scenario(rng: Random) -> Scenario:
         poisons=poisons,
         injections=rng.choices(kinds, k=rng.choice([0, 1, 2, 4, 8, 16])),
         injection_rate=rng.choice([0.01, 0.03, 0.1, 0.3]),
+        rope_switch=rng.choice([None, None, rng.randrange(2, config.max_model_len)]),
     )
 
 

@@ -139,13 +139,15 @@ class Controller:
             spares=len(self.group.roster.warm_spares),
             ranks=ranks,
             incidents=list(engine.recovery.incidents),
+            backend=self.group.backend,
+            failed_kernels=self.group.failed_kernels,
         )
 
     async def _run_epochs(self) -> None:
         while True:
             try:
                 self._num_blocks = await self.group.form(self.engine.next_epoch())
-                self.engine.begin_epoch(self._num_blocks, self.group.windows)
+                self.engine.begin_epoch(self._num_blocks, self.group.windows, self.group.rope_switch)
                 self._pump()
                 await self.group.ended.wait()
             except EpochEndedError:

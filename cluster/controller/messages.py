@@ -6,6 +6,7 @@ from cluster.engine.recovery import Incident, State
 from cluster.engine.request import Output, Request
 from cluster.metrics.tally import Tally
 from workers.connection import Endpoint
+from workers.messages import BackendName, KernelFailure
 from workers.wire import message
 
 
@@ -108,3 +109,6 @@ class GroupStatus:
     spares: int
     ranks: list[RankStatus]
     incidents: list[Incident]
+    backend: BackendName
+    failed_kernels: list[KernelFailure]
+    """What failed the start-up check. If anything did, `backend` is `reference`."""

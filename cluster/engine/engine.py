@@ -97,8 +97,8 @@ class Engine:
         self._involved = {}
         return self.epoch
 
-    def begin_epoch(self, num_blocks: int, windows: Windows = NO_WINDOWS) -> None:
-        self.scheduler = Scheduler(self.config, self.epoch, num_blocks, windows)
+    def begin_epoch(self, num_blocks: int, windows: Windows = NO_WINDOWS, rope_switch: int | None = None) -> None:
+        self.scheduler = Scheduler(self.config, self.epoch, num_blocks, windows, rope_switch)
         self.max_model_len = self.scheduler.context
         for sequence in list(self.sequences.values()):
             self._check_fit(sequence)

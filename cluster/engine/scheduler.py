@@ -48,12 +48,20 @@ class _Look(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, config: EngineConfig, epoch: int, num_blocks: int, windows: Windows = NO_WINDOWS) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        epoch: int,
+        num_blocks: int,
+        windows: Windows = NO_WINDOWS,
+        rope_switch: int | None = None,
+    ) -> None:
+        """A sequence that grows past `rope_switch` tokens is computed again, with longrope's long factors."""
         width = blocks_for(config.max_model_len, config.block_size)
         self._config, self._block_size = config, config.block_size
         self._writer = PlanWriter(epoch, config.max_num_seqs, width, len(windows))
         self._cache = KvCache(config, num_blocks, windows, self._writer)
-        self._has_windows = any(windows)
+        self._has_windows, self._rope_switch = any(windows), rope_switch
         self.pool = self._cache.pool
         self.token_budget = config.max_num_batched_tokens
         self.context = self._cache.demand.context(num_blocks, config.max_model_len)
@@ -73,6 +81,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         """Queue a sequence, whose known tokens must fit the context."""
+        sequence.choose_rope(self._rope_switch)
         self._waiting.add(sequence)
 
     def remove(self, request_id: str) -> None:
@@ -131,6 +140,8 @@ class Scheduler:
                 outputs.append(output)
                 if output.finish_reason:
                     self.remove(sequence.id)
+                elif sequence.next_position == lease.end < self.context:  # It has outgrown the short factors.
+                    self._requeue(sequence)
                 elif sequence.has_grammar and samples:
                     self.masks.want(sequence)
         return outputs
@@ -188,7 +199,10 @@ class Scheduler:
     def _start(self, sequence: Sequence, tables: list[list[int]]) -> Lease:
         self._waiting.take(sequence)
         self._last_look = None
-        lease = Lease(sequence, self._free_slots.pop(), min(sequence.end, self.context), tables, len(sequence.tokens))
+        end = min(sequence.end, self.context)
+        if self._rope_switch is not None and not sequence.long_rope:
+            end = min(end, self._rope_switch + 1)
+        lease = Lease(sequence, self._free_slots.pop(), end, tables, len(sequence.tokens))
         self._writer.admit(lease)
         self._cache.start(lease)
         if sequence.cached_tokens is None:
@@ -259,8 +273,12 @@ class Scheduler:
 
     def _preempt(self, lease: Lease) -> None:
         self.preemptions += 1
-        self.remove(lease.sequence.id)
-        self._waiting.add_preempted(lease.sequence)
+        self._requeue(lease.sequence)
+
+    def _requeue(self, sequence: Sequence) -> None:
+        self.remove(sequence.id)
+        sequence.choose_rope(self._rope_switch)
+        self._waiting.add_preempted(sequence)
 
     def _release_if_retired(self, lease: Lease) -> None:
         if lease.steps_in_flight == 0:

@@ -23,13 +23,20 @@ class Sequence:
         self.has_grammar = request.grammar is not None and request.max_tokens > 0
         self.mask: bytes | None = None
         """The tokens that its grammar allows after `tokens`, once that is known."""
+        self.long_rope = False
+        """Whether its cache is computed with longrope's long factors."""
         self._stop_ids = frozenset(request.stop_token_ids)
         self._hashes: list[bytes] = []
 
+    def choose_rope(self, rope_switch: int | None) -> None:
+        """Choose by its length, as the ranks will when it is admitted. It must not be running."""
+        if rope_switch is not None and len(self.tokens) > rope_switch and not self.long_rope:
+            self.long_rope, self._hashes = True, []
+
     def block_hash(self, index: int, block_size: int) -> bytes:
-        """Name a full block by the salt and every token up to its end, in a way that cannot be forged."""
+        """Name a full block by the salt, the RoPE factors and every token up to its end. The name cannot be forged."""
         while (done := len(self._hashes)) <= index:
-            parent = self._hashes[-1] if done else hashlib.sha256(b"salt" + self.request.cache_salt.encode()).digest()
+            parent = self._hashes[-1] if done else self._root_hash()
             tokens = array("i", self.tokens[done * block_size : (done + 1) * block_size])
             self._hashes.append(hashlib.sha256(b"next" + parent + tokens.tobytes()).digest())
         return self._hashes[index]
@@ -60,6 +67,9 @@ class Sequence:
     def refuse(self, error: RequestError) -> Output:
         return Output(self.id, self.next_position, [], error=error)
 
+    def _root_hash(self) -> bytes:
+        return hashlib.sha256((b"long" if self.long_rope else b"salt") + self.request.cache_salt.encode()).digest()
+
 
 @dataclass(eq=False, slots=True)
 class Lease:
@@ -68,7 +78,7 @@ class Lease:
     sequence: Sequence
     slot: int
     end: int
-    """The sequence's own, or as far as this epoch's KV cache could take it."""
+    """The sequence's own, or as far as this epoch's KV cache or longrope's short factors could take it."""
     tables: list[list[int]]
     """For each cache group. All are of one length, and hold the null block behind their windows."""
     known: int

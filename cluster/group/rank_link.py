@@ -13,6 +13,8 @@ from workers.messages import (
     Abort,
     Failed,
     Hello,
+    KernelFailure,
+    KernelsFailed,
     Leave,
     Left,
     Load,
@@ -42,8 +44,9 @@ class RankLink:
         self.device_index = hello.device_index or 0
         self.connected_at = time.monotonic()
         self.lost = asyncio.Event()
-        self.placement: Placement | None = None
         self.loaded: Loaded | None = None
+        self.failed_kernels: list[KernelFailure] = []
+        """Why the last load was not carried out, if it was for its back end's kernels."""
         self.collective_host: str | None = None
         """The address on which it last joined other ranks."""
         self.last_pong = Pong(0, -1)
@@ -55,12 +58,17 @@ class RankLink:
         self._turn = asyncio.Lock()
         self._reply: asyncio.Future[Any] | None = None
         self._leaving = False
+        self._last_load: Load | None = None
         self._loading: asyncio.Task[None] | None = None
         self._stacks: asyncio.Future[str] | None = None
         self._logged_at = time.monotonic()
         steps.max_unsent_bytes = math.inf  # The scheduler bounds the plans in flight, and each of them may be large.
         steps.on_message, control.on_message = self._on_step_message, self._on_pong
         steps.on_close = control.on_close = lambda: self.drop("died", f"process {hello.pid} died")
+
+    @property
+    def placement(self) -> Placement | None:
+        return self._last_load.placement if self._last_load else None
 
     def report_bugs_to(self, on_bug: Callable[[Exception], None]) -> None:
         """Keep the connections open if a message's handler raises: a closed one would be taken for a dead rank."""
@@ -69,7 +77,7 @@ class RankLink:
     def send_plan(self, frame: bytes) -> None:
         self._steps.send_frame(frame)
 
-    async def call(self, command: object, reply_class: type[T]) -> T:
+    async def call(self, command: object, *reply_classes: type[T]) -> T:
         """Send a command after any earlier one has been answered, or raise `RankError`."""
         async with self._turn:
             if self.lost.is_set():
@@ -77,15 +85,16 @@ class RankLink:
             self._reply = asyncio.get_running_loop().create_future()
             self._steps.send(command)
             reply = await self._reply
-        if not isinstance(reply, reply_class):
+        if not isinstance(reply, reply_classes):
             raise RankError
         return reply
 
     def load(self, config: WorkerConfig, placement: Placement) -> "asyncio.Task[None]":
         """Start loading a shard, unless it is there or on its way. It goes on whatever happens to other ranks."""
-        if self._loading is None or placement != self.placement or (self._loading.done() and self.loaded is None):
-            self.placement, self.loaded = placement, None
-            self._loading = asyncio.create_task(self._load(Load(config, placement)))
+        command = Load(config, placement)
+        if self._loading is None or command != self._last_load or (self._loading.done() and self.loaded is None):
+            self._last_load, self.loaded, self.failed_kernels = command, None, []
+            self._loading = asyncio.create_task(self._load(command))
         return self._loading
 
     async def leave(self, epoch: int) -> None:
@@ -123,11 +132,15 @@ class RankLink:
 
     async def _load(self, command: Load) -> None:
         try:
-            loaded = await self.call(command, Loaded)
+            reply = await self.call(command, Loaded, KernelsFailed)
         except RankError:
             return
-        if command.placement == self.placement:
-            self.loaded = loaded
+        if command != self._last_load:
+            return
+        if isinstance(reply, KernelsFailed):
+            self.failed_kernels = reply.failures
+        elif isinstance(reply, Loaded):
+            self.loaded = reply
 
     def _answer(self, reply: object) -> None:
         if self._reply is not None and not self._reply.done():

@@ -49,6 +49,8 @@ class _Seat:
 class Roster:
     def __init__(self, config: GroupConfig, launcher: Launcher) -> None:
         self._config, self._launcher = config, launcher
+        self.spare_config = config.worker
+        """What new spares get ready to load."""
         self.changed = asyncio.Event()
         self.failed_launches: list[str] = []
         """Why processes ended before they connected, since one last did connect."""
@@ -157,7 +159,7 @@ class Roster:
     async def _keep_spare(self, spare: _Launch) -> None:
         if (link := await self._wait_connected(spare)) is not None:
             with contextlib.suppress(RankError):
-                await link.call(Warm(self._config.worker), Done)
+                await link.call(Warm(self.spare_config), Done)
                 spare.warm = True
                 await link.lost.wait()
         if spare in self._spares:

@@ -6,6 +6,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from cluster.engine.faults import Fault, FaultKind
@@ -15,7 +16,19 @@ from cluster.group.launcher import Launcher
 from cluster.group.rank_link import RankError, RankLink
 from cluster.group.roster import Roster
 from workers.cache_layout import NO_WINDOWS, BlockDemand, Windows
-from workers.messages import CollectiveName, Done, Host, Hosting, Join, Placement, StepMasks, StepPlan, StepResult
+from workers.messages import (
+    BackendName,
+    CollectiveName,
+    Done,
+    Host,
+    Hosting,
+    Join,
+    KernelFailure,
+    Placement,
+    StepMasks,
+    StepPlan,
+    StepResult,
+)
 from workers.planning.room import usable_blocks
 from workers.wire import encode
 
@@ -51,6 +64,7 @@ class WorkerGroup:
         self.roster = Roster(config, launcher)
         self.ranks: list[RankLink] = []
         self.collective: CollectiveName = "shm"
+        self.failed_kernels: list[KernelFailure] = []
         self.ended = asyncio.Event()
         """Set from the first fault of an epoch until the next is formed."""
         self._epoch = 0
@@ -83,11 +97,10 @@ class WorkerGroup:
                 partial(self._collect, rank),
             )
             link.report_bugs_to(self._on_bug)
-        loads = [link.load(self._config.worker, self._place(link)) for link in self.ranks]
-        try:
-            await self._finish("load their weights", list(map(asyncio.shield, loads)), self._config.load_timeout_s)
-        finally:
-            self._record_loads()
+        await self._load()
+        if any(link.failed_kernels for link in self.ranks):
+            self._fall_back_to_reference()
+            await self._load()
         num_blocks = self._count_blocks()
         self.collective, self._joined = self._choose_collective(), True
         await self._finish("join the group", [self._join(num_blocks)], self._config.load_timeout_s)
@@ -98,6 +111,15 @@ class WorkerGroup:
         """Those of the model's cache groups, once the ranks have loaded it."""
         loaded = self.ranks[0].loaded
         return tuple(loaded.windows) if loaded and loaded.windows else NO_WINDOWS
+
+    @property
+    def rope_switch(self) -> int | None:
+        loaded = self.ranks[0].loaded
+        return loaded.rope_switch if loaded else None
+
+    @property
+    def backend(self) -> BackendName:
+        return self._config.worker.backend
 
     def broadcast(self, plan: StepPlan | StepMasks) -> None:
         frame = encode(plan)
@@ -193,6 +215,23 @@ class WorkerGroup:
             self.roster.changed.clear()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self.roster.changed.wait(), TICK_S)
+
+    async def _load(self) -> None:
+        loads = [link.load(self._config.worker, self._place(link)) for link in self.ranks]
+        try:
+            await self._finish("load their weights", list(map(asyncio.shield, loads)), self._config.load_timeout_s)
+        finally:
+            self._record_loads()
+
+    def _fall_back_to_reference(self) -> None:
+        """Switch every rank for good: they all sample, so they must all round alike."""
+        failures = {failure.operation: failure for link in self.ranks for failure in link.failed_kernels}
+        self.failed_kernels = list(failures.values())
+        for failure in self.failed_kernels:
+            logger.error("the %s back end's `%s` failed its check: %s", self.backend, failure.operation, failure.reason)
+        logger.error("serving on the reference back end, which is right but slow. Please report this as a bug")
+        self._config = replace(self._config, worker=replace(self._config.worker, backend="reference"))
+        self.roster.spare_config = self._config.worker
 
     def _record_loads(self) -> None:
         """A failure is held against a seat unless every rank had one."""

@@ -40,6 +40,7 @@ def render(snapshot: Snapshot) -> RenderableType:
         Text.assemble(f"{snapshot.url} is ", verdict),
         _table("Group|State|Epoch|Recoveries|Running|Waiting|KV blocks in use", map(_group_row, groups)),
         _table("Group|Rank|Node|Pid|Device|Weights", _rank_rows(groups)),
+        _table("Slow group|Kernel that failed its check|Reason", _failed_kernel_rows(groups)),
         _throughput(snapshot),
         _table("Latency|p50|p99|Over", _latency_rows(snapshot.readings)),
         _table("Incident in|Epoch|Cause|Action", _incident_rows(snapshot.cluster)) or Text("No incidents."),
@@ -70,6 +71,12 @@ def _rank_rows(groups: list[Json]) -> Iterator[list[Any]]:
         for rank in group.get("ranks", []):
             weights = f"{rank['weight_bytes'] / 2**20:,.0f} MiB" if rank.get("weight_bytes") else None
             yield [group.get("id"), *map(rank.get, ("rank", "node", "pid", "device")), weights]
+
+
+def _failed_kernel_rows(groups: list[Json]) -> Iterator[list[Any]]:
+    for group in groups:
+        for failure in group.get("failed_kernels", []):
+            yield [group.get("id"), *map(failure.get, ("operation", "reason"))]
 
 
 def _throughput(snapshot: Snapshot) -> Text:

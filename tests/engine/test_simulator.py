@@ -116,6 +116,10 @@ def share_blocks_between_groups(_):
     return lambda cache, sequence, group, index: sequence.block_hash(index, cache._block_size)
 
 
+def share_blocks_between_rope_factors(_):
+    return lambda sequence: sequence.request.cache_salt.encode()
+
+
 def put_every_resumed_request_first(_):
     return property(lambda request: request.resumed)
 
@@ -140,6 +144,7 @@ def complaints():
         (Sequence, "block_hash", hash_a_block_without_its_prefix, r"request \d+ got"),
         (kv_cache, "first_block_seen", keep_a_window_one_token_short, "not finite"),
         (KvCache, "_key", share_blocks_between_groups, r"request \d+ got"),
+        (Sequence, "_root_hash", share_blocks_between_rope_factors, r"request \d+ got"),
         (Scheduler, "remove", never_free_a_sequence_that_ends_in_flight, "leaked"),
         (Engine, "commit", take_results_of_any_epoch, r"request \d+ got"),
         (Progress, "remainder", resume_without_the_generated_tokens, "gap or repeats"),

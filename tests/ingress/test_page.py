@@ -21,7 +21,7 @@ RANKS = [
     RankStatus(0, 411, "10.0.0.1", "cuda:0", "00ab", 1, 3 * 2**30),
     RankStatus(1, 412, MARKUP, None, "0", None, None),
 ]
-GROUP = GroupStatus("a1", "ready", 2, 1, 410, "nccl", 64, 200, 50, 3, 7, 9, 0, 0, RANKS, [])
+GROUP = GroupStatus("a1", "ready", 2, 1, 410, "nccl", 64, 200, 50, 3, 7, 9, 0, 0, RANKS, [], "cuda", [])
 
 expect.set_options(timeout=30_000)
 

@@ -30,7 +30,7 @@ class Directory:
 
 class Group:
     def __init__(self, name):
-        self.status = GroupStatus(name, "ready", 1, 0, 0, "shm", 64, 4, 0, 0, 0, 0, 0, 0, [], [])
+        self.status = GroupStatus(name, "ready", 1, 0, 0, "shm", 64, 4, 0, 0, 0, 0, 0, 0, [], [], "cpu", [])
         self.inbox = asyncio.Queue()
 
     def on_open(self, channel):

@@ -31,7 +31,8 @@ class LoneRank:
     def __init__(self, worker, threads=1, num_blocks=128):
         self.runner = Runner(worker, Placement(threads=threads), Watch())
         self.runner.backend.join(None, num_blocks + 1)
-        self.scheduler = Scheduler(EngineConfig.matching(worker), 0, num_blocks, self.runner.context.spec.cache.windows)
+        windows, rope_switch = self.runner.context.spec.cache.windows, self.runner.context.rope_switch
+        self.scheduler = Scheduler(EngineConfig.matching(worker), 0, num_blocks, windows, rope_switch)
 
     def __enter__(self):
         return self

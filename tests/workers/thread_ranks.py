@@ -46,8 +46,8 @@ class ThreadRanks(LoneRank):
         collectives = list(self._threads.map(connect, self.runners)) if size > 1 else [None]
         for runner, collective in zip(self.runners, collectives, strict=True):
             runner.backend.join(collective, num_blocks + 1)
-        windows = self.runners[0].context.spec.cache.windows
-        self.scheduler = Scheduler(EngineConfig.matching(worker, **engine_options), 0, num_blocks, windows)
+        windows, rope_switch = self.runners[0].context.spec.cache.windows, self.runners[0].context.rope_switch
+        self.scheduler = Scheduler(EngineConfig.matching(worker, **engine_options), 0, num_blocks, windows, rope_switch)
 
     def __exit__(self, *_):
         self._threads.shutdown()

@@ -6,3 +6,9 @@ BACKENDS = {
     "cuda": "workers.backends.cuda.backend:CudaBackend",
 }
 """Named rather than imported, as each brings a large library that the others do not need."""
+
+HARNESSES = {
+    "reference": "workers.backends.reference.harness:ReferenceHarness",
+    "cpu": "workers.backends.cpu.harness:CpuHarness",
+    "cuda": "workers.backends.cuda.harness:CudaHarness",
+}

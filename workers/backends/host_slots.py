@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from workers.backends.interface import RankContext
 from workers.block_tables import BlockTables
 from workers.messages import Admission
+from workers.models.rope import first_rotation_row
 from workers.sampling import GREEDY_BELOW, MAX_LOGIT_BIASES
 
 SLOT_PARAMS = np.dtype(
@@ -47,10 +48,13 @@ class HostSlots:
         self.tokens = np.zeros((config.max_num_seqs, config.max_model_len), np.int32)
         self.params = np.zeros(config.max_num_seqs, SLOT_PARAMS)
         self.tables = BlockTables(len(context.spec.cache.windows), config.max_num_seqs, context.table_width)
+        self.first_rotation_rows = np.zeros(config.max_num_seqs, np.int32)
+        self._rope_switch = context.rope_switch
 
     def admit(self, admission: Admission) -> None:
         self.tokens[admission.slot, : len(admission.tokens)] = admission.tokens
         write_params(self.params[admission.slot], admission)
+        self.first_rotation_rows[admission.slot] = first_rotation_row(self._rope_switch, len(admission.tokens))
         self.tables.clear(admission.slot)
 
     def write_tokens(self, slot: int, position: int, tokens: NDArray[np.int32]) -> None:

@@ -13,6 +13,7 @@ from workers.block_tables import blocks_for
 from workers.collectives.interface import Collective
 from workers.loading.tensors import Weight, WeightSource
 from workers.messages import Admission, Placement, WorkerConfig
+from workers.models.rope import rope_switch
 from workers.models.spec import ModelSpec
 from workers.planning.footprint import block_bytes
 from workers.planning.room import host_room_bytes
@@ -26,6 +27,8 @@ Matrix = TypeVar("Matrix")
 Norm = TypeVar("Norm")
 Experts = TypeVar("Experts")
 """One matrix for each expert of a layer, all of one shape."""
+Bias = TypeVar("Bias")
+"""The bias of a layer's queries, keys and values."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,10 @@ class RankContext:
     def table_width(self) -> int:
         return blocks_for(self.config.max_model_len, self.config.block_size)
 
+    @property
+    def rope_switch(self) -> int | None:
+        return rope_switch(self.spec, self.config.max_model_len)
+
     def blocks_in(self, free_bytes: int) -> int:
         """Count the KV blocks that fit in `free_bytes`, or in the size that the operator set."""
         room_bytes = max(0, self.config.kv_cache_memory_bytes or free_bytes)
@@ -63,13 +70,16 @@ class RankContext:
         return host_room_bytes(available_memory_bytes(), self.placement.ranks_on_host)
 
 
-class Ops(Protocol[Rows, Matrix, Norm, Experts]):
+class Ops(Protocol[Rows, Matrix, Norm, Experts, Bias]):
     """The fused operations. An operation may overwrite the rows that it is given."""
 
     def load_matrix(self, weight: Weight) -> Matrix: ...
 
     def load_norm(self, weight: Weight) -> Norm:
         """Hold a norm of any width, in float32: 16 bits would lose much of a weight that had an offset added."""
+
+    def load_qkv_bias(self, bias: NDArray[np.float32], layer: int) -> Bias:
+        """Hold the bias that `attend` adds to a layer's queries, keys and values. See `workers.models.key_bias`."""
 
     def load_experts(self, weights: Iterable[Weight]) -> Experts:
         """Take each expert's matrix in turn. They have no biases, and are read only as they are asked for."""
@@ -84,8 +94,10 @@ class Ops(Protocol[Rows, Matrix, Norm, Experts]):
 
     def linear(self, x: Rows, matrix: Matrix) -> Rows: ...
 
-    def attend(self, qkv: Rows, layer: int, head_norms: tuple[Norm, Norm] | None = None) -> Rows:
-        """Norm and rotate queries and keys, write keys and values to the cache, and attend over the layer's window.
+    def attend(
+        self, qkv: Rows, layer: int, head_norms: tuple[Norm, Norm] | None = None, bias: Bias | None = None
+    ) -> Rows:
+        """Add `bias`, norm and rotate queries and keys, cache keys and values, and attend over the layer's window.
 
         Scores are multiplied by the spec's `score_scale`, then capped by its `score_cap`. `spec.cache.places` gives
         the layer's table and cache. Table entries before `first_block_seen` must not be followed.

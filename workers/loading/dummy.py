@@ -22,7 +22,6 @@ class DummyWeights:
     def __init__(self, spec: ModelSpec, shard: Shard, quantization: str | None = None) -> None:
         self._spec, self._quantization = spec, quantization
         self._slices = slice_weights(spec, shard)
-        self._dtype = DTYPES.get(spec.dtype, DTYPES["float32"])
 
     def read(self, role: str, layer: int = 0, expert: int = 0) -> Weight:
         part = self._slices[role]
@@ -31,21 +30,29 @@ class DummyWeights:
         if len(shape) == 1:
             return Weight(np.ones(shape, np.float32), bias)
         random = np.random.default_rng([zlib.crc32(role.encode()), layer, *(r.start for r in part.ranges), expert])
-        count = min(_DISTINCT_VALUES, part.size)
-        if scheme := scheme_for(self._spec, self._quantization, role, layer, expert):
-            codes = _FP8_CODES if scheme.kind == "fp8" else np.arange(1, 2 ** BITS[scheme.kind], dtype=np.uint8)
-            return Weight(np.resize(random.choice(codes, count), shape), bias, _grid(scheme, part, codes))
-        some = convert(random.standard_normal(count, np.float32) * _DEVIATION, self._dtype)
-        return Weight(np.resize(some.view(f"u{some.itemsize}"), shape).view(self._dtype), bias)
+        scheme = scheme_for(self._spec, self._quantization, role, layer, expert)
+        return made_up_matrix(part, scheme, self._spec.dtype, random, _DEVIATION)._replace(bias=bias)
 
 
-def _grid(scheme: Scheme, part: Slice, codes: Array) -> Grid:
-    """Scale evenly drawn `codes` to the usual deviation. Matrices with the same inputs are scattered alike."""
+def made_up_matrix(
+    part: Slice, scheme: Scheme | None, dtype: str, random: np.random.Generator, deviation: float
+) -> Weight:
+    shape, count = tuple(map(len, part.ranges)), min(_DISTINCT_VALUES, part.size)
+    if scheme:
+        codes = _FP8_CODES if scheme.kind == "fp8" else np.arange(1, 2 ** BITS[scheme.kind], dtype=np.uint8)
+        return Weight(np.resize(random.choice(codes, count), shape), None, _grid(scheme, part, codes, deviation))
+    stored = DTYPES.get(dtype, DTYPES["float32"])
+    some = convert(random.standard_normal(count, np.float32) * deviation, stored)
+    return Weight(np.resize(some.view(f"u{some.itemsize}"), shape).view(stored), None)
+
+
+def _grid(scheme: Scheme, part: Slice, codes: Array, deviation: float) -> Grid:
+    """Scale evenly drawn `codes` to `deviation`. Matrices with the same inputs are scattered alike."""
     (rows, columns), groups = part.ranges, scheme.groups_of(range(part.shape[1]))
     if scheme.scattered:
         groups = np.random.default_rng(0).permutation(groups)
     met, renumbered = np.unique(groups[columns.start : columns.stop], return_inverse=True)
-    deviation = (FP8_VALUES[codes] if scheme.kind == "fp8" else codes).std()
-    scales = np.full((len(rows), len(met)), _DEVIATION / deviation, SCALE_DTYPES[scheme.kind])
+    spread = (FP8_VALUES[codes] if scheme.kind == "fp8" else codes).std()
+    scales = np.full((len(rows), len(met)), deviation / spread, SCALE_DTYPES[scheme.kind])
     zeros = np.full(scales.shape, codes.mean(), np.uint8) if scheme.zero_points else None
     return Grid(scheme.kind, scales, zeros, renumbered.astype(np.int32))

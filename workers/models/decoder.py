@@ -3,22 +3,25 @@
 from itertools import pairwise
 from typing import Generic
 
-from workers.backends.interface import Experts, Matrix, Norm, Ops, Rows
+from workers.backends.interface import Bias, Experts, Matrix, Norm, Ops, Rows
 from workers.loading.tensors import DTYPES, Weight, WeightSource, convert, stack
 from workers.models.spec import ModelSpec
-from workers.sharding import experts_with
+from workers.sharding import QKV, experts_with
 
 
-class _Parts(Generic[Rows, Matrix, Norm, Experts]):
+class _Parts(Generic[Rows, Matrix, Norm, Experts, Bias]):
     """Hands one layer's weights to the back end."""
 
     def __init__(
-        self, spec: ModelSpec, weights: WeightSource, ops: Ops[Rows, Matrix, Norm, Experts], layer: int = 0
+        self, spec: ModelSpec, weights: WeightSource, ops: Ops[Rows, Matrix, Norm, Experts, Bias], layer: int = 0
     ) -> None:
         self.spec, self.ops, self.layer, self._weights = spec, ops, layer, weights
 
+    def stacked(self, *roles: str) -> Weight:
+        return stack(*(self._weights.read(role, self.layer) for role in roles))
+
     def matrix(self, *roles: str) -> Matrix:
-        return self.ops.load_matrix(stack(*(self._weights.read(role, self.layer) for role in roles)))
+        return self.ops.load_matrix(self.stacked(*roles))
 
     def experts(self, *roles: str) -> Experts:
         return self.ops.load_experts(
@@ -33,22 +36,26 @@ class _Parts(Generic[Rows, Matrix, Norm, Experts]):
         return self.ops.load_norm(weight)
 
 
-class Attention(Generic[Rows, Matrix, Norm, Experts]):
-    def __init__(self, parts: _Parts[Rows, Matrix, Norm, Experts]) -> None:
+class Attention(Generic[Rows, Matrix, Norm, Experts, Bias]):
+    def __init__(self, parts: _Parts[Rows, Matrix, Norm, Experts, Bias]) -> None:
         self._ops, self._layer = parts.ops, parts.layer
-        self._qkv, self._out = parts.matrix("query", "key", "value"), parts.matrix("attention_out")
+        qkv, self._bias = parts.stacked(*QKV), None
+        if parts.spec.has_key_bias and qkv.bias is not None:
+            self._bias = parts.ops.load_qkv_bias(convert(qkv.bias, DTYPES["float32"]), parts.layer)
+            qkv = qkv._replace(bias=None)
+        self._qkv, self._out = parts.ops.load_matrix(qkv), parts.matrix("attention_out")
         self._head_norms = (parts.norm("query_norm"), parts.norm("key_norm")) if parts.spec.head_norms else None
 
     def attend(self, x: Rows) -> Rows:
-        return self._ops.attend(self._ops.linear(x, self._qkv), self._layer, self._head_norms)
+        return self._ops.attend(self._ops.linear(x, self._qkv), self._layer, self._head_norms, self._bias)
 
     def project(self, attended: Rows) -> Rows:
         """Like each MLP, return this rank's term of a sum over the ranks."""
         return self._ops.linear(attended, self._out)
 
 
-class Mlp(Generic[Rows, Matrix, Norm, Experts]):
-    def __init__(self, parts: _Parts[Rows, Matrix, Norm, Experts]) -> None:
+class Mlp(Generic[Rows, Matrix, Norm, Experts, Bias]):
+    def __init__(self, parts: _Parts[Rows, Matrix, Norm, Experts, Bias]) -> None:
         self._ops = parts.ops
         self._in = parts.matrix("gate", "up") if parts.spec.gated_mlp else parts.matrix("up")
         self._out = parts.matrix("down")
@@ -57,8 +64,8 @@ class Mlp(Generic[Rows, Matrix, Norm, Experts]):
         return self._ops.linear(self._ops.activate(self._ops.linear(x, self._in)), self._out)
 
 
-class ExpertMlps(Generic[Rows, Matrix, Norm, Experts]):
-    def __init__(self, parts: _Parts[Rows, Matrix, Norm, Experts]) -> None:
+class ExpertMlps(Generic[Rows, Matrix, Norm, Experts, Bias]):
+    def __init__(self, parts: _Parts[Rows, Matrix, Norm, Experts, Bias]) -> None:
         self._ops, self._router = parts.ops, parts.matrix("router")
         self._in, self._out = parts.experts("expert_gate", "expert_up"), parts.experts("expert_down")
 
@@ -66,8 +73,8 @@ class ExpertMlps(Generic[Rows, Matrix, Norm, Experts]):
         return self._ops.mix_experts(x, self._ops.linear(x, self._router), self._in, self._out)
 
 
-class Layer(Generic[Rows, Matrix, Norm, Experts]):
-    def __init__(self, parts: _Parts[Rows, Matrix, Norm, Experts]) -> None:
+class Layer(Generic[Rows, Matrix, Norm, Experts, Bias]):
+    def __init__(self, parts: _Parts[Rows, Matrix, Norm, Experts, Bias]) -> None:
         spec = parts.spec
         self._ops, self._parallel = parts.ops, spec.parallel_residual
         self._attention_norm, self._attention = parts.norm("attention_norm"), Attention(parts)
@@ -96,10 +103,10 @@ class Layer(Generic[Rows, Matrix, Norm, Experts]):
         return x if norm is None else self._ops.add_norm(x, None, norm)[0]
 
 
-class Decoder(Generic[Rows, Matrix, Norm, Experts]):
+class Decoder(Generic[Rows, Matrix, Norm, Experts, Bias]):
     """One rank's shard. Every rank holds the whole residual stream, and all-reduces keep it so."""
 
-    def __init__(self, spec: ModelSpec, weights: WeightSource, ops: Ops[Rows, Matrix, Norm, Experts]) -> None:
+    def __init__(self, spec: ModelSpec, weights: WeightSource, ops: Ops[Rows, Matrix, Norm, Experts, Bias]) -> None:
         parts = _Parts(spec, weights, ops)
         self._ops, self._logit_cap = ops, spec.logit_cap
         self._embedding = parts.matrix("embedding")

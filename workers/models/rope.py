@@ -129,17 +129,35 @@ def read_frequencies(config: Config, head_size: int) -> tuple[float, ...]:
     return rope.frequencies
 
 
+def rope_switch(spec: ModelSpec, max_model_len: int) -> int | None:
+    """Return the longest sequence that takes longrope's short factors, if a longer one can be served."""
+    return spec.long_rope.short_context if spec.long_rope and spec.long_rope.short_context < max_model_len else None
+
+
+def first_rotation_row(switch: int | None, tokens: int) -> int:
+    """Return the row of a table at which a sequence of so many `tokens` finds position 0."""
+    return switch if switch is not None and tokens > switch else 0
+
+
 def rotation_tables(spec: ModelSpec, max_model_len: int) -> tuple[list[NDArray[np.float32]], list[int]]:
     """Return the model's one or two tables, and the index of each layer's. With learned positions it is 0 wide.
 
     A table `width` wide rotates a head's value `i` with its value `i + width / 2`, and none from `width` on.
+    If there is a `rope_switch`, the rows for short sequences come first, and those for long ones follow.
     """
-    frequencies = spec.rope_frequencies or ()
-    if spec.long_rope and max_model_len > spec.long_rope.short_context:
-        frequencies = spec.long_rope.frequencies
-    tables = [rotation_table(frequencies, max_model_len, spec.rope_scale)]
+    switch = rope_switch(spec, max_model_len)
+
+    def table(short: Sequence[float], long: Sequence[float] | None, scale: float) -> NDArray[np.float32]:
+        if switch is None:
+            return rotation_table(short, max_model_len, scale)
+        return np.concatenate(
+            [rotation_table(short, switch, scale), rotation_table(long or short, max_model_len, scale)]
+        )
+
+    long_frequencies = spec.long_rope.frequencies if spec.long_rope else None
+    tables = [table(spec.rope_frequencies or (), long_frequencies, spec.rope_scale)]
     if spec.window_rope_frequencies is not None:
-        tables.append(rotation_table(spec.window_rope_frequencies, max_model_len))
+        tables.append(table(spec.window_rope_frequencies, None, 1.0))
     return tables, [0 if spec.window(layer) is None else len(tables) - 1 for layer in range(spec.num_layers)]
 
 

@@ -26,7 +26,7 @@ class Mixture:
 
 @dataclass(frozen=True)
 class LongRope:
-    """The frequencies that replace the usual ones when the served context is longer than `short_context`."""
+    """The frequencies that replace the usual ones, at every position, in a sequence longer than `short_context`."""
 
     short_context: int
     frequencies: tuple[float, ...] = field(repr=False)
@@ -78,14 +78,19 @@ class ModelSpec:
     mixture: Mixture | None = None
     overflows_float16: bool = False
     """Whether activations are known to pass float16's largest value."""
-    needs_float32_cache: bool = False
-    """Whether keys are known to be so large that rounding them to 16 bits moves the scores. The cpu back end obeys."""
+    needs_float32: bool = False
+    """Whether queries and keys are known to be so large that 16 bits change the model's answers."""
     quantization: Declared | None = field(default=None, repr=False)
     """How the checkpoint's matrices are stored, if not as floats."""
 
     @property
     def score_scale(self) -> float:
         return 1 / math.sqrt(self.score_divisor or self.head_size)
+
+    @property
+    def has_key_bias(self) -> bool:
+        """Whether a bias reaches the cached keys through RoPE alone. See `workers.models.key_bias`."""
+        return "key" in self.biased and bool(self.rope_frequencies) and not self.head_norms and self.score_cap is None
 
     @property
     def expert_layers(self) -> tuple[int, ...]:

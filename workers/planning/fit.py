@@ -117,7 +117,7 @@ class Fit:
                 yield (self._attempt(size, quantization="int4") for size in (self.size, *sizes))
         if config.dtype == "float32":
             yield iter([self._attempt(self.size, dtype="auto")])
-        if config.backend == "cuda":
+        if config.backend == "cuda" and not (self.spec.needs_float32 or self.spec.has_key_bias):
             yield iter([self._attempt(self.size, kv_cache_dtype="fp8")])
         if config.device == "cpu":
             blocks = self.demand.blocks(config.max_model_len) + 1

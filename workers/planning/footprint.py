@@ -8,6 +8,7 @@ from workers.loading.schemes import scheme_for
 from workers.messages import WorkerConfig
 from workers.models.families import FAMILIES
 from workers.models.spec import ModelSpec
+from workers.planning.precision import caches_fixed_point, compute_dtype_name
 from workers.quantization.scheme import Scheme
 from workers.sharding import (
     Shard,
@@ -21,15 +22,6 @@ from workers.sharding import (
 
 _INTERPRETER_BYTES = 256 * 2**20
 _GPU_LOGIT_ROWS = 256
-
-
-def compute_dtype_name(spec: ModelSpec, config: WorkerConfig) -> str:
-    """Return the type that the back ends built on torch compute in, and keep weights in."""
-    if config.dtype != "auto":
-        return config.dtype
-    if config.device == "cpu":
-        return "float32"
-    return "bfloat16" if spec.dtype == "bfloat16" or spec.overflows_float16 else "float16"
 
 
 def count_model_parameters(spec: ModelSpec) -> int:
@@ -56,17 +48,15 @@ def weight_bytes(spec: ModelSpec, shard: Shard, config: WorkerConfig) -> int:
     return total
 
 
-def caches_fixed_point(spec: ModelSpec, config: WorkerConfig) -> bool:
-    return config.backend == "cpu" and config.dtype != "float32" and not spec.needs_float32_cache
-
-
 def block_bytes(spec: ModelSpec, shard: Shard, config: WorkerConfig) -> int:
     values = kv_values_per_block(spec, shard, config.block_size)
     if caches_fixed_point(spec, config):  # A word for each two values of a head, and one for their scale.
         return values // spec.head_size * 4 * (-(-spec.head_size // 2) + 1)
     if config.backend == "cpu":
         return values * 4
-    return values * (1 if config.kv_cache_dtype == "fp8" else _value_bytes(spec, config))
+    if config.kv_cache_dtype == "fp8":  # A byte for each value of a head, and a float32 scale.
+        return values // spec.head_size * (spec.head_size + 4)
+    return values * _value_bytes(spec, config)
 
 
 def working_bytes(spec: ModelSpec, shard: Shard, config: WorkerConfig) -> int:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
+from workers.cache_home import cache_home
 from workers.quantization.codes import Codes, pack_nibbles, unpack_nibbles
 from workers.quantization.grid import BITS, SCALE_DTYPES, Grid
 from workers.quantization.scheme import Scheme
@@ -31,7 +32,7 @@ logger = logging.getLogger("lockstep.rank")
 
 
 def cache_root() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lockstep" / "quantized"
+    return cache_home() / "quantized"
 
 
 def _remove_unused() -> None:

@@ -36,6 +36,8 @@ function groupCard(group) {
   const used = element("div");
   used.style.width = `${(100 * group.kv_blocks_in_use) / Math.max(1, group.kv_blocks_total)}%`;
   const ranks = group.ranks.length === 1 ? "1 rank" : `${group.ranks.length} ranks over ${group.collective}`;
+  const failure = ({ operation, reason }) =>
+    element("p", "", element("span", "pill warn", operation), ` failed its check, so the group is slow: ${reason}`);
   return element(
     "article",
     "card",
@@ -44,8 +46,9 @@ function groupCard(group) {
       "heading",
       element("h2", "", `Group ${group.id}`),
       element("span", `pill ${TONES[group.state] ?? "warn"}`, group.state),
-      element("span", "quiet", group.ranks.length ? ranks : "no ranks yet"),
+      element("span", "quiet", group.ranks.length ? `${ranks}, ${group.backend} back end` : "no ranks yet"),
     ),
+    ...group.failed_kernels.map(failure),
     element("dl", "", ...Object.entries(facts).map(fact)),
     element(
       "div",

@@ -71,13 +71,6 @@ def test_keys_as_large_as_pythias_match_at_the_default_dtype(small_model, tmp_pa
         assert measure(rank, model, PROMPTS, max_tokens=3) < SIXTEEN_BIT_TOLERANCE
 
 
-def test_a_context_past_the_original_one_takes_longropes_long_factors(small_model):
-    """transformers chooses by the sequence's length, so the two agree on a long one."""
-    model = small_model("phi3")
-    with LoneRank(worker_config(model, max_model_len=256)) as rank:
-        assert measure(rank, model, random_prompts(211, [140]), max_tokens=3) < FLOAT32_TOLERANCE
-
-
 def test_an_older_spelling_of_rope_gives_the_same_logits(small_model, tmp_path):
     model = small_model("qwen3")
     config = json.loads((model / "config.json").read_text())

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from workers.backends.cpu.buffers import Activations
 from workers.backends.cpu.collectives import (
     Exchange,
     GlooExchange,
@@ -38,7 +39,7 @@ class CpuBackend(HostSlots):
     def __init__(self, context: RankContext, weights: WeightSource) -> None:
         super().__init__(context)
         self._context = context
-        self.ops = CpuOps(context, self.tables.array)
+        self.ops = CpuOps(context, self)
         self._model = Decoder(context.spec, weights, self.ops)
         self.weight_bytes = self.ops.weight_bytes
         self._team = Team(context.threads, context.watch, context.config.collective_timeout_s)
@@ -73,7 +74,7 @@ class CpuBackend(HostSlots):
         self.ops.program = self._forward = Program(self._team)
         unfinished = self._model.fill_cache()
         self.ops.program = Program(self._team)
-        self._picker = Picker(self.ops, self, self._team.threads, unfinished, self._model)
+        self._picker = Picker(self.ops, self, self._team.threads, unfinished, self._logits_of)
 
     def leave(self) -> None:
         self.ops.exchange = self._picker = None
@@ -95,6 +96,9 @@ class CpuBackend(HostSlots):
     def pick(self, rows: LogitRows, masks: Masks | None = None) -> ReadyPicks:
         assert self._picker is not None
         return ReadyPicks(self._picker.pick(rows, masks))
+
+    def _logits_of(self, attended: Activations, residual: Activations) -> Activations:
+        return self._model.logits(self._model.conclude(attended, residual))
 
     def _exchange(self, collective: Collective | None) -> Exchange | None:
         if isinstance(collective, SharedMemoryCollective):

@@ -13,6 +13,7 @@ from workers.backends.cpu.matrices import Matrices
 from workers.backends.cpu.native.program import Program
 from workers.backends.cpu.packing import PackedMatrix, pack_vector
 from workers.backends.cpu.paged_attention import PagedAttention
+from workers.backends.host_slots import HostSlots
 from workers.backends.interface import RankContext
 from workers.loading.tensors import Array, Weight
 
@@ -28,12 +29,12 @@ class CpuOps:
     program: Program
     exchange: Exchange | None = None
 
-    def __init__(self, context: RankContext, tables: NDArray[np.int32]) -> None:
+    def __init__(self, context: RankContext, slots: HostSlots) -> None:
         self._context, self._spec, self._shard = context, context.spec, context.shard
         self.batch = BatchBuffers(context.config.max_num_batched_tokens, context.config.max_num_seqs)
         self.pool = ActivationPool()
         self.matrices, self._norm_bytes = Matrices(context, self.pool), 0
-        self.attention = PagedAttention(context, tables, self.batch)
+        self.attention = PagedAttention(context, slots, self.batch)
 
     @property
     def weight_bytes(self) -> int:
@@ -56,6 +57,12 @@ class CpuOps:
         norm = PackedNorm(*(pack_vector(values, len(weight.values)) for values in weight[:2]))
         self._norm_bytes += norm.weight.nbytes + norm.bias.nbytes
         return norm
+
+    def load_qkv_bias(self, bias: NDArray[np.float32], layer: int) -> NDArray[np.float32]:
+        """The cache is in float32 for such a model, so the keys keep all of their bias."""
+        packed = pack_vector(bias, len(bias))
+        self._norm_bytes += packed.nbytes
+        return packed
 
     def embed(self, tokens: PackedMatrix, positions: PackedMatrix | None) -> Activations:
         batch = self.batch
@@ -84,8 +91,14 @@ class CpuOps:
         return self.matrices.linear(self.program, x, matrix)
 
     def attend(
-        self, qkv: Activations, layer: int, head_norms: tuple[PackedNorm, PackedNorm] | None = None
+        self,
+        qkv: Activations,
+        layer: int,
+        head_norms: tuple[PackedNorm, PackedNorm] | None = None,
+        bias: NDArray[np.float32] | None = None,
     ) -> Activations:
+        if bias is not None:
+            self.program.add(elementwise.add_bias, qkv.count, qkv.width, qkv.stride, qkv.data, bias)
         if head_norms is not None:
             self.attention.norm_heads(self.program, qkv, *(norm.weight for norm in head_norms))
         out = self.pool.like(qkv, len(self._shard.heads) * self._spec.head_size)

@@ -11,17 +11,19 @@ from workers.backends.cpu.buffers import Activations, BatchBuffers
 from workers.backends.cpu.kernels import attention, cache_write, pages
 from workers.backends.cpu.native.program import Program
 from workers.backends.cpu.packing import aligned_zeros
+from workers.backends.host_slots import HostSlots
 from workers.backends.interface import RankContext
 from workers.models.rope import rotation_tables
-from workers.planning.footprint import caches_fixed_point
+from workers.planning.precision import caches_fixed_point
 
 _READY_TOKENS, _MOST_READY_BYTES = 16384, 256 * 2**20
 _PIECE_BYTES = 2**20
 
 
 class PagedAttention:
-    def __init__(self, context: RankContext, tables: NDArray[np.int32], batch: BatchBuffers) -> None:
-        self._config, self._spec, self._tables, self._batch = context.config, context.spec, tables, batch
+    def __init__(self, context: RankContext, slots: HostSlots, batch: BatchBuffers) -> None:
+        self._config, self._spec, self._batch = context.config, context.spec, batch
+        self._tables, self._first_rotation_rows = slots.tables.array, slots.first_rotation_rows
         self._heads, self._kv_heads = len(context.shard.heads), len(context.shard.kv_heads)
         fixed_point = caches_fixed_point(self._spec, self._config)
         self._head_words, self._page_words = pages.page_shape(
@@ -67,16 +69,17 @@ class PagedAttention:
     def attend(self, program: Program, qkv: Activations, layer: int, out: Activations) -> None:
         batch, spec, longest = self._batch, self._spec, self._config.max_model_len
         rotations = self._rotations[self._rotations_of[layer]]
+        tokens = (qkv.count, batch.token_slots, batch.positions)
         if pairs := rotations.shape[1] // 2:
             heads = (self._heads + self._kv_heads, spec.head_size)
-            program.add(cache_write.rotate, qkv.count, batch.positions, rotations, pairs, *heads, qkv.data, qkv.stride)
+            angles = (self._first_rotation_rows, rotations, pairs)
+            program.add(cache_write.rotate, *tokens, *angles, *heads, qkv.data, qkv.stride)
         group, index = spec.cache.places[layer]
         sizes = (self._heads, self._kv_heads, spec.head_size, self._config.block_size)
         layout = (self._head_words, self._page_words, self._tables.shape[2])
         maths = (min(spec.window(layer) or longest, longest), spec.score_scale, spec.score_cap or 0)
         paged = (self._tables[group], np.array([(*sizes, *layout, *maths)], pages.LAYER))
         source = (*self.cache[index], qkv.data, qkv.stride)
-        tokens = (qkv.count, batch.token_slots, batch.positions)
         program.add(cache_write.write_cache, *tokens, *paged, *source, self._claims)
         program.add(
             attention.attend,

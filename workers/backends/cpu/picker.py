@@ -1,6 +1,6 @@
 """The program that finishes the rows that need logits and picks from them, and the memory that it reads and fills."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -11,7 +11,6 @@ from workers.backends.cpu.ops import CpuOps
 from workers.backends.cpu.packing import aligned_zeros
 from workers.backends.host_slots import HostSlots
 from workers.batch import LOGIT_ROW, PICK, LogitRows, Masks, Picks
-from workers.models.decoder import Decoder
 
 
 class Picker:
@@ -22,8 +21,8 @@ class Picker:
         ops: CpuOps,
         slots: HostSlots,
         threads: int,
-        unfinished: tuple[Activations, Activations],
-        model: Decoder[Activations, Any, Any, Any],
+        unfinished: Sequence[Activations],
+        logits_of: Callable[..., Activations],
     ) -> None:
         self._program = program = ops.program
         count, rows, picks = np.zeros(1, np.int64), *(np.zeros(LOGIT_ROWS_AT_ONCE, kind) for kind in (LOGIT_ROW, PICK))
@@ -31,7 +30,7 @@ class Picker:
         chosen = [ops.pool.take(LOGIT_ROWS_AT_ONCE, x.width, count) for x in unfinished]
         for x, out in zip(unfinished, chosen, strict=True):
             program.add(rowwise.select_rows, count, rows, x.width, x.stride, x.data, out.data)
-        logits = model.logits(model.conclude(*chosen))
+        logits = logits_of(*chosen)
         self._masks = np.zeros((LOGIT_ROWS_AT_ONCE, -(-logits.width // 32)), np.uint32)
         program.add(
             sampler.pick,

@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from workers.backends.cuda.kernels import attention, routing, rowwise
-from workers.backends.cuda.kernels.cache_write import rotate_and_store
+from workers.backends.cuda.kernels.cache_write import Rotations, rotate_and_store
 from workers.backends.cuda.kernels.codes import PackedMatrix
 from workers.backends.cuda.kernels.embedding import embed
 from workers.backends.cuda.kernels.matmul import Matmuls, Matrix
@@ -17,7 +19,7 @@ from workers.backends.cuda.packing import pack_matrices
 from workers.backends.cuda.slots import DeviceSlots
 from workers.backends.cuda.step import Step
 from workers.backends.interface import RankContext
-from workers.backends.reference.ops import Parameters, to_torch
+from workers.backends.reference.ops import Parameters, QkvBias, attention_dtype, hold_qkv_bias, to_torch
 from workers.loading.tensors import Weight, dequantize
 from workers.models.rope import rotation_tables
 
@@ -32,6 +34,8 @@ class CudaOps:
     step: Step
     cache: Tensor
     """[depth, keys and values, blocks, KV heads, block size, head size]: a head's block is one run of memory."""
+    cache_scales: Tensor | None
+    """In fp8, the same but for the last dimension. See `workers.backends.reference.cache`."""
 
     def __init__(self, context: RankContext, slots: DeviceSlots, chip: Chip, dtype: torch.dtype) -> None:
         self._context, self._spec, self._shard = context, context.spec, context.shard
@@ -43,21 +47,26 @@ class CudaOps:
         distinct = tuple(dict.fromkeys(windows))
         self.plan = plan_attention(heads, dtype.itemsize, chip, context.config.deterministic, distinct)
         self._places = [(group, index, distinct.index(windows[group])) for group, index in spec.cache.places]
-        self.cache_dtype = torch.uint8 if context.config.kv_cache_dtype == "fp8" else dtype
+        self._attention_dtype = attention_dtype(spec, dtype)
         self.peers: Peers | None = None
         self.weight_bytes = 0
         self.matmuls = Matmuls(chip, context.config.deterministic)
         self.on_load: Callable[[Matrix, bool], None] | None = None
         """Is given each matrix as it arrives, and whether it is a layer's experts."""
         tables, table_of_layer = rotation_tables(spec, context.config.max_model_len)
-        on_device = [torch.from_numpy(table).to(self._device) if table.size else None for table in tables]
+        on_device = [
+            Rotations(torch.from_numpy(table).to(self._device), slots.first_rotation_rows) if table.size else None
+            for table in tables
+        ]
         self._rotations = [on_device[index] for index in table_of_layer]
         self.allocate_cache(1)
 
     def allocate_cache(self, num_blocks: int) -> None:
         heads, block_size = self.plan.heads, self._context.config.block_size
         shape = (self._spec.cache.depth, 2, num_blocks, heads.kv, block_size, heads.size)
-        self.cache = torch.empty(shape, dtype=self.cache_dtype, device=self._device)
+        fp8 = self._context.config.kv_cache_dtype == "fp8"
+        self.cache = torch.empty(shape, dtype=torch.uint8 if fp8 else self._attention_dtype, device=self._device)
+        self.cache_scales = torch.empty(shape[:-1], dtype=torch.float32, device=self._device) if fp8 else None
 
     def load_matrix(self, weight: Weight) -> Matrix:
         matrix: Matrix
@@ -73,6 +82,10 @@ class CudaOps:
 
     def load_norm(self, weight: Weight) -> Parameters:
         return self._load_plain(weight, torch.float32)
+
+    def load_qkv_bias(self, bias: NDArray[np.float32], layer: int) -> QkvBias:
+        self.weight_bytes += bias.nbytes
+        return hold_qkv_bias(self._context, bias, layer, self._device)
 
     def load_experts(self, weights: Iterable[Weight]) -> Matrix:
         assert self._spec.mixture is not None
@@ -114,14 +127,31 @@ class CudaOps:
         self._context.watch.advance()
         return self.matmuls.linear(x, matrix)
 
-    def attend(self, qkv: Tensor, layer: int, head_norms: tuple[Parameters, Parameters] | None = None) -> Tensor:
+    def attend(
+        self,
+        qkv: Tensor,
+        layer: int,
+        head_norms: tuple[Parameters, Parameters] | None = None,
+        bias: QkvBias | None = None,
+    ) -> Tensor:
         spec, (group, index, which) = self._spec, self._places[layer]
-        cache, table = self.cache[index], self._slots.tables[group]
-        gains = None if head_norms is None else (head_norms[0].weight, head_norms[1].weight)
-        rotate_and_store(qkv, self.step.tokens, self._rotations[layer], cache, table, gains, spec.norm_eps)
-        tiles, window = self.step.tiles[which], self.plan.windows[which]
+        cache, table, queries = self.cache[index], self._slots.tables[group], qkv.view(self._attention_dtype)
+        cache_scales = None if self.cache_scales is None else self.cache_scales[index]
+        rotate_and_store(
+            *(qkv, queries, self.step.tokens, table, cache),
+            cache_scales=cache_scales,
+            rotations=self._rotations[layer],
+            bias=bias,
+            gains=None if head_norms is None else (head_norms[0].weight, head_norms[1].weight),
+            eps=spec.norm_eps,
+        )
         return attention.attend(
-            qkv, cache, table, tiles, self.plan, window=window, soft_cap=spec.score_cap, scale=spec.score_scale
+            *(queries, cache, table, self.step.tiles[which], self.plan),
+            cache_scales=cache_scales,
+            out_dtype=self.dtype,
+            window=self.plan.windows[which],
+            soft_cap=spec.score_cap,
+            scale=spec.score_scale,
         )
 
     def activate(self, x: Tensor) -> Tensor:

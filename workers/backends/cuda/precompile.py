@@ -22,7 +22,7 @@ from workers.backends.cuda.packing import pack_matrices
 from workers.backends.cuda.slots import DeviceSlots
 from workers.backends.cuda.step import Layout
 from workers.backends.interface import RankContext
-from workers.backends.reference.ops import Parameters
+from workers.backends.reference.ops import Parameters, QkvBias
 from workers.batch import LOGIT_ROW, PICK
 from workers.loading.schemes import scheme_for
 from workers.quantization.grid import Grid
@@ -77,9 +77,10 @@ class _Launches:
         for residual in (None, x):
             ops.add_norm(x, residual, Parameters(gain, gain if "final_norm" in spec.biased else None))
         head_norm = Parameters(zeros(heads.size, dtype=torch.float32), None)
+        width = (heads.queries + 2 * heads.kv) * heads.size
+        bias = QkvBias(*(zeros(width, dtype=torch.float32) for _ in range(2))) if spec.has_key_bias else None
         for layer in {spec.window(layer): layer for layer in range(spec.num_layers)}.values():
-            qkv = zeros(1, (heads.queries + 2 * heads.kv) * heads.size)
-            ops.attend(qkv, layer, (head_norm, head_norm) if spec.head_norms else None)
+            ops.attend(zeros(1, width), layer, (head_norm, head_norm) if spec.head_norms else None, bias)
         if len(spec.expert_layers) < spec.num_layers:
             ops.activate(zeros(1, len(shard.mlp) * (2 if spec.gated_mlp else 1)))
         if spec.mixture:

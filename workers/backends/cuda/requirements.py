@@ -14,7 +14,7 @@ _OLDEST_DRIVER = {12: 525, 13: 580}
 
 
 def check_machine(device_index: int) -> None:
-    check_driver(torch.version.cuda, _driver_cuda_version())
+    check_driver(torch.version.cuda, driver_cuda_version())
     if device_index >= (count := torch.cuda.device_count()):
         raise ModelError(
             f"this rank was given GPU {device_index}, but torch finds {count}: "
@@ -61,7 +61,7 @@ def check_interpreter(dtype: str) -> None:
         raise ModelError("Triton's interpreter cannot multiply in bfloat16: use --dtype float16 or float32")
 
 
-def _driver_cuda_version() -> int | None:
+def driver_cuda_version() -> int | None:
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:

@@ -12,6 +12,7 @@ from workers.backends.host_slots import SLOT_PARAMS, write_params
 from workers.backends.interface import RankContext
 from workers.block_tables import NULL_BLOCK, BlockTables, index_multipliers, slot_multipliers
 from workers.messages import Admission
+from workers.models.rope import first_rotation_row
 
 
 class DeviceSlots:
@@ -27,6 +28,8 @@ class DeviceSlots:
         self.tokens = torch.zeros((slots, context.config.max_model_len), dtype=torch.int32, device=device)
         self.params = torch.zeros((slots, words_in(SLOT_PARAMS)), dtype=torch.int32, device=device)
         self.tables = torch.full((groups, slots, width), NULL_BLOCK, dtype=torch.int32, device=device)
+        self._rope_switch = switch = context.rope_switch
+        self.first_rotation_rows = None if switch is None else torch.zeros(slots, dtype=torch.int32, device=device)
         self.found_digest = torch.zeros(1, dtype=torch.int64, device=device)
         """Of `tables`, as of the last `guard`."""
         self.claimed_digest = 0
@@ -47,6 +50,8 @@ class DeviceSlots:
         write_params(params[0], admission)
         self._uploader.send(params, self.params[slot])
         self._uploader.send(admission.tokens.astype(np.int32, copy=False), self.tokens[slot])
+        if self.first_rotation_rows is not None:
+            self.first_rotation_rows[slot].fill_(first_rotation_row(self._rope_switch, len(admission.tokens)))
         self._copy.clear(slot)
         self.tables[:, slot].fill_(NULL_BLOCK)
 

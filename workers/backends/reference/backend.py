@@ -13,7 +13,7 @@ from workers.collectives.interface import Collective
 from workers.errors import ModelError
 from workers.loading.tensors import WeightSource
 from workers.models.decoder import Decoder
-from workers.planning.footprint import compute_dtype_name
+from workers.planning.precision import compute_dtype_name
 
 _LOGIT_ROWS_AT_ONCE = 64
 
@@ -23,19 +23,22 @@ def compute_dtype(context: RankContext) -> torch.dtype:
     return dtype
 
 
+def open_torch_device(context: RankContext) -> torch.device:
+    if context.config.device == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise ModelError(f"--device cuda was asked for, but torch {torch.__version__} finds no GPU")
+    torch.cuda.set_device(context.placement.device_index)
+    return torch.device("cuda", context.placement.device_index)
+
+
 class ReferenceBackend(HostSlots):
     def __init__(self, context: RankContext, weights: WeightSource) -> None:
         super().__init__(context)
         self._context = context
-        self._device = torch.device("cpu")
-        if context.config.device == "cuda":
-            if not torch.cuda.is_available():
-                raise ModelError(f"--device cuda was asked for, but torch {torch.__version__} finds no GPU")
-            self._device = torch.device("cuda", context.placement.device_index)
-            torch.cuda.set_device(self._device)
+        self._device = open_torch_device(context)
         torch.set_num_threads(context.threads)
         self._dtype = compute_dtype(context)
-        self._cache_dtype = torch.float8_e4m3fn if context.config.kv_cache_dtype == "fp8" else self._dtype
         self._ops = ReferenceOps(context, self, self._device, self._dtype)
         self._model = Decoder(context.spec, weights, self._ops)
         self._num_blocks = 0
@@ -59,10 +62,8 @@ class ReferenceBackend(HostSlots):
         assert collective is None or isinstance(collective, DistributedCollective)
         self._ops.collective = collective
         if num_blocks != self._num_blocks:
-            spec, places = self._context.spec, num_blocks * self._context.config.block_size
-            shape = (spec.cache.depth, 2, places, len(self._context.shard.kv_heads), spec.head_size)
-            self._ops.cache = torch.empty(0)  # The old cache must go before the new one is made.
-            self._ops.cache = torch.empty(shape, dtype=self._cache_dtype, device=self._device)
+            self._ops.allocate_cache(0)  # The old cache must go before the new one is made.
+            self._ops.allocate_cache(num_blocks)
             self._num_blocks = num_blocks
 
     def leave(self) -> None:

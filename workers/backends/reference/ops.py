@@ -6,17 +6,21 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from workers.backends.host_slots import HostSlots
 from workers.backends.interface import RankContext
+from workers.backends.reference.cache import KvCache
 from workers.backends.reference.packed import PackedCodes
 from workers.batch import Batch
 from workers.collectives.distributed import DistributedCollective
 from workers.loading.tensors import BFLOAT16, Array, Weight
+from workers.models.key_bias import check_fp8_cache, steady_share
 from workers.models.rope import rotation_tables
-from workers.models.spec import Activation
+from workers.models.spec import Activation, ModelSpec
+from workers.planning.precision import attention_dtype_name
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -36,6 +40,12 @@ class PackedParameters(NamedTuple):
     bias: Tensor | None
 
 
+class QkvBias(NamedTuple):
+    values: Tensor
+    key_offset: Tensor
+    """[KV heads, head size]: what is taken off each rotated key."""
+
+
 Matrix = Parameters | PackedParameters
 
 
@@ -46,10 +56,21 @@ def to_torch(array: Array, device: torch.device, dtype: torch.dtype) -> Tensor:
     return torch.from_numpy(np.array(array, order="C")).to(device, dtype)
 
 
+def attention_dtype(spec: ModelSpec, compute_dtype: torch.dtype) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, attention_dtype_name(spec, str(compute_dtype).removeprefix("torch.")))
+    return dtype
+
+
+def hold_qkv_bias(context: RankContext, bias: NDArray[np.float32], layer: int, device: torch.device) -> QkvBias:
+    spec, shard, config = context.spec, context.shard, context.config
+    if config.kv_cache_dtype == "fp8":
+        check_fp8_cache(spec, shard, bias, layer, config.max_model_len)
+    of_keys = bias.reshape(-1, spec.head_size)[len(shard.heads) :][: len(shard.kv_heads)]
+    return QkvBias(*(to_torch(each, device, torch.float32) for each in (bias, of_keys * steady_share(spec))))
+
+
 class ReferenceOps:
     batch: Batch
-    cache: Tensor
-    """[cache depth, keys and values, blocks x block size, KV heads, head size]."""
 
     def __init__(self, context: RankContext, slots: HostSlots, device: torch.device, dtype: torch.dtype) -> None:
         self._context, self._spec, self._shard = context, context.spec, context.shard
@@ -59,6 +80,11 @@ class ReferenceOps:
         tables, table_of_layer = rotation_tables(self._spec, context.config.max_model_len)
         on_device = [torch.from_numpy(table).to(device) for table in tables]
         self._rotations = [on_device[index] for index in table_of_layer]
+        self._attention_dtype = attention_dtype(self._spec, dtype)
+        self.allocate_cache(0)
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        self._cache = KvCache(self._context, num_blocks, self._device, self._attention_dtype)
 
     def load_matrix(self, weight: Weight) -> Matrix:
         if weight.grid is None:
@@ -69,6 +95,10 @@ class ReferenceOps:
 
     def load_norm(self, weight: Weight) -> Parameters:
         return self._load(weight, torch.float32)
+
+    def load_qkv_bias(self, bias: NDArray[np.float32], layer: int) -> QkvBias:
+        self.weight_bytes += bias.nbytes
+        return hold_qkv_bias(self._context, bias, layer, self._device)
 
     def load_experts(self, weights: Iterable[Weight]) -> list[Matrix]:
         return [self.load_matrix(weight) for weight in weights]
@@ -91,27 +121,34 @@ class ReferenceOps:
         self._context.watch.advance()
         return functional.linear(x, matrix.weight[:].to(x.dtype), matrix.bias)
 
-    def attend(self, qkv: Tensor, layer: int, head_norms: tuple[Parameters, Parameters] | None = None) -> Tensor:
+    def attend(
+        self,
+        qkv: Tensor,
+        layer: int,
+        head_norms: tuple[Parameters, Parameters] | None = None,
+        bias: QkvBias | None = None,
+    ) -> Tensor:
         heads, kv_heads = len(self._shard.heads), len(self._shard.kv_heads)
-        queries, keys, values = qkv.view(len(qkv), -1, self._spec.head_size).split([heads, kv_heads, kv_heads], 1)
+        exact = qkv.float() if bias is None else qkv.float() + bias.values
+        queries, keys, values = exact.view(len(qkv), -1, self._spec.head_size).split([heads, kv_heads, kv_heads], 1)
         if head_norms is not None:
             queries, keys = self._norm(queries, head_norms[0]), self._norm(keys, head_norms[1])
-        queries, keys = self._rotate(queries, layer), self._rotate(keys, layer)
+        queries, keys = self._rotate(queries, layer).to(self._attention_dtype), self._rotate(keys, layer)
+        if bias is not None:
+            keys -= bias.key_offset
         group, index = self._spec.cache.places[layer]
-        key_cache, value_cache = self.cache[index]
         window = self._spec.window(layer) or self._context.config.max_model_len
         outputs, first = [], 0
         runs = zip(self.batch.slots.tolist(), self.batch.starts.tolist(), self.batch.counts.tolist(), strict=True)
         for slot, start, count in runs:
             rows, seen = slice(first, first + count), np.arange(max(0, start - window + 1), start + count)
             places = self._cache_places(group, slot, seen)
-            key_cache[places[-count:]] = self._to_cache(keys[rows])
-            value_cache[places[-count:]] = self._to_cache(values[rows])
+            self._cache.write(index, places[-count:], keys[rows], values[rows])
             distances = torch.from_numpy(seen[-count:, None] - seen).to(self._device)
             visible = (distances >= 0) & (distances < window)
-            outputs.append(self._attention(queries[rows], key_cache[places], value_cache[places], visible))
+            outputs.append(self._attention(queries[rows], *self._cache.read(index, places), visible))
             first += count
-        return torch.cat(outputs)
+        return torch.cat(outputs).to(qkv.dtype)
 
     def activate(self, x: Tensor) -> Tensor:
         gate, up = x.chunk(2, dim=1) if self._spec.gated_mlp else (x, 1)
@@ -167,28 +204,25 @@ class ReferenceOps:
 
     def _rotate(self, x: Tensor, layer: int) -> Tensor:
         table = self._rotations[layer]
-        pairs = table.shape[1] // 2
-        cos, sin = table[torch.tensor(self.batch.positions, device=self._device), None].tensor_split(2, dim=2)
-        low, high, rest = x.float().tensor_split([pairs, 2 * pairs], dim=2)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=2).to(x.dtype)
+        pairs, rows = (
+            table.shape[1] // 2,
+            self._slots.first_rotation_rows[self.batch.token_slots] + self.batch.positions,
+        )
+        cos, sin = table[torch.tensor(rows, device=self._device), None].tensor_split(2, dim=2)
+        low, high, rest = x.tensor_split([pairs, 2 * pairs], dim=2)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=2)
 
     def _attention(self, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
         """Attend for one sequence. The first three are [tokens, heads, head size]; `visible` is [queries, keys]."""
         kv_head_of, spec = list(self._shard.kv_head_of), self._spec
         queries = queries.transpose(0, 1)[None]
-        keys, values = (x.to(queries.dtype)[:, kv_head_of].transpose(0, 1)[None] for x in (keys, values))
+        keys, values = (x[:, kv_head_of].transpose(0, 1)[None] for x in (keys, values))
         if spec.score_cap is None:
             attended = functional.scaled_dot_product_attention(queries, keys, values, visible, scale=spec.score_scale)
         else:
             scores = self.soft_cap(queries.float() @ keys.float().mT * spec.score_scale, spec.score_cap)
             attended = scores.masked_fill(~visible, -torch.inf).softmax(-1).to(values.dtype) @ values
         return attended[0].transpose(0, 1).flatten(1)
-
-    def _to_cache(self, x: Tensor) -> Tensor:
-        if self.cache.dtype == x.dtype:
-            return x
-        largest = torch.finfo(self.cache.dtype).max
-        return x.clamp(-largest, largest).to(self.cache.dtype)
 
     def _cache_places(self, group: int, slot: int, positions: Array) -> Tensor:
         block_size = self._context.config.block_size

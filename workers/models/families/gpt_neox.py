@@ -23,7 +23,7 @@ def read_spec(config: Config) -> ModelSpec:
         gated_mlp=False,
         biased=NORMS | {"up", "down"} | llama.attention_biases(config),
         parallel_residual=config.flag("use_parallel_residual", True),
-        needs_float32_cache=True,
+        needs_float32=True,
     )
 
 

@@ -54,7 +54,9 @@ def rotate(
     thread: int,
     threads: int,
     rows: Pointer,
+    token_slots: Pointer,
     positions: Pointer,
+    first_rotation_rows: Pointer,
     rotations: Pointer,
     half: int,
     heads: int,
@@ -66,7 +68,7 @@ def rotate(
     whole = half & -LANES
     first_row, end_row = share(thread, threads, rows[0])
     for row in range(first_row, end_row):
-        cos = at(rotations, positions[row] * 2 * half)
+        cos = at(rotations, (first_rotation_rows[token_slots[row]] + positions[row]) * 2 * half)
         sin = at(cos, half)
         for head in range(heads):
             lows = at(qkv, row * stride + head * head_size)

@@ -66,6 +66,15 @@ def add(thread: int, threads: int, rows: Pointer, stride: int, x: Pointer, y: Po
     return 0
 
 
+def add_bias(thread: int, threads: int, rows: Pointer, width: int, stride: int, x: Pointer, bias: Pointer) -> int:
+    first_row, end_row = share(thread, threads, rows[0])
+    for row in range(first_row, end_row):
+        values = at(x, row * stride)
+        for index in range(0, width, LANES):
+            store(values, index, load(values, index) + load(bias, index))
+    return 0
+
+
 def scale(thread: int, threads: int, rows: Pointer, stride: int, x: Pointer, factor: Pointer) -> int:
     first_row, end_row = share(thread, threads, rows[0])
     for index in range(first_row * stride, end_row * stride, LANES):

@@ -6,7 +6,6 @@ called with. Its arguments are integers and pointers. It returns 0, or a reason 
 
 import functools
 import hashlib
-import os
 import re
 import sys
 import tempfile
@@ -17,6 +16,8 @@ from typing import Any, TypeVar
 
 import numba
 from filelock import FileLock
+
+from workers.cache_home import cache_home
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -53,7 +54,7 @@ def _cache(function: Callable[..., int]) -> Iterator[None]:
 def cache_folder(module: str) -> Path:
     """Numba looks only at a kernel's own file, so its folder is named after that and all of ours that it imports."""
     digest = hashlib.sha256("".join(map(_source, sorted(made_from(module)))).encode()).hexdigest()[:16]
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lockstep" / "kernels" / digest
+    folder = cache_home() / "kernels" / digest
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

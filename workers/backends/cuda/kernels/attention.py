@@ -36,6 +36,8 @@ def attend(
     tiles: Tiles,
     plan: AttentionPlan,
     *,
+    cache_scales: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
     window: int | None = None,
     soft_cap: float | None = None,
     scale: float | None = None,
@@ -43,15 +45,16 @@ def attend(
     """Return [tokens, query heads x head size]. The rows of padding are left unwritten.
 
     A query sees the last `window` positions, its own included. Scores are multiplied by `scale`, by default
-    one over the root of the head size, and then squeezed to within `soft_cap`.
+    one over the root of the head size, and then squeezed to within `soft_cap`. An fp8 cache comes with `cache_scales`.
     """
     heads = plan.heads
-    out = qkv.new_empty((len(qkv), heads.queries * heads.size))
+    out = qkv.new_empty((len(qkv), heads.queries * heads.size), dtype=out_dtype)
+    scales = (None, None) if cache_scales is None else cache_scales
     score_scale = scale or heads.size**-0.5
 
     def launch(records: Tensor, tiling: Tiling, sums: Tensor | None, weights: Tensor | None) -> None:
         _attend[(len(records) * heads.kv,)](
-            *(qkv, cache[0], cache[1], table, table.stride(0), records, out, sums, weights),
+            *(qkv, cache[0], cache[1], *scales, table, table.stride(0), records, out, sums, weights),
             SCALE=(soft_cap or score_scale) * math.log2(math.e),
             CAP_SLOPE=2 * score_scale / soft_cap if soft_cap else 0,
             WINDOW=window or 0,
@@ -92,11 +95,13 @@ def attend(
     return out
 
 
-@jit_varying("table")
+@jit_varying("table", "key_scales", "value_scales")
 def _attend(
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
     table: tl.tensor,
     table_stride: tl.tensor,
     tiles: tl.tensor,
@@ -155,9 +160,12 @@ def _attend(
             else:
                 block = tl.load(blocks + at // BLOCK_SIZE)
                 readable = in_head
-            place = ((block.to(tl.int64) * KV_HEADS + kv_head) * BLOCK_SIZE + at % BLOCK_SIZE) * HEAD_SIZE
+            head_at = (block.to(tl.int64) * KV_HEADS + kv_head) * BLOCK_SIZE + at % BLOCK_SIZE
+            place = head_at * HEAD_SIZE
             key = from_cache(tl.load(keys + place[:, None] + dims, readable, 0), query.dtype, NATIVE_FP8)
             scores = dot(query, tl.trans(key), input_precision="ieee")
+            if key_scales is not None:
+                scores *= tl.load(key_scales + head_at, at < key_stop, 0.0)[None, :]
             if CAP_SLOPE > 0:
                 scores = 1.0 - 2.0 / (1.0 + tl.exp(scores * CAP_SLOPE))  # tanh
             if masked:
@@ -171,6 +179,9 @@ def _attend(
             total = total * fade + tl.sum(shares, 1)
             peak = new_peak
             value = from_cache(tl.load(values + place[:, None] + dims, readable, 0), query.dtype, NATIVE_FP8)
+            if value_scales is not None:
+                value_scale = tl.load(value_scales + head_at, (at >= key_start) & (at < key_stop), 0.0)
+                value *= value_scale.to(query.dtype)[:, None]
             mixed = dot(shares.to(query.dtype), value, mixed * fade[:, None], input_precision="ieee")
 
     if sums is not None:

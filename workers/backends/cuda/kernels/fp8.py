@@ -3,6 +3,17 @@
 import triton.language as tl
 
 from workers.backends.cuda.kernels.jit import jit
+from workers.backends.reference.cache import FP8_LARGEST_EXPONENT, FP8_LEAST_SCALE
+
+_SHRINK = tl.constexpr(2.0**-FP8_LARGEST_EXPONENT)
+_LEAST_SCALE = tl.constexpr(FP8_LEAST_SCALE)
+
+
+@jit
+def scale_of(heads: tl.tensor) -> tl.tensor:
+    """Return [heads, 1] for float32 [heads, values]: each head's scale, which is finite only if the head is."""
+    exponent = tl.max(heads.to(tl.int32, bitcast=True) & 0x7F800000, 1, keep_dims=True)
+    return tl.maximum(exponent.to(tl.float32, bitcast=True) * _SHRINK, _LEAST_SCALE)
 
 
 @jit

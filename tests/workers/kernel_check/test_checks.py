@@ -1,0 +1,71 @@
+"""The checks themselves, run in this process."""
+
+import numpy as np
+import pytest
+
+from tests.workers.driving import worker_config
+from workers.backends.cpu.ops import CpuOps
+from workers.backends.interface import RankContext
+from workers.kernel_check.child import run_checks
+from workers.kernel_check.comparison import MismatchError, compare
+from workers.kernel_check.sizes import check_context
+from workers.messages import Placement
+from workers.models.families import FAMILIES, read_spec
+from workers.watch import Watch
+
+
+def verdicts(model, placement=Placement(1, 2, threads=1), **options):  # noqa: B008
+    """Return each operation that was checked, with the reason why it failed or None."""
+    found = {}
+
+    def report(event, text):
+        found.update({text: None} if event == "begun" else {list(found)[-1]: text})
+
+    config = worker_config(model, **{"max_model_len": 256, "dtype": "auto"} | options)
+    run_checks(check_context(RankContext(config, placement, read_spec(model), Watch())), report)
+    return found
+
+
+def failed(found):
+    return {operation: reason for operation, reason in found.items() if reason}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_cpu_kernels_pass_for_each_family(small_model, family):
+    found = verdicts(small_model(family))
+    assert failed(found) == {}
+    assert {"embed", "add_norm", "linear", "attend", "activate", "sample", "all_reduce", "forward pass"} <= set(found)
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_the_cpu_kernels_pass_on_quantized_experts(small_model, quantization):
+    found = verdicts(small_model("mixtral"), quantization=quantization)
+    assert (failed(found), "mix_experts" in found) == ({}, True)
+
+
+@pytest.mark.parametrize(
+    ("family", "operation", "spoil"),
+    [
+        ("gpt2", "embed", lambda real: lambda self, tokens, positions: real(self, tokens, None)),
+        ("llama", "add_norm", lambda real: lambda self, x, residual, norm: real(self, x, None, norm)),
+        ("qwen3", "attend", lambda real: lambda self, qkv, layer, **_: real(self, qkv, layer)),
+        ("qwen2", "attend", lambda real: lambda self, qkv, layer, **rest: real(self, qkv, 0, **rest)),
+        ("gpt_neox", "add", lambda real: lambda self, x, y: x),
+        ("gemma2", "soft_cap", lambda real: lambda self, x, cap: real(self, x, cap * 1.05)),
+    ],
+    ids=["no positions", "no residual", "no head norms", "no window", "no term", "another cap"],
+)
+def test_a_spoiled_operation_is_named(small_model, monkeypatch, family, operation, spoil):
+    monkeypatch.setattr(CpuOps, operation, spoil(getattr(CpuOps, operation)))
+    (name, reason), *others = failed(verdicts(small_model(family), Placement(threads=1))).items()
+    assert (name, others) == (operation, [])
+    assert "where PyTorch gives" in reason
+
+
+@pytest.mark.parametrize("wrong", [np.nan, np.inf, 1.1])
+def test_one_wrong_value_among_many_is_a_mismatch(wrong):
+    expected = np.ones((50, 50), np.float32)
+    found = expected.copy()
+    found[17, 3] = wrong
+    with pytest.raises(MismatchError):
+        compare([found], [expected], 0.01)

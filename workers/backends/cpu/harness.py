@@ -1,0 +1,59 @@
+"""The CPU back end's `Harness`. Each call records a program and runs it once."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from workers.backends.cpu.backend import CpuBackend
+from workers.backends.cpu.buffers import Activations
+from workers.backends.cpu.collectives import SharedMemoryExchange
+from workers.backends.cpu.native.program import Program, Team
+from workers.backends.cpu.ops import CpuOps
+from workers.backends.cpu.picker import Picker
+from workers.backends.host_slots import HostSlots
+from workers.backends.interface import RankContext
+from workers.batch import Batch, LogitRows, Masks, Picks
+from workers.loading.tensors import Array
+
+
+class CpuHarness(HostSlots):
+    def __init__(self, context: RankContext) -> None:
+        super().__init__(context)
+        self._context = context
+        self.ops = CpuOps(context, self)
+        self._team = Team(context.threads, context.watch, context.config.collective_timeout_s)
+
+    def attach(self, path: str) -> None:
+        """Exchange with the harnesses of the other ranks, which attach to the same file."""
+        collective = CpuBackend.attach(self._context, path)
+        self.ops.exchange = SharedMemoryExchange(collective, self._context.placement.rank, self._team)
+
+    def running(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        self.ops.allocate_cache(num_blocks)
+
+    def begin_step(self, batch: Batch) -> None:
+        self.ops.batch.fill(batch, self.tokens)
+
+    def run(self, operation: Callable[..., Any], *inputs: Array) -> list[Array]:
+        self.ops.program = Program(self._team)
+        held = [self._hold(each) for each in inputs]  # The pool would hand out the memory of one that is let go.
+        results = operation(*held)
+        self.ops.program.run()
+        return [each.in_use().copy() for each in (results if isinstance(results, tuple) else [results])]
+
+    def pick(self, logits: Array, rows: LogitRows, masks: Masks | None) -> Picks:
+        self.ops.program, held = Program(self._team), self._hold(logits)
+        return Picker(self.ops, self, self._team.threads, [held], lambda x: x).pick(rows, masks)
+
+    def close(self) -> None:
+        self._team.close()
+
+    def _hold(self, x: Array) -> Activations:
+        held = self.ops.pool.take(len(x), x.shape[1], np.array([len(x)]))
+        held.in_use()[:] = x
+        return held

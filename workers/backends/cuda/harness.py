@@ -1,0 +1,62 @@
+"""The CUDA back end's `Harness`."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from workers.backends.cuda.device import open_device
+from workers.backends.cuda.ops import CudaOps
+from workers.backends.cuda.picker import Picker
+from workers.backends.cuda.slots import DeviceSlots
+from workers.backends.cuda.step import pack
+from workers.backends.cuda.uploads import Uploader
+from workers.backends.interface import RankContext
+from workers.backends.reference.backend import compute_dtype
+from workers.backends.reference.harness import run_in_torch
+from workers.backends.reference.ops import to_torch
+from workers.batch import Batch, LogitRows, Masks, Picks
+from workers.loading.tensors import Array
+from workers.messages import Admission
+
+
+class CudaHarness:
+    def __init__(self, context: RankContext) -> None:
+        self._device = device = open_device(context)
+        with device.running():
+            self._uploader = Uploader(device)
+            self._slots = DeviceSlots(context, device.name, self._uploader)
+            self.ops = CudaOps(context, self._slots, device.chip, compute_dtype(context))
+
+    @property
+    def tokens(self) -> NDArray[np.int32]:
+        return self._slots.tokens.cpu().numpy()
+
+    def running(self) -> AbstractContextManager[None]:
+        return self._device.running()
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        self.ops.allocate_cache(num_blocks)
+
+    def admit(self, admission: Admission) -> None:
+        self._slots.admit(admission)
+
+    def edit_tables(self, edits: NDArray[np.int32]) -> None:
+        self._slots.edit_tables(edits)
+
+    def begin_step(self, batch: Batch) -> None:
+        words, layout = pack(batch, self.ops.plan)
+        self.ops.step = layout.view(self._uploader.upload(words, torch.int32))
+
+    def run(self, operation: Callable[..., Any], *inputs: Array) -> list[Array]:
+        return run_in_torch(operation, inputs, self._device.name, self.ops.dtype)
+
+    def pick(self, logits: Array, rows: LogitRows, masks: Masks | None) -> Picks:
+        picker = Picker(self._device, self._uploader, self._slots, len(rows))
+        return picker.pick(to_torch(logits, self._device.name, self.ops.dtype), rows, masks, lambda x: x).wait()
+
+    def close(self) -> None:
+        """Its tensors go with it."""

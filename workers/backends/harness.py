@@ -1,0 +1,41 @@
+"""A back end's operations one at a time, on NumPy arrays, which is how `workers.kernel_check` runs them."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workers.backends.interface import Ops
+from workers.batch import Batch, LogitRows, Masks, Picks
+from workers.loading.tensors import Array
+from workers.messages import Admission
+
+
+class Harness(Protocol):
+    @property
+    def ops(self) -> Ops[Any, Any, Any, Any, Any]: ...
+
+    @property
+    def tokens(self) -> NDArray[np.int32]:
+        """[slots, positions], as the device has them."""
+
+    def running(self) -> AbstractContextManager[None]:
+        """All other calls but `close` are made within this."""
+
+    def allocate_cache(self, num_blocks: int) -> None: ...
+
+    def admit(self, admission: Admission) -> None: ...
+
+    def edit_tables(self, edits: NDArray[np.int32]) -> None: ...
+
+    def begin_step(self, batch: Batch) -> None:
+        """Set the batch that `embed` and `attend` read."""
+
+    def run(self, operation: Callable[..., Any], *inputs: Array) -> list[Array]:
+        """Call `operation` on the back end's own form of each input, and return each of its results in float32."""
+
+    def pick(self, logits: Array, rows: LogitRows, masks: Masks | None) -> Picks: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,47 @@
+"""The reference back end's `Harness`."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from workers.backends.host_slots import HostSlots
+from workers.backends.interface import RankContext
+from workers.backends.reference.backend import compute_dtype, open_torch_device
+from workers.backends.reference.ops import ReferenceOps, to_torch
+from workers.backends.reference.sampler import pick_rows
+from workers.batch import Batch, LogitRows, Masks, Picks
+from workers.loading.tensors import Array
+
+
+def run_in_torch(
+    operation: Callable[..., Any], inputs: Sequence[Array], device: torch.device, dtype: torch.dtype
+) -> list[Array]:
+    results = operation(*(to_torch(each, device, dtype) for each in inputs))
+    return [each.float().cpu().numpy() for each in (results if isinstance(results, tuple) else [results])]
+
+
+class ReferenceHarness(HostSlots):
+    def __init__(self, context: RankContext) -> None:
+        super().__init__(context)
+        self._device, self._dtype = open_torch_device(context), compute_dtype(context)
+        self.ops = ReferenceOps(context, self, self._device, self._dtype)
+
+    def running(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        self.ops.allocate_cache(num_blocks)
+
+    def begin_step(self, batch: Batch) -> None:
+        self.ops.batch = batch
+
+    def run(self, operation: Callable[..., Any], *inputs: Array) -> list[Array]:
+        return run_in_torch(operation, inputs, self._device, self._dtype)
+
+    def pick(self, logits: Array, rows: LogitRows, masks: Masks | None) -> Picks:
+        return pick_rows(torch.from_numpy(logits[rows["row"]]), rows, self.params, self.tokens, masks)
+
+    def close(self) -> None:
+        """Its tensors go with it."""

@@ -1,0 +1,32 @@
+"""The types that a model is computed and cached in, given its config and the flags."""
+
+from workers.errors import ModelError
+from workers.messages import WorkerConfig
+from workers.models.spec import ModelSpec
+
+
+def compute_dtype_name(spec: ModelSpec, config: WorkerConfig) -> str:
+    """Return the type that the back ends built on torch compute in, and keep weights in."""
+    if config.dtype != "auto":
+        return config.dtype
+    if config.device == "cpu" or spec.needs_float32:
+        return "float32"
+    return "bfloat16" if spec.dtype == "bfloat16" or spec.overflows_float16 else "float16"
+
+
+def attention_dtype_name(spec: ModelSpec, compute_dtype: str) -> str:
+    """Return the type of queries, keys and values. Biased keys need float16's three extra bits, and fit its range."""
+    finer = compute_dtype == "bfloat16" and spec.has_key_bias and not spec.overflows_float16
+    return "float16" if finer else compute_dtype
+
+
+def caches_fixed_point(spec: ModelSpec, config: WorkerConfig) -> bool:
+    """The values of a head share one scale in fixed point, so one large value would coarsen all the others."""
+    return config.backend == "cpu" and config.dtype != "float32" and not (spec.needs_float32 or spec.has_key_bias)
+
+
+def check_cache_dtype(spec: ModelSpec, kv_cache_dtype: str) -> None:
+    if kv_cache_dtype == "fp8" and spec.needs_float32:
+        raise ModelError(
+            f"--kv-cache-dtype fp8 would give wrong answers, as {spec.family} needs float32: drop the flag"
+        )
