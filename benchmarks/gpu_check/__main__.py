@@ -1,6 +1,7 @@
 """The command: run every part, print a table and JSON, and exit 0 only if every check is ok."""
 
 import argparse
+import importlib.util
 import json
 import signal
 import sys
@@ -9,6 +10,8 @@ from pathlib import Path
 
 from benchmarks.gpu_check.report import table
 from benchmarks.gpu_check.supervisor import Stage, run_stages
+
+_SERVED = ["served:checks"] if importlib.util.find_spec("ray") else []
 
 STAGES = {
     # Checks of correctness share the card. Timings have it to themselves.
@@ -20,6 +23,8 @@ STAGES = {
                 "engine:checks",
                 "engine:checks_of_features",
                 "regroup:checks",
+                "start_up:checks",
+                *_SERVED,
             ],
             ends_by_s=190,
         ),
@@ -32,8 +37,8 @@ STAGES = {
     "cpu": [
         Stage(
             [
-                "kernels:checks_in_float16 attention_times:checks serving:checks",
-                "engine:checks regroup:checks large_rank:checks baseline:checks",
+                "kernels:checks_in_float16 attention_times:checks serving:checks start_up:checks",
+                " ".join(["engine:checks regroup:checks large_rank:checks baseline:checks", *_SERVED]),
             ],
             ends_by_s=460,
         ),
@@ -61,6 +66,8 @@ def main() -> int:
     results = run_stages(STAGES[arguments.device], arguments.device, arguments.attention_times)
     checks = [asdict(result) for result in results]
     report = json.dumps({"device": arguments.device, "checks": checks})
+    if not _SERVED:
+        print("Ray cannot be imported, so the server was not run over HTTP.\n")
     print(table(results), report, sep="\n\n")
     if arguments.json:
         arguments.json.write_text(report + "\n")

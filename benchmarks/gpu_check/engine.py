@@ -30,6 +30,10 @@ def checks_of_features(setting: Setting) -> Iterator[Check]:
     windowed = SmallModel(setting, "gemma3_text", num_hidden_layers=2, layer_types=layers, sliding_window=12)
     mixture = SmallModel(setting, "qwen3_moe", num_experts=6, num_experts_per_tok=2, moe_intermediate_size=64)
     plain, guessing = SmallModel(setting), Speculation(shortest_match=1)  # Then random prompts give guesses too.
+    factors = {"short_factor": [1.5] * 32, "long_factor": [4.0] * 32}
+    rope = {"original_max_position_embeddings": 40, "rope_parameters": {"rope_type": "longrope", **factors}}
+    yield Check("engine with biased keys", partial(_generate, SmallModel(setting, "qwen2"), 0.15, dtype="bfloat16"))
+    yield Check("engine with longrope", partial(_cross, SmallModel(setting, "phi3", pad_token_id=None, **rope)))
     yield Check("engine in int8", partial(_generate, plain, 0.25, quantization="int8"))
     yield Check("engine with guesses", partial(_generate, plain, FLOAT16_TOLERANCE, guessing))
     # In float32: Gemma overflows float16, and in 16 bits a near tie would send a token to another expert.
@@ -44,6 +48,19 @@ def _generate(model: SmallModel, tolerance: float, speculation: Speculation | No
         generations = group.generate(requests)
         assert not group.status().incidents, f"the group failed on the way: {group.status().incidents}"
     return model.judge(requests, generations, tolerance)
+
+
+def _cross(model: SmallModel) -> Figures:
+    """Transformers chooses the factors by the length of its input, so it judges one token at a time."""
+    request = replace(model.requests("crossing")[0], tokens=list(range(37)), prompt_len=37, max_tokens=8)
+    with LocalGroup(GroupConfig(model.worker())) as group:
+        (generation,) = group.generate([request])
+    worst = 0.0
+    for index, (token, entry) in enumerate(zip(generation.tokens, generation.logprobs, strict=True)):
+        expected = model.judge_tokens(request.tokens + generation.tokens[:index], [token], FLOAT16_TOLERANCE)
+        worst = max(worst, abs(entry.logprob - float(expected)))
+    assert len(generation.tokens) == request.max_tokens and worst <= FLOAT16_TOLERANCE, f"it is off by {worst:.2g}"
+    return {"largest_logprob_difference": worst}
 
 
 def _generate_alone_and_together(model: SmallModel) -> Figures:

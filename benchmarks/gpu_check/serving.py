@@ -14,6 +14,7 @@ import torch
 
 from benchmarks.gpu_check import card
 from benchmarks.gpu_check.report import Check, Figures, Setting, held_to
+from benchmarks.gpu_check.start_up import UncheckedRunner
 from benchmarks.gpu_check.workloads import SCALES, Workload
 from cluster.controller.local import LocalGroup
 from cluster.engine.request import Request
@@ -22,7 +23,6 @@ from workers.loading.hub import ModelSource
 from workers.messages import Placement, Progress, WorkerConfig
 from workers.models.families import read_spec
 from workers.models.spec import ModelSpec
-from workers.runner import Runner
 from workers.sampling import SamplingParams
 from workers.sharding import count_parameters, kv_values_per_token, plan_shards
 from workers.watch import Watch
@@ -30,7 +30,7 @@ from workers.watch import Watch
 _LOADED_AT = "loaded_at"
 
 
-class TimedRunner(Runner):
+class TimedRunner(UncheckedRunner):
     """Leaves in the model's folder the time at which it began on the last weight."""
 
     def __init__(self, config: WorkerConfig, placement: Placement, watch: Watch, report: Any) -> None:

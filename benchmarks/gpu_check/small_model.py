@@ -1,9 +1,12 @@
 """A small random checkpoint that transformers saved, and transformers' judgement of what is generated from it."""
 
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 
 from benchmarks.gpu_check.report import Figures, Setting
 from cluster.controller.local import Generation
@@ -36,6 +39,9 @@ class SmallModel:
         torch.manual_seed(0)
         models: Any = transformers.AutoModelForCausalLM
         model = models.from_config(transformers.AutoConfig.for_model(self._model_type, **self._config))
+        for name, parameter in model.named_parameters():
+            if name.endswith("bias"):  # transformers starts them at 0.
+                torch.nn.init.normal_(parameter)
         model.to(torch.bfloat16).save_pretrained(self._folder)
         # Loaded anew, as the cast has rounded RoPE's frequencies too.
         return models.from_pretrained(self._folder, dtype=torch.float32)
@@ -48,9 +54,16 @@ class SmallModel:
             "max_num_seqs": 8,
             "max_num_batched_tokens": 16 if self._setting.device == "cpu" else 96,
             "kv_cache_memory_bytes": 2**24,
+            "runner_cls": "benchmarks.gpu_check.start_up:UncheckedRunner",
         }
         source = ModelSource(str(self._folder))
         return WorkerConfig(source, device=self._setting.device, backend="cuda", **defaults | options)
+
+    def with_tokenizer(self) -> Path:
+        """Return the checkpoint's folder, with a tokenizer in which each token is its number."""
+        vocabulary = {str(token): token for token in range(self._oracle.config.vocab_size)}
+        Tokenizer(WordLevel(vocabulary, unk_token="0")).save(str(self._folder / "tokenizer.json"))
+        return self._folder
 
     def requests(self, label: str) -> list[Request]:
         """Greedy, and of uneven lengths, so that the batch shrinks through sizes that need padding."""
@@ -72,12 +85,16 @@ class SmallModel:
         worst = 0.0
         for request, generation in zip(requests, generations, strict=True):
             assert len(generation.tokens) == request.max_tokens, f"{request.id} ended early: {generation.error}"
-            with torch.no_grad():
-                logits = self._oracle(torch.tensor([request.tokens + generation.tokens])).logits[0]
-            logprobs = logits[request.prompt_len - 1 : -1].log_softmax(1)
-            expected = logprobs[range(len(logprobs)), generation.tokens]
+            expected = self.judge_tokens(request.tokens, generation.tokens, tolerance)
             found = torch.tensor([entry.logprob for entry in generation.logprobs])
             torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
-            torch.testing.assert_close(expected, logprobs.max(1).values, atol=2 * tolerance, rtol=0)
             worst = max(worst, float((found - expected).abs().max()))
         return {"largest_logprob_difference": worst, "allowed": tolerance}
+
+    def judge_tokens(self, prompt: list[int], tokens: list[int], tolerance: float) -> torch.Tensor:
+        """Raise unless each token is transformers' greedy choice, or nearly ties with it. Returns their logprobs."""
+        with torch.no_grad():
+            logprobs = self._oracle(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :].log_softmax(1)
+        expected: torch.Tensor = logprobs[range(len(logprobs)), tokens]
+        torch.testing.assert_close(expected, logprobs.max(1).values, atol=2 * tolerance, rtol=0)
+        return expected

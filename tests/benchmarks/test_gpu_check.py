@@ -30,9 +30,15 @@ def test_the_rehearsal_passes_without_the_servers_libraries(tmp_path):
     assert run.returncode == 0, run.stdout + run.stderr
     checks = {check["name"]: check for check in json.loads((tmp_path / "out.json").read_text())["checks"]}
     assert all(check["ok"] and name in run.stdout for name, check in checks.items())
-    assert {"engine with graphs", "two ranks, a kill and a regroup", "under load"} < set(checks)
+    assert {"engine with graphs", "two ranks, a kill and a regroup", "under load", "start-up check"} < set(checks)
+    assert "the server was not run over HTTP" in run.stdout
     timed = checks["attention time, decode, 1 x 256"]["figures"]
     assert timed["ratio"] == pytest.approx(timed["us"] / 10)
+
+
+def test_the_served_product_is_started_and_loses_a_rank():
+    (result,) = run_stages([Stage(["served:checks"], 240)], "cpu", None)
+    assert (result.error, result.figures["ranks"], result.figures["backend"]) == (None, 2, "cpu")
 
 
 def unruly(setting):
