@@ -10,6 +10,7 @@ from cluster.ingress.config import IngressConfig, key_digest
 from cluster.ingress.defaults import read_defaults
 from cluster.router.router import RouterConfig
 from deploy.errors import SettingsError
+from deploy.fingerprint import take_fingerprint
 from deploy.machine import local_gpus, require_local_room
 from deploy.settings import Settings
 from workers.loading.hub import ModelSource, fetch_description, fetch_weights, identify_weights, pin
@@ -99,7 +100,7 @@ def draw_blueprint(settings: Settings, model: Model, gpus: int, *, one_host: boo
         controller_timeout_s=settings.controller_timeout,
         recovery_timeout_s=settings.recovery_timeout,
     )
-    return Blueprint(engine, group, router, _ingress_config(settings, model))
+    return Blueprint(engine, group, router, _ingress_config(settings, model, weights))
 
 
 def _group_config(settings: Settings, model: Model, gpus: int, *, weights: str | None, one_host: bool) -> GroupConfig:
@@ -156,12 +157,13 @@ def _settle_device(settings: Settings, gpus: int) -> tuple[Device, BackendName]:
     return device, backend
 
 
-def _ingress_config(settings: Settings, model: Model) -> IngressConfig:
+def _ingress_config(settings: Settings, model: Model, weights: str) -> IngressConfig:
     return IngressConfig(
         served_model_names=settings.served_model_name or [settings.model],
         tokenizer_folder=fetch_description(model.tokenizer),
         model_folder=fetch_description(model.source),
         vocab_size=model.spec.vocab_size,
+        fingerprint=take_fingerprint(settings, model, weights),
         chat_template=model.chat_template,
         enable_auto_tool_choice=settings.enable_auto_tool_choice,
         tool_call_parser=settings.tool_call_parser,

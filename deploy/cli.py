@@ -145,13 +145,14 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
 
 def _add_batch_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("-i", "--input-file", required=True, type=_path, metavar="IN", help="The requests, one on each line.")
-    add("-o", "--output-file", required=True, type=_path, metavar="OUT", help="The replies. If it exists, resume.")
+    add("-i", "--input-file", required=True, metavar="IN", help="A path or URL of requests, one on each line.")
+    text = "A path or URL for the replies. If it has some, resume."
+    add("-o", "--output-file", required=True, metavar="OUT", help=text)
     add("--url", help="Use this running server instead of loading MODEL.")
     text = "Requests in flight. [128 with --url, else twice --max-num-seqs for each group]"
     add("--concurrency", type=_count, metavar="N", help=text)
     add("--priority", type=int, default=100, metavar="N", help="For lines that set none. Lower runs first. [100]")
-    text = "Seconds to keep trying while the server is away or full. [600]"
+    text = "Seconds to keep trying while the server or the output's store is away. [600]"
     add("--retry-timeout", type=_seconds, default=600.0, metavar="S", help=text)
     text = "Seconds to wait for one reply from --url before asking again. [3600]"
     add("--request-timeout", type=_seconds, default=3600.0, metavar="S", help=text)
@@ -180,10 +181,6 @@ def _add_chat_flags(parser: argparse.ArgumentParser) -> None:
     add("--max-tokens", type=_count, metavar="N", help="The longest reply. The default is all that fits.")
     add("--temperature", type=float, metavar="X", help="The default is the server's.")
     add("-q", "--quick", metavar="MESSAGE", help="Send this one message, print the reply and exit.")
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
 
 
 def _count(text: str) -> int:

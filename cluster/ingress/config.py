@@ -19,6 +19,8 @@ class IngressConfig:
     """Holds `config.json`, and perhaps `generation_config.json`."""
     vocab_size: int
     """The model's, which can differ from the tokenizer's either way."""
+    fingerprint: dict[str, str] = field(default_factory=dict)
+    """The weights and settings that replies depend on."""
     chat_template: str | None = None
     """The text of a template to use instead of the tokenizer's."""
     enable_auto_tool_choice: bool = True

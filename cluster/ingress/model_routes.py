@@ -11,6 +11,7 @@ from cluster.ingress import tokenizing
 from cluster.ingress.anthropic import reply as messages
 from cluster.ingress.auth import tenant_of
 from cluster.ingress.body import JsonReader, most_numbers, read_body
+from cluster.ingress.fingerprint import require_fingerprint
 from cluster.ingress.generation import Generation
 from cluster.ingress.grammar.checker import for_tenant
 from cluster.ingress.intake import Intake
@@ -64,6 +65,7 @@ def add_model_routes(app: FastAPI, preparer: Preparer, source: TokenSource) -> N
 
     def generating(translate: Translate[Wording]) -> Callable[[Request], Awaitable[Response]]:
         async def generate(request: Request) -> Response:
+            require_fingerprint(request.headers, config.fingerprint)
             wording, record = await read(request, translate), Record.of(request.scope)
             record.id = wording.job.id
             tenant = tenant_of(request.scope)
@@ -91,7 +93,7 @@ def _add_model_cards(app: FastAPI, intake: Intake, source: TokenSource) -> None:
 
     def model_card(name: str) -> Json:
         card = {"id": name, "object": "model", "created": created, "owned_by": "lockstep"}
-        return card | {"max_model_len": source.max_model_len}
+        return card | {"max_model_len": source.max_model_len, "fingerprint": intake.config.fingerprint}
 
     @app.get("/v1/models")
     async def list_models() -> Response:

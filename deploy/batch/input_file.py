@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from deploy.batch.locations import Url
 from deploy.errors import SettingsError
 
 MAX_LINE_CHARS = 64 * 2**20
@@ -42,8 +43,8 @@ class Line:
 
 
 class InputFile:
-    def __init__(self, path: Path, text: IO[str]) -> None:
-        self.path, self._text = path, text
+    def __init__(self, name: str, text: IO[str]) -> None:
+        self.name, self._text = name, text
 
     def lines(self) -> Iterator[Line]:
         """Read from the start. Only one reading can be under way."""
@@ -60,10 +61,10 @@ class InputFile:
 
 
 @contextmanager
-def open_input(path: Path) -> Iterator[InputFile]:
+def open_input(path: Path | Url) -> Iterator[InputFile]:
     with ExitStack() as stack:
         try:
-            file: IO[bytes] = stack.enter_context(path.open("rb"))
+            file = stack.enter_context(_download(path) if isinstance(path, Url) else path.open("rb"))
             if not file.seekable():  # It is read twice: to be checked against the output, and to be run.
                 pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(pipe, file)
@@ -74,4 +75,14 @@ def open_input(path: Path) -> Iterator[InputFile]:
         for magic, kind in _PACKED.items():
             if start.startswith(magic):
                 raise SettingsError(f"{path} is a {kind} file: unpack it to JSONL text first")
-        yield InputFile(path, io.TextIOWrapper(file, json.detect_encoding(start), errors="lockstep.mark"))
+        yield InputFile(str(path), io.TextIOWrapper(file, json.detect_encoding(start), errors="lockstep.mark"))
+
+
+@contextmanager
+def _download(url: Url) -> Iterator[IO[bytes]]:
+    with tempfile.TemporaryFile() as file:
+        try:
+            url.download(file)
+        except Exception as error:  # Each store's library has errors of its own.
+            raise SettingsError(f"cannot read {url}: {url.explain(error)}") from None
+        yield file

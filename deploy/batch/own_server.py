@@ -10,12 +10,23 @@ import httpx
 from cluster.controller.controller import StartupError
 from cluster.group.launcher import Launcher
 from cluster.group.process_launcher import ProcessLauncher
+from deploy.batch.origin import Origins
 from deploy.batch.sender import Target
 from deploy.blueprint import Blueprint, draw_blueprint, inspect_model
 from deploy.clients.server import Server
 from deploy.embedded import embed
 from deploy.errors import ServeError, SettingsError
+from deploy.fingerprint import take_fingerprint
 from deploy.settings import Settings
+from workers.loading.hub import identify_weights
+
+
+def require_same_model(settings: Settings, origins: Origins, output: str) -> None:
+    """Raise `SettingsError` for another model or other settings, before any weights are downloaded or loaded."""
+    model = inspect_model(settings, download_weights=False)
+    weights = "dummy" if settings.load_format == "dummy" else identify_weights(model.source, settings.load_format)
+    names = [*settings.served_model_name, settings.model]
+    origins.require({"model": names[0]} | take_fingerprint(settings, model, weights), names, output)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from deploy.batch.input_file import Line
+from deploy.batch.origin import Fingerprint
 from deploy.batch.request import CustomId
 
 _OPENING = b'{"id":"batch_req_'
@@ -19,6 +20,9 @@ class Receipt:
     position: int
     digest: str
     is_error: bool
+    fingerprint: Fingerprint | None
+    model: str | None
+    """As the reply names it."""
 
 
 @dataclass(frozen=True)
@@ -27,11 +31,15 @@ class Row:
     custom_id: CustomId | None
     response: dict[str, Any] | None
     error: dict[str, str] | None
+    fingerprint: Fingerprint | None = None
+    """Of the server that answered, if one did."""
 
     def encode(self) -> bytes:
         """In ASCII, so that no reader finds a line break inside a row."""
         row_id = f"batch_req_{self.line.position}_{self.line.digest}"
         fields = {"id": row_id, "custom_id": self.custom_id, "response": self.response, "error": self.error}
+        if self.fingerprint is not None:
+            fields["fingerprint"] = self.fingerprint
         return json.dumps(fields, separators=(",", ":")).encode() + b"\n"
 
 
@@ -40,9 +48,20 @@ def read_receipt(data: bytes) -> Receipt | None:
     try:
         fields = json.loads(data)
         match = _ID.fullmatch(fields["id"])
-        return Receipt(int(match[1]), match[2], fields["error"] is not None) if match else None
-    except (ValueError, LookupError, TypeError, RecursionError):
+        is_error = fields["error"] is not None
+        # A tool that has made a table of the rows gives a null for each field that only other rows have.
+        given = (fields.get("fingerprint") or {}).items()
+        fingerprint = {name: str(value) for name, value in given if value is not None}
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return None
+    return Receipt(int(match[1]), match[2], is_error, fingerprint or None, _model_of(fields)) if match else None
+
+
+def _model_of(fields: dict[str, Any]) -> str | None:
+    match fields:
+        case {"response": {"body": {"model": str(model)}}}:
+            return model
+    return None
 
 
 def is_torn_row(data: bytes) -> bool:

@@ -153,6 +153,14 @@ def example_model():
     return SMOLLM if chat_model() == SMOLLM else str(model_folder(DISTILGPT2))
 
 
+def test_a_batch_job_refuses_an_output_in_its_working_folder(cluster, tmp_path):
+    (tmp_path / "in.jsonl").write_text('{"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "A"}}')
+    submission = cluster.submission("doomed", f"--working-dir={tmp_path}")
+    command = ["lockstep", "batch", DISTILGPT2, "-i", "in.jsonl", "-o", "out.jsonl"]
+    done = subprocess.run([*submission, *command], env=cluster.environment, capture_output=True)
+    assert (done.returncode, b"a folder that Ray deletes" in done.stdout) == (1, True)
+
+
 class TestServeDeploy:
     @pytest.fixture(scope="class")
     @classmethod

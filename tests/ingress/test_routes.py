@@ -1,6 +1,7 @@
 import openai
 import pytest
 
+from cluster.ingress.fingerprint import digest_of
 from cluster.ingress.monitoring import PAGE_FILES
 from tests.ingress.serving import COMPLETIONS, HELLO, MESSAGES, config_for, serve
 
@@ -29,6 +30,16 @@ def test_models_are_listed_with_the_context_that_holds_now(pieces):
         ("alias", 48),
     ]
     assert pieces.client.models.retrieve("alias").id == "alias"
+
+
+def test_a_request_can_insist_on_the_fingerprint_that_is_listed(folders):
+    with serve(folders["pieces"], fingerprint={"weights": "1"}) as served:
+        assert served.client.models.retrieve("model").fingerprint == {"weights": "1"}
+        same, other = (
+            served.http.post(COMPLETIONS, json={"prompt": "a"}, headers={"x-lockstep-fingerprint": digest_of(each)})
+            for each in ({"weights": "1"}, {"weights": "2"})
+        )
+    assert (same.status_code, other.status_code, other.json()["error"]["code"]) == (200, 412, "fingerprint_changed")
 
 
 def test_another_model_is_not_found(pieces):

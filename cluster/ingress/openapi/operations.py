@@ -17,13 +17,14 @@ ERRORS = {
     400: "The request is not valid, or does not fit the context. `param` names the field.",
     401: "The API key is missing or wrong.",
     404: "That model is not served here.",
+    412: "`x-lockstep-fingerprint` names other weights or settings.",
     413: "The body is too large.",
     429: "Too many sequences are waiting. See `Retry-After`.",
     500: "The request broke the model, or met a bug.",
     503: "No group can serve now.",
 }
 _READING = (400, 404, 413)
-_GENERATING = (*_READING, 429, 500, 503)
+_GENERATING = (*_READING, 412, 429, 500, 503)
 
 
 @dataclass(frozen=True)

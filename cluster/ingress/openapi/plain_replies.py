@@ -37,6 +37,8 @@ class ModelCard(Shape):
     owned_by: str
     max_model_len: int
     """The effective context."""
+    fingerprint: dict[str, str]
+    """The weights and settings that replies depend on."""
 
 
 class ModelList(Shape):

@@ -29,7 +29,7 @@ def test_a_row_has_the_shape_of_openais(server, batch, files):
     (row,) = files.rows()
     assert row.pop("id").startswith("batch_req_1_")
     response = {"status_code": 200, "request_id": "r1", "body": shout({"prompt": "a"})[1]}
-    assert row == {"custom_id": "a", "response": response, "error": None}
+    assert row == {"custom_id": "a", "response": response, "error": None, "fingerprint": {"model": "model"}}
     assert (result.returncode, result.stdout) == (0, "")
     assert "1 of 1 rows, 0 failed" in result.stderr
 

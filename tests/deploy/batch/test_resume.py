@@ -138,12 +138,49 @@ def test_the_output_cannot_be_the_input_or_a_folder(batch, files):
     assert "not a plain file" in batch().stderr
 
 
-def test_an_output_in_a_ray_jobs_working_folder_gets_a_warning(batch, files, tmp_path, monkeypatch):
+def test_an_output_in_a_ray_jobs_working_folder_is_refused(server, batch, files, tmp_path, monkeypatch):
     working = tmp_path / "session_1" / "runtime_resources" / "working_dir_files" / "_ray_pkg_1"
     working.mkdir(parents=True)
     monkeypatch.chdir(working)
     files.write(line("a"))
-    assert "temporary working folder" not in batch().stderr
-    files.output = Path("results/out.jsonl")
-    assert "temporary working folder" in batch().stderr
-    assert files.texts() == ["A"]
+    lasting = files.output
+    for files.output in ("results/out.jsonl", working / "out.jsonl", "file://out.jsonl"):
+        result = batch()
+        assert (result.returncode, "a folder that Ray deletes" in result.stderr) == (2, True)
+    assert (server.bodies, list(working.iterdir())) == ([], [])
+    files.input, files.output = files.input.rename(working / "in.jsonl").name, lasting
+    assert (batch().returncode, files.texts()) == (0, ["A"])
+
+
+@pytest.mark.parametrize("change", ["removed", "replaced", "appended to"])
+def test_a_run_stops_if_its_output_is_changed_under_it(server, batch, files, change):
+    def meddle(body):
+        if body["prompt"] == "b":
+            rows = files.output.read_bytes()
+            if change != "appended to":
+                files.output.unlink()
+            if change != "removed":
+                with files.output.open("ab") as file:
+                    file.write(rows)
+        return shout(body)
+
+    server.routes[COMPLETIONS] = meddle
+    files.write(line("a"), line("b"))
+    result = batch("--concurrency", 1)
+    assert (result.returncode, "by another program" in result.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("lines_after", [2, 5])
+def test_a_run_does_not_succeed_if_its_input_is_cut_or_grows_under_it(server, batch, files, lines_after):
+    lines = [line(name, padding="x" * 2**18) for name in "abcde"]  # Longer than what is read ahead.
+
+    def meddle(body):
+        if body["prompt"] == "a":
+            files.write(*lines[:lines_after])
+        return shout(body)
+
+    server.routes[COMPLETIONS] = meddle
+    files.write(*lines[:4])
+    result = batch("--concurrency", 1)
+    assert (result.returncode, "changed during this run" in result.stderr) == (1, True)
+    assert (batch().returncode, files.texts()) == (0, list("ABCDE"[:lines_after]))
