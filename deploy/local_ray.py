@@ -22,6 +22,7 @@ import psutil
 
 from deploy.errors import SettingsError
 from deploy.listening import HAPROXY_HAS_NO_TLS
+from deploy.ray_signals import shielding_ray
 from deploy.settings import Settings
 from deploy.sweeper import swept
 
@@ -144,14 +145,15 @@ def _ray_in(folder: Path, cpus: int, preload: str) -> Iterator[None]:
     importer = threading.Thread(target=importlib.import_module, args=[preload], daemon=True)
     importer.start()
     try:
-        ray.init(
-            "local",
-            num_cpus=cpus,
-            include_dashboard=False,
-            object_store_memory=_OBJECT_STORE_BYTES,
-            logging_level=logging.ERROR,
-            _temp_dir=str(folder / "ray"),  # Ray opens this one to every user, so it is inside a private one.
-        )
+        with shielding_ray():
+            ray.init(
+                "local",
+                num_cpus=cpus,
+                include_dashboard=False,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                logging_level=logging.ERROR,
+                _temp_dir=str(folder / "ray"),  # Ray opens this one to every user, so it is inside a private one.
+            )
         importer.join()
         yield
     finally:
