@@ -13,7 +13,7 @@ from deploy.errors import SettingsError
 from deploy.fingerprint import take_fingerprint
 from deploy.machine import local_gpus, require_local_room
 from deploy.settings import Settings
-from workers.loading.hub import ModelSource, fetch_description, fetch_weights, identify_weights, pin
+from workers.loading.hub import ModelSource, fetch_description, fetch_weights, identify_weights, pin, pin_tokenizer
 from workers.loading.schemes import own_mode
 from workers.loading.shard_reader import ShardReader
 from workers.messages import BackendName, Device, WorkerConfig
@@ -62,7 +62,7 @@ def inspect_model(settings: Settings, *, download_weights: bool) -> Model:
     if settings.disable_sliding_window:
         max_model_len = min([max_model_len, *filter(None, spec.windows)])
     generation_config = _checked_generation_config(settings.generation_config, fetch_description(source))
-    tokenizer = pin(settings.tokenizer, None, settings.download_dir) if settings.tokenizer else source
+    tokenizer = pin_tokenizer(settings.tokenizer, None, settings.download_dir) if settings.tokenizer else source
     model = Model(source, tokenizer, spec, max_model_len, template, generation_config)
     if download_weights:  # They are for this machine.
         gpus = local_gpus()

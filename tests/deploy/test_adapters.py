@@ -8,6 +8,8 @@ import pytest
 
 from benchmarks.server import free_port
 from deploy.app import build
+from deploy.blueprint import inspect_model
+from deploy.cli import parse_settings
 from tests import oracle
 from tests.workers.loading.test_hub import FILES, NAME, OLD, hub  # noqa: F401 (a fixture)
 from workers.errors import ModelError
@@ -35,6 +37,11 @@ def test_a_command_names_the_adapter_and_the_remedy(adapted, tmp_path, command):
     assert run.returncode != 0
     assert "adapter_config.json, adapter_model.safetensors" in run.stderr
     assert "merge_and_unload" in run.stderr and "Traceback" not in run.stderr
+
+
+def test_an_adapters_folder_may_give_the_tokenizer(adapted, tmp_path):
+    settings = parse_settings(["serve", str(oracle.save_random_llama(tmp_path)), "--tokenizer", str(adapted)])
+    assert inspect_model(settings, download_weights=False).tokenizer.name == str(adapted)
 
 
 @pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"])
