@@ -96,7 +96,9 @@ def bind(settings: Settings, model: Model, blueprint: Blueprint) -> Application:
         health_check_period_s=1,
         max_constructor_retry_count=1,
         **shared,
-    )(ControllerActor).bind(blueprint.engine, blueprint.group, settings.shutdown_timeout, collective_environment())
+    )(ControllerActor).bind(
+        blueprint.engine, blueprint.group, blueprint.router.weights, settings.shutdown_timeout, collective_environment()
+    )
     # Clients' connections cannot outlive an ingress, so a lone one stays on the node that the cluster needs anyway.
     options: dict[str, Any] = {"num_cpus": 0, "resources": ON_THE_HEAD if settings.api_server_count == 1 else {}}
     if variables := grpc_environment(settings, os.environ):  # In HAProxy mode it is the ingress that parses a call.

@@ -11,6 +11,7 @@ from cluster.ingress.defaults import read_defaults
 from cluster.router.router import RouterConfig
 from deploy.errors import SettingsError
 from deploy.fingerprint import take_fingerprint
+from deploy.identity import identify_group
 from deploy.machine import local_gpus, require_local_room
 from deploy.settings import Settings
 from workers.loading.hub import ModelSource, fetch_description, fetch_weights, identify_weights, pin, pin_tokenizer
@@ -91,7 +92,7 @@ def draw_blueprint(settings: Settings, model: Model, gpus: int, *, one_host: boo
         stream_period_s=settings.stream_period,
     )
     router = RouterConfig(
-        weights=worker.identity,
+        weights=identify_group(worker, model.tokenizer),
         max_model_len=model.max_model_len,
         max_waiting_seqs=settings.max_waiting_seqs,
         max_unread_bytes=settings.max_unread_bytes,

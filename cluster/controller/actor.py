@@ -23,7 +23,7 @@ class ControllerActor:
     """Serve counts it as started only once it can generate. Until then ingresses see it as loading."""
 
     async def __init__(  # type: ignore[misc]  # Serve awaits it.
-        self, engine: EngineConfig, group: GroupConfig, drain_s: float, environment: dict[str, str]
+        self, engine: EngineConfig, group: GroupConfig, identity: str, drain_s: float, environment: dict[str, str]
     ) -> None:
         configure_logging()
         self._drain_s, self._max_running = drain_s, engine.max_num_seqs
@@ -34,7 +34,7 @@ class ControllerActor:
         self._record = GroupRecord(
             id=self._controller.id,
             endpoint=await self._server.start(launcher.host),
-            weights=group.worker.identity,
+            weights=identity,
             actor_name=str(context.get_actor_name()),
             node_id=context.get_node_id(),
             pid=os.getpid(),
