@@ -172,6 +172,7 @@ def _ingress_config(settings: Settings, model: Model, weights: str) -> IngressCo
         generation_config=model.generation_config,
         seed=settings.seed,
         api_keys=[key_digest(key.encode()) for key in settings.api_key],
+        allow_keyless=settings.allow_keyless,
         host=settings.host,
         root_path=settings.root_path,
         allowed_origins=settings.allowed_origins,

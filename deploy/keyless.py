@@ -4,13 +4,11 @@ import logging
 from typing import Any
 
 from cluster.ingress.addresses import listens_on_loopback
-from cluster.ingress.config import IngressConfig
+from cluster.ingress.config import KEY_SOURCES, LOST_KEY, IngressConfig
 from deploy.errors import SettingsError
 from deploy.settings import Settings
 
 logger = logging.getLogger("lockstep")
-
-_KEY_SOURCES = "a file that `api-key-file` names, or LOCKSTEP_API_KEY, on every node"
 
 
 def warn_if_open(settings: Settings, host: str | None) -> None:
@@ -27,7 +25,7 @@ def refuse_key_in_arguments(values: dict[str, Any]) -> None:
     """Serve logs a builder's arguments before it calls the builder, and shows them in `serve config`."""
     if "api_key" in values:
         raise SettingsError(
-            f"`api-key` cannot be in `args`, which Ray logs and shows: put a new key in {_KEY_SOURCES}. "
+            f"`api-key` cannot be in `args`, which Ray logs and shows: put a new key in {KEY_SOURCES}. "
             "Ray's logs may hold this one already"
         )
     if values.get("api_key_file", "") is None:
@@ -35,8 +33,6 @@ def refuse_key_in_arguments(values: dict[str, Any]) -> None:
 
 
 def refuse_lost_key(settings: Settings, deployed: list[IngressConfig]) -> None:
+    """A new ingress would refuse too, but only once Serve had begun to replace the groups."""
     if not settings.api_key and not settings.allow_keyless and any(config.api_keys for config in deployed):
-        raise SettingsError(
-            f"the running server has an API key, and this update has none: put the key in {_KEY_SOURCES}, "
-            "or set `allow-keyless: true` to open the server"
-        )
+        raise SettingsError(LOST_KEY)

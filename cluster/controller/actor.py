@@ -16,6 +16,7 @@ from cluster.engine.config import EngineConfig
 from cluster.garbage import calm_collector
 from cluster.group.config import GroupConfig
 from cluster.group.ray_launcher import RayLauncher
+from cluster.haproxy_folder import make_haproxy_folder_private
 from cluster.logs import configure_logging
 
 
@@ -26,6 +27,7 @@ class ControllerActor:
         self, engine: EngineConfig, group: GroupConfig, identity: str, drain_s: float, environment: dict[str, str]
     ) -> None:
         configure_logging()
+        make_haproxy_folder_private()  # Serve starts a proxy on each node that has a replica.
         self._drain_s, self._max_running = drain_s, engine.max_num_seqs
         context, launcher = ray.get_runtime_context(), RayLauncher(group, environment)
         self._controller = Controller(engine, group, launcher)

@@ -13,11 +13,13 @@ from ray.serve.grpc_util import RayServegRPCContext
 
 from cluster.directory import RayDirectory
 from cluster.garbage import calm_collector
+from cluster.haproxy_folder import make_haproxy_folder_private
 from cluster.ingress.app import create_app
 from cluster.ingress.config import IngressConfig
 from cluster.ingress.grpc.service import Inference
 from cluster.ingress.grpc.v1 import inference_pb2 as pb
 from cluster.ingress.preparer import Preparer
+from cluster.ingress.succession import check_succession
 from cluster.logs import configure_logging
 from cluster.router.router import Router, RouterConfig
 from workers.loading.hub import ModelSource, fetch_description
@@ -39,7 +41,10 @@ class IngressActor:
         """The last argument is Serve's handle to the controllers. Passing it is what deploys them."""
         configure_logging()
         logging.getLogger("ray.serve").addFilter(_is_news)
-        self._router = Router(router, RayDirectory(serve.get_replica_context().app_name))
+        make_haproxy_folder_private()
+        application = serve.get_replica_context().app_name
+        await asyncio.to_thread(check_succession, config, application)
+        self._router = Router(router, RayDirectory(application))
         self._router.start()
 
         def build() -> tuple[Callable[..., Any], Inference]:

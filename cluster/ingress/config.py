@@ -5,6 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+KEY_SOURCES = "a file that `api-key-file` names, or LOCKSTEP_API_KEY, on every node"
+LOST_KEY = (
+    f"the running server has an API key, and this update has none: put the key in {KEY_SOURCES}, "
+    "or set `allow-keyless: true` to open the server"
+)
+
 
 def key_digest(key: bytes) -> bytes:
     return hashlib.sha256(key.strip()).digest()
@@ -32,6 +38,8 @@ class IngressConfig:
     """Seeds the drawing of seeds for requests that bring none."""
     api_keys: Sequence[str | bytes] = field(default_factory=list, repr=False)
     """Each key as text, or its `key_digest`. Ray stores this configuration, so it is given only digests."""
+    allow_keyless: bool = False
+    """Whether it may replace an ingress that has a key, if it has none."""
     host: str = "127.0.0.1"
     """The address that HTTP listens on."""
     has_tls: bool = False

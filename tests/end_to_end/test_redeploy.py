@@ -1,12 +1,13 @@
 """Keys through a real `serve deploy`, in HAProxy mode. The tests go on from each other's state."""
 
+import subprocess
 from pathlib import Path
 
 import pytest
 import yaml
 
 from benchmarks.server import Client, free_port, wait_for
-from tests.end_to_end.ray_cluster import RayCluster
+from tests.end_to_end.ray_cluster import BIN, RayCluster
 from tests.oracle import DISTILGPT2
 
 FILE = Path(__file__).parents[2] / "deploy" / "serve.yaml"
@@ -74,3 +75,24 @@ def test_an_update_that_loses_the_key_is_refused_each_time_and_the_old_server_go
 def test_an_update_that_asks_to_be_open_is_made(cluster):
     assert deploy(cluster, {"allow-keyless": True}) == ""
     wait_for(lambda: STRANGER.status("/v1/models") == 200, "the open ingress", 180)
+
+
+def serve_run(cluster, *arguments):
+    """This runs the builder before it connects, so only the replicas can see the cluster. Return what it prints."""
+    command = [BIN / "serve", "run", "--non-blocking", "--name=lockstep", f"--address={cluster.address}"]
+    command += ["deploy.app:build", f"model={DISTILGPT2}", "threads-per-rank=1", *arguments]
+    done = subprocess.run(command, env=cluster.environment, capture_output=True, text=True, timeout=240)
+    return done.stdout + done.stderr
+
+
+def test_a_replica_makes_haproxys_folder_private_where_the_builder_could_not(cluster):
+    (admin,) = cluster.folder.glob("*/haproxy.a")
+    admin.parent.chmod(0o755)
+    output = serve_run(cluster, f"api-key-file={cluster.folder / 'keys'}")
+    assert admin.parent.stat().st_mode & 0o777 == 0o700, output
+    wait_for(lambda: STRANGER.status("/v1/models") == 401, "the ingress with a key", 60)
+
+
+def test_an_ingress_refuses_to_lose_the_key_where_the_builder_could_not(cluster):
+    assert "this update has none" in serve_run(cluster)
+    assert STRANGER.status("/v1/models") != 200
