@@ -7,9 +7,9 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint c
 
 .PHONY: serve test lint
 
-# Without a MODEL, deploy/demo.py chooses one. ARGS come last, so that a -tp among them wins.
+# Without a MODEL, deploy/commands/demo.py chooses one. ARGS come last, so that a -tp among them wins.
 serve: .venv/runtime
-	exec $(if $(MODEL),$(BIN)/lockstep,$(BIN)/python -m deploy.demo) serve $(MODEL) -tp auto $(ARGS)
+	exec $(if $(MODEL),$(BIN)/lockstep,$(BIN)/python -m lockstep.deploy.commands.demo) serve $(MODEL) -tp auto $(ARGS)
 
 test: .venv/dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -rfEs $(ARGS)

@@ -15,21 +15,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from benchmarks.machine import READ_BYTES, arithmetic_probe, read_probe
-from workers.backends.cpu.native.host import MULTIPLIES_PAIRS
-from workers.backends.cpu.native.program import Program, Team
-from workers.backends.cpu.ops import CpuOps
-from workers.backends.host_slots import HostSlots
-from workers.backends.interface import RankContext
-from workers.batch import Batch
-from workers.block_tables import blocks_for
-from workers.errors import ModelError
-from workers.loading.hub import fetch_description, pin
-from workers.loading.shard_reader import DummyWeights
-from workers.loading.tensors import stack
-from workers.messages import Placement, WorkerConfig
-from workers.models.families import read_spec
-from workers.planning.precision import caches_fixed_point
-from workers.watch import Watch
+from lockstep.workers.backends.cpu.native.host import MULTIPLIES_PAIRS
+from lockstep.workers.backends.cpu.native.program import Program, Team
+from lockstep.workers.backends.cpu.ops import CpuOps
+from lockstep.workers.backends.host_slots import HostSlots
+from lockstep.workers.backends.interface import RankContext
+from lockstep.workers.batch import Batch
+from lockstep.workers.errors import ModelError
+from lockstep.workers.loading.hub import fetch_description, pin
+from lockstep.workers.loading.shard_reader import DummyWeights
+from lockstep.workers.loading.tensors import stack
+from lockstep.workers.planning.precision import caches_fixed_point
+from lockstep.workers.protocol.block_tables import blocks_for
+from lockstep.workers.protocol.messages import Placement, WorkerConfig
+from lockstep.workers.specs.families import read_spec
+from lockstep.workers.watch import Watch
 
 _CHUNK = 256
 _MATMUL_ROWS = {None: (1, 4, 16, 64, _CHUNK), "int8": (1, 16, _CHUNK), "int4": (1, 16, _CHUNK)}

@@ -16,9 +16,9 @@ from pathlib import Path
 import grpc
 
 from benchmarks.memory import memory_bytes
-from benchmarks.server import Server, free_port
-from cluster.ingress.grpc.v1 import inference_pb2 as pb
-from deploy.settings import Settings
+from lockstep.deploy.config.settings import Settings
+from lockstep.v1 import inference_pb2 as pb
+from tests.server import Server, free_port
 
 _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CONTEXT, _ROUNDS, _TARGET_S = 2**17, 3, 1.0

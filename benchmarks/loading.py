@@ -19,14 +19,14 @@ from typing import NamedTuple
 from safetensors.numpy import save_file
 
 from benchmarks.memory import memory_bytes
-from workers.loading.checkpoint import INDEX_FILE
-from workers.loading.dummy import DummyWeights
-from workers.loading.hub import pin
-from workers.messages import Placement, WorkerConfig
-from workers.models.families import FAMILIES, read_spec
-from workers.runner import Runner
-from workers.sharding import layers_with, plan_shards, slice_weights
-from workers.watch import Watch
+from lockstep.workers.loading.checkpoint import INDEX_FILE
+from lockstep.workers.loading.dummy import DummyWeights
+from lockstep.workers.loading.hub import pin
+from lockstep.workers.protocol.messages import Placement, WorkerConfig
+from lockstep.workers.rank.runner import Runner
+from lockstep.workers.specs.families import FAMILIES, read_spec
+from lockstep.workers.specs.sharding import layers_with, plan_shards, slice_weights
+from lockstep.workers.watch import Watch
 
 _LLAMA_3B = {
     "model_type": "llama",

@@ -7,11 +7,11 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from workers.backends.cpu.kernels.sharing import share
-from workers.backends.cpu.native.host import PANEL_COLUMNS
-from workers.backends.cpu.native.pairs import add_pair_products
-from workers.backends.cpu.native.program import Program, Team
-from workers.backends.cpu.native.vectors import (
+from lockstep.workers.backends.cpu.kernels.sharing import share
+from lockstep.workers.backends.cpu.native.host import PANEL_COLUMNS
+from lockstep.workers.backends.cpu.native.pairs import add_pair_products
+from lockstep.workers.backends.cpu.native.program import Program, Team
+from lockstep.workers.backends.cpu.native.vectors import (
     F32,
     I32,
     I64,

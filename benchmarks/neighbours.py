@@ -9,8 +9,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from benchmarks.server import Server, wait_for
-from benchmarks.streams import Stream
+from tests.server import Server, wait_for
+from tests.streams import Stream
 
 _STREAMS, _TOKENS, _ROUNDS = 8, 128, 9
 _PERSON = {

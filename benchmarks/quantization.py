@@ -12,13 +12,13 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from cluster.controller.local import LocalGroup
-from cluster.engine.request import Request
-from cluster.group.config import GroupConfig
-from workers.errors import ModelError
-from workers.loading.hub import fetch_description, pin
-from workers.messages import WorkerConfig
-from workers.sampling import SamplingParams
+from lockstep.cluster.controller.local import LocalGroup
+from lockstep.cluster.group.config import GroupConfig
+from lockstep.cluster.protocol.request import Request
+from lockstep.workers.errors import ModelError
+from lockstep.workers.loading.hub import fetch_description, pin
+from lockstep.workers.protocol.messages import WorkerConfig
+from lockstep.workers.protocol.sampling import SamplingParams
 
 _TEXT = Path(__file__).parent / "texts" / "opticks.txt"
 _MODES = (None, "int8", "int4")

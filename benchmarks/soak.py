@@ -18,8 +18,8 @@ from typing import Any
 
 import psutil
 
-from benchmarks.server import Server, wait_for
-from benchmarks.streams import Stream
+from tests.server import Server, wait_for
+from tests.streams import Stream
 
 FAULTS = {
     "kill rank 0": (0, signal.SIGKILL),

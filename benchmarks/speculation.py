@@ -11,7 +11,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from benchmarks.server import Server
+from tests.server import Server
 
 _CODE = '''def read_settings(path):
     """Return the settings in a file of `name = value` lines."""
@@ -67,8 +67,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
                     print(f"{name}, seed {seed}: speculation changed the text", file=sys.stderr)
                     return 1
                 speeds.append((plain_speed, speed, speed / plain_speed))
-            without, with_guesses, ratio = map(statistics.median, zip(*speeds, strict=True))
-            print(f"{name:6}{without:7.1f} tokens/s plain, {with_guesses:.1f} with guesses: {ratio:.2f}x, same text")
+            without, with_draft_tokens, ratio = map(statistics.median, zip(*speeds, strict=True))
+            print(
+                f"{name:6}{without:7.1f} tokens/s plain, {with_draft_tokens:.1f} with guesses: {ratio:.2f}x, same text"
+            )
     return 0
 
 

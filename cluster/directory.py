@@ -5,9 +5,9 @@ import asyncio
 import ray
 from ray.experimental import internal_kv
 
-from cluster.controller.messages import GroupRecord
-from cluster.killing import kill_actor
-from workers.wire import HEADER, decode, encode
+from lockstep.cluster.killing import kill_actor
+from lockstep.cluster.protocol.messages import GroupRecord
+from lockstep.workers.protocol.wire import HEADER, decode, encode
 
 _NAMESPACE = b"lockstep"
 _SERVE_NAMESPACE = "serve"

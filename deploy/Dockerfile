@@ -45,6 +45,7 @@ RUN python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))
 COPY LICENSE README.md ./
 COPY cluster cluster
 COPY deploy deploy
+COPY lockstep lockstep
 COPY workers workers
 RUN pip install --no-deps . && rm -rf build ./*.egg-info
 

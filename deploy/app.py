@@ -9,21 +9,21 @@ from ray.serve import Application
 from ray.serve.config import HTTPOptions, gRPCOptions
 from ray.serve.context import _get_global_client
 
-from cluster.controller.actor import ControllerActor
-from cluster.controller.autoscaling import groups_needed
-from cluster.group.ray_launcher import collective_environment
-from cluster.ingress.actor import IngressActor
-from cluster.ingress.config import IngressConfig
-from cluster.ingress.intake import Intake
-from deploy.blueprint import Blueprint, Model, draw_blueprint, inspect_model
-from deploy.errors import SettingsError
-from deploy.haproxy_folders import head_has_haproxy, make_haproxy_folders_private
-from deploy.keyless import refuse_key_in_arguments, refuse_lost_key, warn_if_open
-from deploy.listening import check_same_grpc
-from deploy.local_ray import grpc_environment
-from deploy.ray_driver import ON_THE_HEAD, count_gpus
-from deploy.settings import Settings, field_of, make_settings
-from deploy.vllm_flags import without_vllm_flags
+from lockstep.cluster.controller.actor import ControllerActor
+from lockstep.cluster.controller.autoscaling import groups_needed
+from lockstep.cluster.group.ray_launcher import collective_environment
+from lockstep.cluster.ingress.actor import IngressActor
+from lockstep.cluster.ingress.config import IngressConfig
+from lockstep.cluster.ingress.inputs.processor import InputProcessor
+from lockstep.deploy.config.server import Model, ServerConfig, configure_server, inspect_model
+from lockstep.deploy.config.settings import Settings, field_of, make_settings
+from lockstep.deploy.config.vllm_flags import without_vllm_flags
+from lockstep.deploy.errors import SettingsError
+from lockstep.deploy.runtime.haproxy_folders import head_has_haproxy, make_haproxy_folders_private
+from lockstep.deploy.runtime.keyless import refuse_key_in_arguments, refuse_lost_key, warn_if_open
+from lockstep.deploy.runtime.listening import check_same_grpc
+from lockstep.deploy.runtime.local_ray import grpc_environment
+from lockstep.deploy.runtime.ray_driver import ON_THE_HEAD, count_gpus
 
 APPLICATION = "lockstep"
 
@@ -77,12 +77,12 @@ def build(args: dict[str, Any]) -> Application:
     wait_s = settings.placement_timeout + settings.shutdown_timeout + _STOPPING_S
     settings = settings.model_copy(update={"placement_timeout": wait_s})
     model = inspect_model(settings, download_weights=False)
-    blueprint = draw_blueprint(settings, model, count_gpus())
-    Intake(blueprint.ingress)  # Serve would go on to replace every group behind an ingress that cannot start.
+    blueprint = configure_server(settings, model, count_gpus())
+    InputProcessor(blueprint.ingress)  # Serve would go on to replace every group behind an ingress that cannot start.
     return bind(settings, model, blueprint)
 
 
-def bind(settings: Settings, model: Model, blueprint: Blueprint) -> Application:
+def bind(settings: Settings, model: Model, blueprint: ServerConfig) -> Application:
     shared: dict[str, Any] = {
         "logging_config": {"enable_access_log": False, "log_level": "WARNING"},
         "graceful_shutdown_wait_loop_s": 0.1,

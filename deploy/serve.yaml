@@ -6,13 +6,13 @@ http_options:
   port: 8000
 # grpc_options:
 #   port: 9000
-#   grpc_servicer_functions: [cluster.ingress.grpc.v1.inference_pb2_grpc.add_InferenceServicer_to_server]
+#   grpc_servicer_functions: [lockstep.v1.inference_pb2_grpc.add_InferenceServicer_to_server]
 logging_config:
   enable_access_log: false
   log_level: WARNING
 applications:
   - name: lockstep
-    import_path: deploy.app:build
+    import_path: lockstep.deploy.app:build
     args:
       model: HuggingFaceTB/SmolLM2-135M-Instruct
       tensor-parallel-size: 2

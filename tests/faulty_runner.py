@@ -5,9 +5,9 @@ import signal
 import time
 from pathlib import Path
 
-from workers.batch import NON_FINITE
-from workers.errors import DeviceError, ModelError
-from workers.runner import Runner
+from lockstep.workers.batch import NON_FINITE
+from lockstep.workers.errors import DeviceError, ModelError
+from lockstep.workers.rank.runner import Runner
 
 NAME = "tests.faulty_runner:FaultyRunner"
 

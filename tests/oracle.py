@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 import transformers
 
+from lockstep.workers.loading.hub import fetch_weights, pin
 from tests import hub
-from workers.loading.hub import fetch_weights, pin
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DISTILGPT2 = "distilbert/distilgpt2"

@@ -15,8 +15,8 @@ CRASHING_ACTIVATE = (f"{_CPU_KERNELS}/elementwise.py", "at(out, row * out_stride
 def plant(folder, *faults):
     """Return `folder`, from which Python then imports a Lockstep with each fault: a file, its old text and the new."""
     for package in ("cluster", "deploy", "lockstep", "workers"):
-        if (_CHECKOUT / package).exists():
-            shutil.copytree(_CHECKOUT / package, folder / package, ignore=shutil.ignore_patterns("__pycache__"))
+        ignored = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(_CHECKOUT / package, folder / package, symlinks=True, ignore=ignored)
     for name, old, new in faults:
         source = (folder / name).read_text()
         assert source.count(old) == 1, f"{name} has changed, so the fault must be planted elsewhere"

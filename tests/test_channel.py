@@ -3,9 +3,9 @@ from dataclasses import replace
 
 import pytest
 
-from cluster.channel import connect, listen
-from workers.connection import Connection
-from workers.messages import Abort
+from lockstep.cluster.protocol.channel import connect, listen
+from lockstep.workers.protocol.connection import Connection
+from lockstep.workers.protocol.messages import Abort
 
 
 def run_with_echo_server(client):

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.sampling import MAX_LOGPROBS
+from lockstep.workers.protocol.sampling import MAX_LOGPROBS
 
 NON_FINITE = -1
 """The token of a pick whose logits were not all finite."""
@@ -19,7 +19,7 @@ LOGIT_ROW = np.dtype(
         ("position", np.int32),  # Of the token that the logits predict.
         ("scored", np.int32),  # If set, that token is known. If not, it is sampled and written to the slot.
         ("logprobs", np.int32),  # How many alternatives to report, or -1 for no logprobs at all.
-        ("key", np.uint32, 2),  # See `workers.sampling.position_keys`.
+        ("key", np.uint32, 2),  # See `workers.protocol.sampling.position_keys`.
         ("masked", np.int32),  # If not 0, one more than the row of the step's masks that limits the sample.
     ]
 )

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from workers.errors import AbortedError
+from lockstep.workers.errors import AbortedError
 
 ABORTED, PROGRESS = 0, 1
 """Indexes in `Watch.words`."""

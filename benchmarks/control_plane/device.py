@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from workers.backends.host_slots import HostSlots
-from workers.backends.interface import RankContext
-from workers.batch import PICK, Batch, LogitRows, Masks, Picks
-from workers.collectives.interface import Collective
-from workers.messages import KernelFailure, Placement, WorkerConfig
-from workers.runner import Runner
+from lockstep.workers.backends.host_slots import HostSlots
+from lockstep.workers.backends.interface import RankContext
+from lockstep.workers.batch import PICK, Batch, LogitRows, Masks, Picks
+from lockstep.workers.collectives.interface import Collective
+from lockstep.workers.protocol.messages import KernelFailure, Placement, WorkerConfig
+from lockstep.workers.rank.runner import Runner
 
 STEP_VARIABLE = "SIMULATED_STEP_S"
 RUNNER = f"{__name__}:SimulatedRunner"

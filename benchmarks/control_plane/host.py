@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.control_plane.device import SimulatedRunner
-from cluster.engine.config import EngineConfig
-from cluster.engine.engine import Engine
-from cluster.engine.request import Request
-from cluster.garbage import calm_collector
-from workers import wire
-from workers.loading.hub import pin
-from workers.messages import Placement, WorkerConfig
-from workers.sampling import SamplingParams
-from workers.watch import Watch
+from lockstep.cluster.engine.config import EngineConfig
+from lockstep.cluster.engine.engine import Engine
+from lockstep.cluster.garbage import calm_collector
+from lockstep.cluster.protocol.request import Request
+from lockstep.workers.loading.hub import pin
+from lockstep.workers.protocol import wire
+from lockstep.workers.protocol.messages import Placement, WorkerConfig
+from lockstep.workers.protocol.sampling import SamplingParams
+from lockstep.workers.watch import Watch
 
 POSITIONS = 8192
 

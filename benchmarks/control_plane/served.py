@@ -10,7 +10,7 @@ import aiohttp
 import psutil
 
 from benchmarks.control_plane.device import RUNNER, STEP_VARIABLE
-from benchmarks.server import Server, wait_for
+from tests.server import Server, wait_for
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

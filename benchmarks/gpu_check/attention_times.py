@@ -14,9 +14,9 @@ from benchmarks.gpu_check.card import card_name, seconds_per_call
 from benchmarks.gpu_check.paged import PagedProblem
 from benchmarks.gpu_check.report import Check, Figures, Setting, held_to
 from benchmarks.gpu_check.twins import agree
-from workers.backends.cuda.device import describe_chip
-from workers.backends.cuda.kernels.tiling import Heads, Tiling, plan_attention
-from workers.backends.cuda.step import Layout
+from lockstep.workers.backends.cuda.device import describe_chip
+from lockstep.workers.backends.cuda.kernels.tiling import Heads, Tiling, plan_attention
+from lockstep.workers.backends.cuda.step import Layout
 
 
 class Shape(NamedTuple):

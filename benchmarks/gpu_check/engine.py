@@ -7,9 +7,9 @@ from typing import Any
 
 from benchmarks.gpu_check.report import Check, Figures, Setting
 from benchmarks.gpu_check.small_model import SmallModel
-from cluster.controller.local import LocalGroup
-from cluster.engine.config import Speculation
-from cluster.group.config import GroupConfig
+from lockstep.cluster.controller.local import LocalGroup
+from lockstep.cluster.engine.config import Speculation
+from lockstep.cluster.group.config import GroupConfig
 
 FLOAT16_TOLERANCE = 0.02
 
@@ -43,7 +43,7 @@ def checks_of_features(setting: Setting) -> Iterator[Check]:
 
 def _generate(model: SmallModel, tolerance: float, speculation: Speculation | None = None, **options: Any) -> Figures:
     requests = model.requests("together")
-    worker = model.worker(max_guesses=speculation.tokens if speculation else 0, **options)
+    worker = model.worker(max_draft_tokens=speculation.tokens if speculation else 0, **options)
     with LocalGroup(GroupConfig(worker), speculation=speculation) as group:
         generations = group.generate(requests)
         assert not group.status().incidents, f"the group failed on the way: {group.status().incidents}"

@@ -13,10 +13,10 @@ from benchmarks.gpu_check.paged import PagedProblem
 from benchmarks.gpu_check.report import Check, Figures, Setting
 from benchmarks.gpu_check.sampling import compare_picks
 from benchmarks.gpu_check.twins import GEMMA_LIKE, GPT2_LIKE, LLAMA_LIKE, NEOX_LIKE, Twins, agree
-from workers.backends.cuda.device import describe_chip
-from workers.backends.cuda.kernels.tiling import Heads, plan_attention
-from workers.loading.tensors import dequantize
-from workers.models.spec import ModelSpec
+from lockstep.workers.backends.cuda.device import describe_chip
+from lockstep.workers.backends.cuda.kernels.tiling import Heads, plan_attention
+from lockstep.workers.loading.tensors import dequantize
+from lockstep.workers.specs.model import ModelSpec
 
 Case = Callable[[torch.device, torch.dtype], float]
 

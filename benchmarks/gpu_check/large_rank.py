@@ -11,17 +11,17 @@ import torch
 from benchmarks.gpu_check import card
 from benchmarks.gpu_check.report import Check, Figures, Setting
 from benchmarks.gpu_check.workloads import LARGE_SCALES
-from workers.backends.cuda.backend import CudaBackend
-from workers.backends.cuda.memory import AbsentPeers
-from workers.backends.cuda.picker import PicksInFlight
-from workers.batch import LOGIT_ROW, NON_FINITE, Batch
-from workers.block_tables import blocks_for
-from workers.loading.hub import ModelSource
-from workers.messages import Admission, Placement, WorkerConfig
-from workers.planning.footprint import weight_bytes
-from workers.runner import Runner
-from workers.sampling import SamplingParams
-from workers.watch import Watch
+from lockstep.workers.backends.cuda.backend import CudaBackend
+from lockstep.workers.backends.cuda.memory import AbsentPeers
+from lockstep.workers.backends.cuda.sampler import PicksInFlight
+from lockstep.workers.batch import LOGIT_ROW, NON_FINITE, Batch
+from lockstep.workers.loading.hub import ModelSource
+from lockstep.workers.planning.footprint import weight_bytes
+from lockstep.workers.protocol.block_tables import blocks_for
+from lockstep.workers.protocol.messages import Admission, Placement, WorkerConfig
+from lockstep.workers.protocol.sampling import SamplingParams
+from lockstep.workers.rank.runner import Runner
+from lockstep.workers.watch import Watch
 
 _RANKS = 4
 _CARD_BYTES = 24 * 2**30

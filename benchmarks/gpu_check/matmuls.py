@@ -10,9 +10,9 @@ import torch
 from numpy.typing import NDArray
 
 from benchmarks.gpu_check.twins import LLAMA_LIKE, MIXTRAL_LIKE, Twins, agree
-from workers.loading.tensors import Weight, dequantize
-from workers.models.spec import Mixture
-from workers.quantization.grid import BITS, SCALE_DTYPES, Grid, Kind
+from lockstep.workers.loading.tensors import Weight, dequantize
+from lockstep.workers.quantization.params import BITS, SCALE_DTYPES, Kind, QuantParams
+from lockstep.workers.specs.model import Mixture
 
 _INPUTS, _OUTPUTS = 552, 70
 """Enough inputs to be split, and neither a whole number of tiles."""
@@ -46,7 +46,7 @@ def random_weight(
     scales = (random.uniform(1, 3, shape) * spread / levels).astype(SCALE_DTYPES[coding.kind])
     zeros = random.integers(levels, size=shape, dtype=np.uint8) if coding.zero_points else None
     groups = random.permutation(coding.groups) if coding.scattered else coding.groups
-    return Weight(codes, bias, Grid(coding.kind, scales, zeros, groups))
+    return Weight(codes, bias, QuantParams(coding.kind, scales, zeros, groups))
 
 
 def linear(coding: Coding | None, device: torch.device, dtype: torch.dtype, rows: tuple[int, ...] = (3, 260)) -> float:

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.backends.cuda.kernels.attention import attend
-from workers.backends.cuda.kernels.tiling import AttentionPlan
-from workers.backends.cuda.step import Layout, pack
-from workers.batch import Batch
-from workers.block_tables import NULL_BLOCK, blocks_for
+from lockstep.workers.backends.cuda.kernels.attention import attend
+from lockstep.workers.backends.cuda.kernels.tiling import AttentionPlan
+from lockstep.workers.backends.cuda.step import Layout, pack
+from lockstep.workers.batch import Batch
+from lockstep.workers.protocol.block_tables import NULL_BLOCK, blocks_for
 
 
 @dataclass

@@ -11,9 +11,9 @@ import torch
 from benchmarks.gpu_check.engine import FLOAT16_TOLERANCE
 from benchmarks.gpu_check.report import Check, Figures, Setting
 from benchmarks.gpu_check.small_model import SmallModel
-from cluster.controller.local import Generation, LocalGroup
-from cluster.group.config import GroupConfig
-from cluster.group.process_launcher import ProcessLauncher
+from lockstep.cluster.controller.local import Generation, LocalGroup
+from lockstep.cluster.group.config import GroupConfig
+from lockstep.cluster.group.process_launcher import ProcessLauncher
 
 _TOKENS_BEFORE_THE_KILL = 2
 

@@ -7,13 +7,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from workers.backends.cuda.kernels.logprobs import report_logprobs
-from workers.backends.cuda.kernels.sampler import sample
-from workers.backends.host_slots import SLOT_PARAMS, write_params
-from workers.backends.reference.sampler import pick_rows
-from workers.batch import LOGIT_ROW, NON_FINITE, PICK, Masks
-from workers.messages import Admission
-from workers.sampling import SamplingParams, position_keys, sequence_key
+from lockstep.workers.backends.cuda.kernels.logprobs import report_logprobs
+from lockstep.workers.backends.cuda.kernels.sampler import sample
+from lockstep.workers.backends.host_slots import SLOT_PARAMS, write_params
+from lockstep.workers.backends.reference.sampler import pick_rows
+from lockstep.workers.batch import LOGIT_ROW, NON_FINITE, PICK, Masks
+from lockstep.workers.protocol.messages import Admission
+from lockstep.workers.protocol.sampling import SamplingParams, position_keys, sequence_key
 
 _HISTORY, _PROMPT_LEN = 40, 15
 

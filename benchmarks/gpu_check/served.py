@@ -10,8 +10,8 @@ import torch
 from benchmarks.gpu_check.engine import FLOAT16_TOLERANCE
 from benchmarks.gpu_check.report import Check, Figures, Setting
 from benchmarks.gpu_check.small_model import SmallModel
-from benchmarks.server import Server, wait_for
-from benchmarks.streams import Stream
+from tests.server import Server, wait_for
+from tests.streams import Stream
 
 _NEW_TOKENS = 3000
 

@@ -16,16 +16,16 @@ from benchmarks.gpu_check import card
 from benchmarks.gpu_check.report import Check, Figures, Setting, held_to
 from benchmarks.gpu_check.start_up import UncheckedRunner
 from benchmarks.gpu_check.workloads import SCALES, Workload
-from cluster.controller.local import LocalGroup
-from cluster.engine.request import Request
-from cluster.group.config import GroupConfig
-from workers.loading.hub import ModelSource
-from workers.messages import Placement, Progress, WorkerConfig
-from workers.models.families import read_spec
-from workers.models.spec import ModelSpec
-from workers.sampling import SamplingParams
-from workers.sharding import count_parameters, kv_values_per_token, plan_shards
-from workers.watch import Watch
+from lockstep.cluster.controller.local import LocalGroup
+from lockstep.cluster.group.config import GroupConfig
+from lockstep.cluster.protocol.request import Request
+from lockstep.workers.loading.hub import ModelSource
+from lockstep.workers.protocol.messages import Placement, Progress, WorkerConfig
+from lockstep.workers.protocol.sampling import SamplingParams
+from lockstep.workers.specs.families import read_spec
+from lockstep.workers.specs.model import ModelSpec
+from lockstep.workers.specs.sharding import count_parameters, kv_values_per_token, plan_shards
+from lockstep.workers.watch import Watch
 
 _LOADED_AT = "loaded_at"
 

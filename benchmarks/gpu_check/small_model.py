@@ -9,11 +9,11 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 from benchmarks.gpu_check.report import Figures, Setting
-from cluster.controller.local import Generation
-from cluster.engine.request import Request
-from workers.loading.hub import ModelSource
-from workers.messages import WorkerConfig
-from workers.sampling import SamplingParams
+from lockstep.cluster.controller.local import Generation
+from lockstep.cluster.protocol.request import Request
+from lockstep.workers.loading.hub import ModelSource
+from lockstep.workers.protocol.messages import WorkerConfig
+from lockstep.workers.protocol.sampling import SamplingParams
 
 _CONFIG: dict[str, Any] = {
     "vocab_size": 1000,

@@ -7,9 +7,9 @@ from functools import partial
 
 from benchmarks.gpu_check.report import Check, Figures, Setting
 from benchmarks.gpu_check.workloads import SCALES
-from workers.loading.hub import ModelSource
-from workers.messages import KernelFailure, Placement, WorkerConfig
-from workers.runner import Runner
+from lockstep.workers.loading.hub import ModelSource
+from lockstep.workers.protocol.messages import KernelFailure, Placement, WorkerConfig
+from lockstep.workers.rank.runner import Runner
 
 
 class UncheckedRunner(Runner):

@@ -7,20 +7,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.backends.cuda.device import open_device
-from workers.backends.cuda.ops import CudaOps
-from workers.backends.cuda.slots import DeviceSlots
-from workers.backends.cuda.step import pack
-from workers.backends.cuda.uploads import Uploader
-from workers.backends.host_slots import HostSlots
-from workers.backends.interface import RankContext
-from workers.backends.reference.ops import Parameters, ReferenceOps
-from workers.batch import Batch
-from workers.loading.hub import ModelSource
-from workers.messages import Admission, Placement, WorkerConfig
-from workers.models.spec import Mixture, ModelSpec
-from workers.sampling import SamplingParams
-from workers.watch import Watch
+from lockstep.workers.backends.cuda.device import open_device
+from lockstep.workers.backends.cuda.ops import CudaOps
+from lockstep.workers.backends.cuda.slots import DeviceSlots
+from lockstep.workers.backends.cuda.step import pack
+from lockstep.workers.backends.cuda.uploads import Uploader
+from lockstep.workers.backends.host_slots import HostSlots
+from lockstep.workers.backends.interface import RankContext
+from lockstep.workers.backends.reference.ops import Parameters, ReferenceOps
+from lockstep.workers.batch import Batch
+from lockstep.workers.loading.hub import ModelSource
+from lockstep.workers.protocol.messages import Admission, Placement, WorkerConfig
+from lockstep.workers.protocol.sampling import SamplingParams
+from lockstep.workers.specs.model import Mixture, ModelSpec
+from lockstep.workers.watch import Watch
 
 LLAMA_LIKE = ModelSpec(
     family="llama",

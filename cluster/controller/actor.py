@@ -7,17 +7,17 @@ import psutil
 import ray
 from ray import serve
 
-from cluster.controller.autoscaling import DEMAND, demand
-from cluster.controller.controller import Controller
-from cluster.controller.messages import GroupRecord
-from cluster.controller.server import ControllerServer
-from cluster.directory import RayDirectory
-from cluster.engine.config import EngineConfig
-from cluster.garbage import calm_collector
-from cluster.group.config import GroupConfig
-from cluster.group.ray_launcher import RayLauncher
-from cluster.haproxy_folder import make_haproxy_folder_private
-from cluster.logs import configure_logging
+from lockstep.cluster.controller.autoscaling import DEMAND, demand
+from lockstep.cluster.controller.controller import Controller
+from lockstep.cluster.controller.server import ControllerServer
+from lockstep.cluster.directory import RayDirectory
+from lockstep.cluster.engine.config import EngineConfig
+from lockstep.cluster.garbage import calm_collector
+from lockstep.cluster.group.config import GroupConfig
+from lockstep.cluster.group.ray_launcher import RayLauncher
+from lockstep.cluster.haproxy_folder import make_haproxy_folder_private
+from lockstep.cluster.logs import configure_logging
+from lockstep.cluster.protocol.messages import GroupRecord
 
 
 class ControllerActor:

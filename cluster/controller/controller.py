@@ -9,19 +9,19 @@ from collections.abc import Awaitable, Callable
 from functools import wraps
 from typing import Concatenate, ParamSpec
 
-from cluster.controller.mask_maker import MaskMaker
-from cluster.controller.messages import GroupStatus, RankStatus
-from cluster.engine.config import EngineConfig
-from cluster.engine.engine import CanaryError, Engine
-from cluster.engine.request import Output, Request, RequestError
-from cluster.engine.scheduler import Scheduler
-from cluster.engine.sequence import Sequence
-from cluster.group.config import GroupConfig
-from cluster.group.launcher import Launcher
-from cluster.group.worker_group import TICK_S, EpochEndedError, WorkerGroup
-from cluster.metrics import catalog
-from cluster.metrics.group_meter import GroupMeter
-from workers.messages import StepResult
+from lockstep.cluster.controller.mask_maker import MaskMaker
+from lockstep.cluster.engine.config import EngineConfig
+from lockstep.cluster.engine.engine import CanaryError, Engine
+from lockstep.cluster.engine.scheduler import Scheduler
+from lockstep.cluster.engine.sequence import Sequence
+from lockstep.cluster.group.config import GroupConfig
+from lockstep.cluster.group.launcher import Launcher
+from lockstep.cluster.group.worker_group import TICK_S, EpochEndedError, WorkerGroup
+from lockstep.cluster.metrics import catalog
+from lockstep.cluster.metrics.group_meter import GroupMeter
+from lockstep.cluster.protocol.messages import GroupStatus, RankStatus
+from lockstep.cluster.protocol.request import Output, Request, RequestError
+from lockstep.workers.protocol.messages import StepResult
 
 logger = logging.getLogger("lockstep.controller")
 

@@ -8,14 +8,14 @@ from collections.abc import Coroutine, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
-from cluster.controller.controller import Controller
-from cluster.controller.messages import GroupStatus
-from cluster.engine.config import EngineConfig
-from cluster.engine.request import FinishReason, Output, Request, RequestError
-from cluster.group.config import GroupConfig
-from cluster.group.launcher import Launcher
-from cluster.group.process_launcher import ProcessLauncher
-from workers.sampling import Logprobs
+from lockstep.cluster.controller.controller import Controller
+from lockstep.cluster.engine.config import EngineConfig
+from lockstep.cluster.group.config import GroupConfig
+from lockstep.cluster.group.launcher import Launcher
+from lockstep.cluster.group.process_launcher import ProcessLauncher
+from lockstep.cluster.protocol.messages import GroupStatus
+from lockstep.cluster.protocol.request import FinishReason, Output, Request, RequestError
+from lockstep.workers.protocol.sampling import Logprobs
 
 T = TypeVar("T")
 

@@ -16,10 +16,10 @@ from weakref import ReferenceType, WeakKeyDictionary, WeakSet, ref
 
 import numpy as np
 
-from cluster.engine.request import RequestError
-from cluster.engine.sequence import Sequence
-from workers.loading.hub import ModelSource, fetch_description
-from workers.models.families import read_spec
+from lockstep.cluster.engine.sequence import Sequence
+from lockstep.cluster.protocol.request import RequestError
+from lockstep.workers.loading.hub import ModelSource, fetch_description
+from lockstep.workers.specs.families import read_spec
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -138,7 +138,7 @@ class MaskMaker:
 
     @cached_property
     def _vocabulary(self) -> "LLTokenizer":
-        from cluster.ingress.text.loading import load_tokenizer
+        from lockstep.cluster.text.loading import load_tokenizer
 
         vocab_size = read_spec(fetch_description(self._model)).vocab_size
         return load_tokenizer(fetch_description(self._tokenizer or self._model)).for_grammars(vocab_size)

@@ -7,7 +7,7 @@ here with its controller is computed again, like any that has not reached the in
 import asyncio
 from collections.abc import Callable
 
-from cluster.engine.request import Output
+from lockstep.cluster.protocol.request import Output
 
 
 class Outbox:

@@ -8,13 +8,13 @@ from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 
-from cluster.channel import Channel, listen
-from cluster.controller.controller import Controller
-from cluster.controller.messages import AskMetrics, Cancel, GroupStatus, Heartbeat, Outputs, PrefixSeen, Submit
-from cluster.controller.outbox import Outbox
-from cluster.engine.request import Output
-from workers.connection import Endpoint
-from workers.wire import encode
+from lockstep.cluster.controller.controller import Controller
+from lockstep.cluster.controller.outbox import Outbox
+from lockstep.cluster.protocol.channel import Channel, listen
+from lockstep.cluster.protocol.messages import AskMetrics, Cancel, GroupStatus, Heartbeat, Outputs, PrefixSeen, Submit
+from lockstep.cluster.protocol.request import Output
+from lockstep.workers.protocol.connection import Endpoint
+from lockstep.workers.protocol.wire import encode
 
 logger = logging.getLogger("lockstep.controller")
 

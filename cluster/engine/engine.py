@@ -8,17 +8,17 @@ last one, the cure is the same: compute the known tokens again.
 
 from dataclasses import replace
 
-from cluster.engine.config import EngineConfig
-from cluster.engine.faults import Fault, root_cause
-from cluster.engine.isolation import Isolation
-from cluster.engine.recovery import Recovery, Remedy
-from cluster.engine.request import ErrorKind, Output, Request, RequestError
-from cluster.engine.scheduler import Scheduler
-from cluster.engine.sequence import Sequence
-from cluster.engine.step_budget import StepBudget
-from workers.cache_layout import NO_WINDOWS, Windows
-from workers.messages import StepPlan, StepResult
-from workers.sampling import SamplingParams
+from lockstep.cluster.engine.config import EngineConfig
+from lockstep.cluster.engine.recovery.health import Recovery, Remedy
+from lockstep.cluster.engine.recovery.isolation import Isolation
+from lockstep.cluster.engine.recovery.step_budget import StepBudget
+from lockstep.cluster.engine.scheduler import Scheduler
+from lockstep.cluster.engine.sequence import Sequence
+from lockstep.cluster.protocol.faults import Fault, root_cause
+from lockstep.cluster.protocol.request import ErrorKind, Output, Request, RequestError
+from lockstep.workers.protocol.cache_layout import NO_WINDOWS, Windows
+from lockstep.workers.protocol.messages import StepPlan, StepResult
+from lockstep.workers.protocol.sampling import SamplingParams
 
 _CANARY = "\0canary"
 

@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cluster.engine.sequence import Lease
-from workers.block_tables import DIGEST_MASK, index_multipliers, slot_multipliers
-from workers.messages import Admission, StepPlan
+from lockstep.cluster.engine.sequence import RunningSequence
+from lockstep.workers.protocol.block_tables import DIGEST_MASK, index_multipliers, slot_multipliers
+from lockstep.workers.protocol.messages import Admission, StepPlan
 
 
 class Chunk(NamedTuple):
     """One sequence's part in one step."""
 
-    lease: Lease
+    lease: RunningSequence
     start: int
     size: int
     samples: bool
@@ -29,7 +29,7 @@ class PlanWriter:
         self._edits: defaultdict[int, dict[tuple[int, int], int]] = defaultdict(dict)
         """By slot, then by group and index: a plan changes no entry twice, and none for a slot's last holder."""
 
-    def admit(self, lease: Lease) -> None:
+    def admit(self, lease: RunningSequence) -> None:
         sequence, request, slot = lease.sequence, lease.sequence.request, lease.slot
         score_from = sequence.next_position if sequence.next_position < len(sequence.tokens) else None
         tokens = np.array(sequence.tokens, np.int32)

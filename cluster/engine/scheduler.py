@@ -8,17 +8,17 @@ overtaking, the oldest prompt keeps half of the prompts' budget, and the oldest 
 from collections import deque
 from typing import NamedTuple
 
-from cluster.engine.config import EngineConfig
-from cluster.engine.guesser import Guesser
-from cluster.engine.kv_cache import KvCache
-from cluster.engine.mask_debt import MaskDebt
-from cluster.engine.plan_writer import Chunk, PlanWriter
-from cluster.engine.request import Output, RequestError
-from cluster.engine.sequence import Lease, Sequence
-from cluster.engine.waiting import WaitingQueue
-from workers.block_tables import blocks_for
-from workers.cache_layout import NO_WINDOWS, Windows
-from workers.messages import StepPlan, StepResult
+from lockstep.cluster.engine.cache.kv_cache import KvCache
+from lockstep.cluster.engine.config import EngineConfig
+from lockstep.cluster.engine.grammar_masks import PendingGrammarMasks
+from lockstep.cluster.engine.plan_writer import Chunk, PlanWriter
+from lockstep.cluster.engine.sequence import RunningSequence, Sequence
+from lockstep.cluster.engine.speculation.ngram import NgramProposer
+from lockstep.cluster.engine.waiting import WaitingQueue
+from lockstep.cluster.protocol.request import Output, RequestError
+from lockstep.workers.protocol.block_tables import blocks_for
+from lockstep.workers.protocol.cache_layout import NO_WINDOWS, Windows
+from lockstep.workers.protocol.messages import StepPlan, StepResult
 
 MAX_STEPS_IN_FLIGHT = 2
 """The ranks have their next step queued while the controller deals with the last one."""
@@ -28,7 +28,7 @@ _SHORTER_BY = 4
 
 _NON_FINITE = RequestError("failed", "the model gave logits that are not finite for this request")
 
-_Work = list[tuple[Lease, int]]
+_Work = list[tuple[RunningSequence, int]]
 
 
 class _Look(NamedTuple):
@@ -37,7 +37,7 @@ class _Look(NamedTuple):
     sequence: Sequence
     uncached: int
     blocks: int
-    leader: tuple[Lease, int] | None
+    leader: tuple[RunningSequence, int] | None
     """A running sequence that is computing its prefix, and how many blocks they share."""
 
     def must_wait(self, longest: int, room: int) -> bool:
@@ -66,14 +66,14 @@ class Scheduler:
         self.token_budget = config.max_num_batched_tokens
         self.context = self._cache.demand.context(num_blocks, config.max_model_len)
         """No sequence is taken past this many tokens."""
-        self.running: dict[str, Lease] = {}
+        self.running: dict[str, RunningSequence] = {}
         """Oldest first."""
         self.in_flight: deque[list[Chunk]] = deque()
-        self.masks = MaskDebt()
+        self.masks = PendingGrammarMasks()
         self.preemptions = 0
         self._waiting = WaitingQueue()
         self._free_slots = list(reversed(range(config.max_num_seqs)))
-        self._uncached: dict[Lease, None] = {}
+        self._uncached: dict[RunningSequence, None] = {}
         """Running sequences whose known blocks have yet to reach the prefix cache."""
         self._last_look: _Look | None = None
         self._guesses: dict[int, list[int]] = {}
@@ -174,7 +174,7 @@ class Scheduler:
                 budget -= size
         return work
 
-    def _admit(self, prompts: list[Lease], budget: int, blocks_claimed: int) -> None:
+    def _admit(self, prompts: list[RunningSequence], budget: int, blocks_claimed: int) -> None:
         """Add to `prompts` from the head of the queue, while there is budget, and room for all their known tokens."""
         spare = budget - sum(lease.backlog for lease in prompts)
         room = self.pool.free - blocks_claimed - sum(map(self._cache.blocks_to_catch_up, prompts))
@@ -196,13 +196,13 @@ class Scheduler:
             prompts.append(self._start(sequence, tables))
             spare, room = spare - look.uncached, room - look.blocks
 
-    def _start(self, sequence: Sequence, tables: list[list[int]]) -> Lease:
+    def _start(self, sequence: Sequence, tables: list[list[int]]) -> RunningSequence:
         self._waiting.take(sequence)
         self._last_look = None
         end = min(sequence.end, self.context)
         if self._rope_switch is not None and not sequence.long_rope:
             end = min(end, self._rope_switch + 1)
-        lease = Lease(sequence, self._free_slots.pop(), end, tables, len(sequence.tokens))
+        lease = RunningSequence(sequence, self._free_slots.pop(), end, tables, len(sequence.tokens))
         self._writer.admit(lease)
         self._cache.start(lease)
         if sequence.cached_tokens is None:
@@ -212,7 +212,7 @@ class Scheduler:
                 lease.needs_mask_first = True
                 self.masks.want(sequence)
         elif self._config.speculation is not None:
-            lease.guesser = Guesser(self._config.speculation)
+            lease.guesser = NgramProposer(self._config.speculation)
         self.running[sequence.id], self._uncached[lease] = lease, None
         return lease
 
@@ -233,12 +233,12 @@ class Scheduler:
             chunks.append(tuple.__new__(Chunk, (lease, start, size, samples)))  # Twice as fast as `Chunk(...)`.
         return chunks
 
-    def _settle(self, lease: Lease, computed: int) -> None:
+    def _settle(self, lease: RunningSequence, computed: int) -> None:
         self._cache.settle(lease, computed)
         if computed + self._block_size > len(lease.sequence.tokens):
             self._uncached.pop(lease, None)
 
-    def _guess(self) -> dict[Lease, list[int]]:
+    def _guess(self) -> dict[RunningSequence, list[int]]:
         speculation = self._config.speculation
         if speculation is None or len(self.running) > speculation.max_sequences:
             return {}
@@ -249,7 +249,7 @@ class Scheduler:
             if (guess := lease.guesser.guess(lease.sequence.tokens)[: lease.end - lease.known - 1])
         }
 
-    def _fit_guesses(self, work: _Work, guessing: dict[Lease, list[int]]) -> dict[int, list[int]]:
+    def _fit_guesses(self, work: _Work, guessing: dict[RunningSequence, list[int]]) -> dict[int, list[int]]:
         """Lengthen `work` by the guesses that the budget and the free blocks have room for."""
         budget, guesses = self.token_budget - sum(size for _, size in work), {}
         for index, (lease, size) in enumerate(work):
@@ -261,7 +261,7 @@ class Scheduler:
                     guesses[index], budget = guess, budget - len(guess)
         return guesses
 
-    def _keep_right_guesses(self, lease: Lease, guessed: int, kept: int) -> int:
+    def _keep_right_guesses(self, lease: RunningSequence, guessed: int, kept: int) -> int:
         """Take back the wrong ones, and return how many of the step's tokens stand."""
         assert lease.guesser is not None
         length = len(lease.sequence.tokens)
@@ -271,7 +271,7 @@ class Scheduler:
         self._cache.trim(lease)
         return lease.planned - start
 
-    def _preempt(self, lease: Lease) -> None:
+    def _preempt(self, lease: RunningSequence) -> None:
         self.preemptions += 1
         self._requeue(lease.sequence)
 
@@ -280,7 +280,7 @@ class Scheduler:
         sequence.choose_rope(self._rope_switch)
         self._waiting.add_preempted(sequence)
 
-    def _release_if_retired(self, lease: Lease) -> None:
+    def _release_if_retired(self, lease: RunningSequence) -> None:
         if lease.steps_in_flight == 0:
             self._cache.release(lease)
             self._free_slots.append(lease.slot)

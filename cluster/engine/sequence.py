@@ -4,9 +4,9 @@ import hashlib
 from array import array
 from dataclasses import dataclass
 
-from cluster.engine.guesser import Guesser
-from cluster.engine.request import FinishReason, Output, Request, RequestError
-from workers.sampling import Logprobs
+from lockstep.cluster.engine.speculation.ngram import NgramProposer
+from lockstep.cluster.protocol.request import FinishReason, Output, Request, RequestError
+from lockstep.workers.protocol.sampling import Logprobs
 
 
 class Sequence:
@@ -72,7 +72,7 @@ class Sequence:
 
 
 @dataclass(eq=False, slots=True)
-class Lease:
+class RunningSequence:
     """A running sequence's slot and blocks. It ends at a finish, a preemption or the end of the epoch."""
 
     sequence: Sequence
@@ -97,7 +97,7 @@ class Lease:
     """Its mask was late, so its token in the oldest step in flight means nothing."""
     needs_mask_first: bool = False
     """No step should count on its next mask: that is its first, or is late already."""
-    guesser: Guesser | None = None
+    guesser: NgramProposer | None = None
 
     @property
     def backlog(self) -> int:

@@ -9,7 +9,7 @@ import itertools
 from bisect import bisect_left, insort
 from collections import OrderedDict
 
-from cluster.engine.sequence import Sequence
+from lockstep.cluster.engine.sequence import Sequence
 
 MAX_OVERTAKES = 8
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from workers.loading.hub import ModelSource
-from workers.messages import WorkerConfig
+from lockstep.workers.loading.hub import ModelSource
+from lockstep.workers.protocol.messages import WorkerConfig
 
 
 @dataclass(frozen=True)

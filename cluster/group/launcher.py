@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from workers.messages import Hello, Invitation
+from lockstep.workers.protocol.messages import Hello, Invitation
 
 
 class Process(Protocol):

@@ -6,15 +6,15 @@ import signal
 import subprocess
 import sys
 
-from workers.messages import Hello, Invitation
-from workers.wire import encode
+from lockstep.workers.protocol.messages import Hello, Invitation
+from lockstep.workers.protocol.wire import encode
 
 _POLL_S = 0.02
 
 
 class ChildProcess:
     def __init__(self, invitation: Invitation, device_index: int, environment: dict[str, str]) -> None:
-        command = [sys.executable, "-m", "workers.process", str(device_index)]
+        command = [sys.executable, "-m", "lockstep.workers.rank.process", str(device_index)]
         # The child inherits the mask. A request to stop reaches the whole process group, and is the parent's to obey.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
         try:

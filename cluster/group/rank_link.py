@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from cluster.channel import Channel
-from cluster.engine.faults import FaultKind
-from workers.messages import (
+from lockstep.cluster.protocol.channel import Channel
+from lockstep.cluster.protocol.faults import FaultKind
+from lockstep.workers.protocol.messages import (
     Abort,
     Failed,
     Hello,

@@ -11,10 +11,10 @@ import ray
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from cluster.group.config import GroupConfig
-from cluster.killing import kill_actor
-from workers.actor import Worker
-from workers.messages import Hello, Invitation
+from lockstep.cluster.group.config import GroupConfig
+from lockstep.cluster.killing import kill_actor
+from lockstep.workers.protocol.messages import Hello, Invitation
+from lockstep.workers.rank.actor import Worker
 
 _FORWARDED_PREFIXES = ("NCCL_", "TORCH_NCCL_", "GLOO_")
 

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from cluster.channel import Channel, listen
-from cluster.group.config import GroupConfig
-from cluster.group.launcher import Launcher, Process
-from cluster.group.rank_link import RankError, RankLink
-from workers.messages import Done, Hello, Invitation, Warm
+from lockstep.cluster.group.config import GroupConfig
+from lockstep.cluster.group.launcher import Launcher, Process
+from lockstep.cluster.group.rank_link import RankError, RankLink
+from lockstep.cluster.protocol.channel import Channel, listen
+from lockstep.workers.protocol.messages import Done, Hello, Invitation, Warm
 
 logger = logging.getLogger("lockstep.group")
 

@@ -9,14 +9,15 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from cluster.engine.faults import Fault, FaultKind
-from cluster.engine.recovery import Remedy
-from cluster.group.config import GroupConfig
-from cluster.group.launcher import Launcher
-from cluster.group.rank_link import RankError, RankLink
-from cluster.group.roster import Roster
-from workers.cache_layout import NO_WINDOWS, BlockDemand, Windows
-from workers.messages import (
+from lockstep.cluster.engine.recovery.health import Remedy
+from lockstep.cluster.group.config import GroupConfig
+from lockstep.cluster.group.launcher import Launcher
+from lockstep.cluster.group.rank_link import RankError, RankLink
+from lockstep.cluster.group.roster import Roster
+from lockstep.cluster.protocol.faults import Fault, FaultKind
+from lockstep.workers.planning.room import usable_blocks
+from lockstep.workers.protocol.cache_layout import NO_WINDOWS, BlockDemand, Windows
+from lockstep.workers.protocol.messages import (
     BackendName,
     CollectiveName,
     Done,
@@ -29,8 +30,7 @@ from workers.messages import (
     StepPlan,
     StepResult,
 )
-from workers.planning.room import usable_blocks
-from workers.wire import encode
+from lockstep.workers.protocol.wire import encode
 
 logger = logging.getLogger("lockstep.group")
 

@@ -11,18 +11,18 @@ from ray import serve
 from ray.serve.context import _get_global_client
 from ray.serve.grpc_util import RayServegRPCContext
 
-from cluster.directory import RayDirectory
-from cluster.garbage import calm_collector
-from cluster.haproxy_folder import make_haproxy_folder_private
-from cluster.ingress.app import create_app
-from cluster.ingress.config import IngressConfig
-from cluster.ingress.grpc.service import Inference
-from cluster.ingress.grpc.v1 import inference_pb2 as pb
-from cluster.ingress.preparer import Preparer
-from cluster.ingress.succession import check_succession
-from cluster.logs import configure_logging
-from cluster.router.router import Router, RouterConfig
-from workers.loading.hub import ModelSource, fetch_description
+from lockstep.cluster.directory import RayDirectory
+from lockstep.cluster.garbage import calm_collector
+from lockstep.cluster.haproxy_folder import make_haproxy_folder_private
+from lockstep.cluster.ingress.config import IngressConfig
+from lockstep.cluster.ingress.grpc.service import Inference
+from lockstep.cluster.ingress.http.app import create_app
+from lockstep.cluster.ingress.inputs.preparer import Preparer
+from lockstep.cluster.ingress.succession import check_succession
+from lockstep.cluster.logs import configure_logging
+from lockstep.cluster.router.router import Router, RouterConfig
+from lockstep.v1 import inference_pb2 as pb
+from lockstep.workers.loading.hub import ModelSource, fetch_description
 
 T = TypeVar("T")
 

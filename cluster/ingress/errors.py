@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from cluster.engine.request import ErrorKind, RequestError
+from lockstep.cluster.protocol.request import ErrorKind, RequestError
 
 _STATUS_OF_KIND: dict[ErrorKind, int] = {
     "failed": 500,

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 
-from cluster.ingress.errors import ApiError
+from lockstep.cluster.ingress.errors import ApiError
 
 HEADER = "x-lockstep-fingerprint"
 CHANGED = "fingerprint_changed"

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from cluster.engine.request import FinishReason, Grammar
-from cluster.ingress.options import Options
-from cluster.ingress.tools.formats import Layout
-from workers.sampling import Logprobs, SamplingParams
+from lockstep.cluster.ingress.options import Options
+from lockstep.cluster.ingress.tools.formats import Layout
+from lockstep.cluster.protocol.request import FinishReason, Grammar
+from lockstep.workers.protocol.sampling import Logprobs, SamplingParams
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from cluster.ingress.errors import ApiError
-from workers.sampling import MAX_LOGIT_BIASES
+from lockstep.cluster.ingress.errors import ApiError
+from lockstep.workers.protocol.sampling import MAX_LOGIT_BIASES
 
 MAX_LOGIT_BIAS = 100.0
 MAX_STOP_STRINGS = 64

@@ -3,7 +3,7 @@
 import ray
 from ray.experimental import internal_kv
 
-from cluster.ingress.config import LOST_KEY, IngressConfig
+from lockstep.cluster.ingress.config import LOST_KEY, IngressConfig
 
 _NAMESPACE = b"lockstep-keyed-ingresses"
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from cluster.engine.faults import FaultKind
+from lockstep.cluster.protocol.faults import FaultKind
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from cluster.controller.messages import GroupStatus, Heartbeat, Snapshot
-from cluster.engine.config import EngineConfig
-from cluster.engine.plan_writer import Chunk
-from cluster.engine.request import Output, Request
-from cluster.metrics import catalog
-from cluster.metrics.tally import Tally
-from workers.messages import StepPlan, StepResult
+from lockstep.cluster.engine.config import EngineConfig
+from lockstep.cluster.engine.plan_writer import Chunk
+from lockstep.cluster.metrics import catalog
+from lockstep.cluster.metrics.tally import Tally
+from lockstep.cluster.protocol.messages import GroupStatus, Heartbeat, Snapshot
+from lockstep.cluster.protocol.request import Output, Request
+from lockstep.workers.protocol.messages import StepPlan, StepResult
 
 
 @dataclass(slots=True)

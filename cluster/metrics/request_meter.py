@@ -3,16 +3,16 @@
 import time
 from collections.abc import Mapping
 
-from cluster.engine.request import Request
-from cluster.metrics import catalog
-from cluster.metrics.courier import ANY_GROUP, Courier
-from cluster.metrics.tally import Tally
+from lockstep.cluster.metrics import catalog
+from lockstep.cluster.metrics.relay import ANY_GROUP, MetricsRelay
+from lockstep.cluster.metrics.tally import Tally
+from lockstep.cluster.protocol.request import Request
 
 
 class RequestMeter:
     """A sequence counts for the group that had it last."""
 
-    def __init__(self, courier: Courier, arrived: float) -> None:
+    def __init__(self, courier: MetricsRelay, arrived: float) -> None:
         self.groups: Mapping[str, str] = {}
         """By the id of the sequence."""
         self._courier, self._arrived = courier, arrived

@@ -3,8 +3,8 @@
 from bisect import bisect_left
 from dataclasses import field
 
-from cluster.metrics.catalog import Metric
-from workers.wire import message
+from lockstep.cluster.metrics.catalog import Metric
+from lockstep.workers.protocol.wire import message
 
 
 @message

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
 
-from cluster.channel import Channel, connect
-from cluster.controller.messages import GroupRecord, GroupStatus, Heartbeat, Outputs, PrefixSeen, Snapshot
-from cluster.engine.recovery import Incident
-from cluster.engine.request import Output
-from cluster.metrics.courier import Courier, Reading
-from cluster.router.placement import RecentPrefixes
+from lockstep.cluster.engine.recovery.health import Incident
+from lockstep.cluster.metrics.relay import MetricsRelay, Reading
+from lockstep.cluster.protocol.channel import Channel, connect
+from lockstep.cluster.protocol.messages import GroupRecord, GroupStatus, Heartbeat, Outputs, PrefixSeen, Snapshot
+from lockstep.cluster.protocol.request import Output
+from lockstep.cluster.router.placement import RecentPrefixes
 
 logger = logging.getLogger("lockstep.router")
 
@@ -70,7 +70,7 @@ class Groups:
         self.other_weights_seen = True
         """Whether the directory, when last read, had a group with other weights. True until it has been read."""
         self.incidents: deque[Incident] = deque(maxlen=_INCIDENTS_KEPT)
-        self.courier = Courier()
+        self.courier = MetricsRelay()
         self.on_outputs: Callable[[GroupLink, list[Output]], None] = lambda link, outputs: None
         self.on_lost: Callable[[GroupLink], None] = lambda link: None
         self.on_change: Callable[[], None] = lambda: None

@@ -2,8 +2,8 @@
 
 from typing import Any, Protocol
 
-from cluster.engine.request import Output, Request, RequestError
-from cluster.metrics.courier import Courier, Reading
+from lockstep.cluster.metrics.relay import MetricsRelay, Reading
+from lockstep.cluster.protocol.request import Output, Request, RequestError
 
 
 class RefusedError(Exception):
@@ -36,7 +36,7 @@ class TokenStream(Protocol):
 class TokenSource(Protocol):
     """Generates tokens. Every method is called on the ingress's event loop."""
 
-    courier: Courier
+    courier: MetricsRelay
     """Takes the ingress's own counts."""
 
     @property

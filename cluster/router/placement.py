@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Literal, Protocol, TypeVar
 
-from cluster.engine.request import Request
+from lockstep.cluster.protocol.request import Request
 
 Routing = Literal["prefix", "round_robin"]
 

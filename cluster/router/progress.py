@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from cluster.engine.request import ErrorKind, Output, Request, RequestError
+from lockstep.cluster.protocol.request import ErrorKind, Output, Request, RequestError
 
 MAX_STRIKES = 3
 

@@ -7,16 +7,16 @@ from collections import defaultdict
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from cluster.controller.messages import Cancel, Submit
-from cluster.engine.engine import describe_overload
-from cluster.engine.request import ErrorKind, Output, Request, RequestError
-from cluster.metrics import catalog
-from cluster.metrics.courier import Reading
-from cluster.router.groups import Directory, GroupLink, Groups
-from cluster.router.interface import RefusedError
-from cluster.router.placement import Routing, choose_group, prefix_keys
-from cluster.router.progress import MAX_STRIKES, Progress
-from cluster.router.stream import Stream
+from lockstep.cluster.engine.engine import describe_overload
+from lockstep.cluster.metrics import catalog
+from lockstep.cluster.metrics.relay import Reading
+from lockstep.cluster.protocol.messages import Cancel, Submit
+from lockstep.cluster.protocol.request import ErrorKind, Output, Request, RequestError
+from lockstep.cluster.router.groups import Directory, GroupLink, Groups
+from lockstep.cluster.router.interface import RefusedError
+from lockstep.cluster.router.placement import Routing, choose_group, prefix_keys
+from lockstep.cluster.router.progress import MAX_STRIKES, Progress
+from lockstep.cluster.router.stream import Stream
 
 _FLUSH_S = 0.5
 """For the last bytes of a reply to get through the proxy."""

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from cluster.engine.request import Output
+from lockstep.cluster.protocol.request import Output
 
 _BYTES_A_TOKEN = 64
 """About what a token, or one alternative to it, takes up in a reply."""

@@ -1,10 +1,10 @@
 import pytest
 
-from cluster.engine.request import Request
+from lockstep.cluster.protocol.request import Request
+from lockstep.workers.loading.hub import pin
+from lockstep.workers.protocol.messages import WorkerConfig
+from lockstep.workers.protocol.sampling import SamplingParams
 from tests import faulty_runner, oracle
-from workers.loading.hub import pin
-from workers.messages import WorkerConfig
-from workers.sampling import SamplingParams
 
 
 @pytest.fixture(scope="session")

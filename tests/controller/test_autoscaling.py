@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from cluster.controller.autoscaling import DEMAND, demand, groups_needed
+from lockstep.cluster.controller.autoscaling import DEMAND, demand, groups_needed
 
 IDLE = {"running": 0, "waiting": 0, "kv_use": 0}
 HALF = IDLE | {"running": 50}

@@ -9,10 +9,10 @@ import signal
 import httpx
 import jsonschema
 
-from cluster.group.process_launcher import ProcessLauncher
-from deploy.blueprint import draw_blueprint, inspect_model
-from deploy.cli import parse_settings
-from deploy.embedded import embed
+from lockstep.cluster.group.process_launcher import ProcessLauncher
+from lockstep.deploy.commands.cli import parse_settings
+from lockstep.deploy.config.server import configure_server, inspect_model
+from lockstep.deploy.runtime.embedded import embed
 from tests import oracle
 from tests.chat_tokenizer import write_chat_tokenizer
 
@@ -65,7 +65,7 @@ async def kill_a_rank_midway(router):
 def test_32_users_of_a_few_prompts_a_structured_stream_and_a_tool_call_lose_nothing(tmp_path):
     model = oracle.save_random_llama(tmp_path / "model", vocab_size=49_152, max_position_embeddings=320)
     settings = parse_settings(["serve", str(model), "--tokenizer", str(write_chat_tokenizer(tmp_path)), *FLAGS.split()])
-    blueprint = draw_blueprint(settings, inspect_model(settings, download_weights=False), 0, one_host=True)
+    blueprint = configure_server(settings, inspect_model(settings, download_weights=False), 0, one_host=True)
     bodies, picks = [STRUCTURED, CALL, *OPEN_ENDED], [0, 1, *random.Random(0).choices([2, 3, 4], k=32)]
 
     async def run():

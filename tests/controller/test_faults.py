@@ -9,12 +9,12 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from benchmarks.server import is_running, wait_for
-from cluster.controller.controller import StartupError
-from cluster.controller.local import Generation, LocalGroup
-from cluster.group.config import GroupConfig
+from lockstep.cluster.controller.controller import StartupError
+from lockstep.cluster.controller.local import Generation, LocalGroup
+from lockstep.cluster.group.config import GroupConfig
+from lockstep.workers.loading.hub import ModelSource
 from tests import faulty_runner as cue
-from workers.loading.hub import ModelSource
+from tests.server import is_running, wait_for
 
 INNOCENT = (1, 2)
 

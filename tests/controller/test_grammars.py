@@ -9,15 +9,15 @@ from dataclasses import replace
 import pytest
 from llguidance import LLMatcher
 
-from cluster.controller.local import Generation, LocalGroup
-from cluster.controller.mask_maker import MaskMaker
-from cluster.engine.request import Grammar, Request
-from cluster.group.config import GroupConfig
-from cluster.ingress.text.loading import load_tokenizer
+from lockstep.cluster.controller.local import Generation, LocalGroup
+from lockstep.cluster.controller.mask_maker import MaskMaker
+from lockstep.cluster.group.config import GroupConfig
+from lockstep.cluster.protocol.request import Grammar, Request
+from lockstep.cluster.text.loading import load_tokenizer
+from lockstep.workers.loading.hub import fetch_description, pin
+from lockstep.workers.protocol.messages import WorkerConfig
+from lockstep.workers.protocol.sampling import SamplingParams
 from tests import oracle
-from workers.loading.hub import fetch_description, pin
-from workers.messages import WorkerConfig
-from workers.sampling import SamplingParams
 
 TOKENIZER = oracle.DISTILGPT2
 END = 7

@@ -12,23 +12,23 @@ from unittest import mock
 import pytest
 import torch
 
-from cluster.channel import connect
-from cluster.controller.local import LocalGroup
-from cluster.group.config import GroupConfig
-from cluster.group.process_launcher import ChildProcess, ProcessLauncher
-from cluster.group.worker_group import WorkerGroup
+from lockstep.cluster.controller.local import LocalGroup
+from lockstep.cluster.group.config import GroupConfig
+from lockstep.cluster.group.process_launcher import ChildProcess, ProcessLauncher
+from lockstep.cluster.group.worker_group import WorkerGroup
+from lockstep.cluster.protocol.channel import connect
+from lockstep.workers.collectives.nccl import NcclGroup, interface_with
+from lockstep.workers.protocol.messages import Done, Hello, Host, Hosting, Join, Load, Loaded
+from lockstep.workers.protocol.wire import encode
+from lockstep.workers.watch import Watch
 from tests import programs
 from tests.controller.test_faults import generate_through, pids
 from tests.end_to_end.two_hosts import NEAR, two_hosts
-from workers.collectives.nccl import NcclGroup, interface_with
-from workers.messages import Done, Hello, Host, Hosting, Join, Load, Loaded
-from workers.watch import Watch
-from workers.wire import encode
 
 RANK = f"""
 import os, sys
-from workers.process import run_rank
-from workers.wire import HEADER, decode
+from lockstep.workers.rank.process import run_rank
+from lockstep.workers.protocol.wire import HEADER, decode
 run_rank(decode(sys.stdin.buffer.read()[HEADER.size :]), sys.argv[1], "{NEAR}", 0)
 os._exit(0)
 """

@@ -1,8 +1,8 @@
 import asyncio
 
-from cluster.controller.outbox import Outbox
-from cluster.engine.request import Output, RequestError
-from workers.sampling import Logprobs
+from lockstep.cluster.controller.outbox import Outbox
+from lockstep.cluster.protocol.request import Output, RequestError
+from lockstep.workers.protocol.sampling import Logprobs
 
 
 def output(name, position, **others):

@@ -8,21 +8,21 @@ from dataclasses import replace
 
 import pytest
 
-from cluster.controller.controller import Controller
-from cluster.controller.local import LocalGroup
-from cluster.controller.messages import GroupRecord
-from cluster.controller.outbox import Outbox
-from cluster.controller.server import ControllerServer
-from cluster.engine.config import EngineConfig
-from cluster.engine.engine import Engine
-from cluster.engine.plan_writer import PlanWriter
-from cluster.engine.sequence import Sequence
-from cluster.group.config import GroupConfig
-from cluster.group.process_launcher import ProcessLauncher
-from cluster.group.worker_group import WorkerGroup
-from cluster.metrics.group_meter import GroupMeter
-from cluster.router.router import Router, RouterConfig
-from deploy.embedded import FixedDirectory
+from lockstep.cluster.controller.controller import Controller
+from lockstep.cluster.controller.local import LocalGroup
+from lockstep.cluster.controller.outbox import Outbox
+from lockstep.cluster.controller.server import ControllerServer
+from lockstep.cluster.engine.config import EngineConfig
+from lockstep.cluster.engine.engine import Engine
+from lockstep.cluster.engine.plan_writer import PlanWriter
+from lockstep.cluster.engine.sequence import Sequence
+from lockstep.cluster.group.config import GroupConfig
+from lockstep.cluster.group.process_launcher import ProcessLauncher
+from lockstep.cluster.group.worker_group import WorkerGroup
+from lockstep.cluster.metrics.group_meter import GroupMeter
+from lockstep.cluster.protocol.messages import GroupRecord
+from lockstep.cluster.router.router import Router, RouterConfig
+from lockstep.deploy.runtime.embedded import FixedDirectory
 from tests.controller.test_faults import outcomes, pids
 from tests.router.test_router import until
 

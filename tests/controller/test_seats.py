@@ -6,11 +6,11 @@ import signal
 import psutil
 import pytest
 
-from benchmarks.server import wait_for
-from cluster.controller.local import LocalGroup
-from cluster.group import roster
-from cluster.group.config import GroupConfig
-from cluster.group.process_launcher import ProcessLauncher
+from lockstep.cluster.controller.local import LocalGroup
+from lockstep.cluster.group import roster
+from lockstep.cluster.group.config import GroupConfig
+from lockstep.cluster.group.process_launcher import ProcessLauncher
+from tests.server import wait_for
 
 
 class UnreliableLauncher(ProcessLauncher):

@@ -6,14 +6,14 @@ import signal
 
 import psutil
 
-from cluster.channel import listen
-from cluster.controller.local import LocalGroup
-from cluster.engine.request import Output
-from cluster.group.config import GroupConfig
-from cluster.group.process_launcher import ProcessLauncher
+from lockstep.cluster.controller.local import LocalGroup
+from lockstep.cluster.group.config import GroupConfig
+from lockstep.cluster.group.process_launcher import ProcessLauncher
+from lockstep.cluster.protocol.channel import listen
+from lockstep.cluster.protocol.request import Output
+from lockstep.workers.protocol.messages import Invitation, Leave
 from tests.controller.test_own_bugs import served
 from tests.router.test_router import until
-from workers.messages import Invitation, Leave
 
 
 def test_an_ingress_that_is_behind_with_its_reading_still_learns_that_the_stop_was_meant(worker, make_requests):

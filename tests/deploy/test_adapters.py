@@ -6,14 +6,14 @@ import sys
 
 import pytest
 
-from benchmarks.server import free_port
-from deploy.app import build
-from deploy.blueprint import inspect_model
-from deploy.cli import parse_settings
+from lockstep.deploy.app import build
+from lockstep.deploy.commands.cli import parse_settings
+from lockstep.deploy.config.server import inspect_model
+from lockstep.workers.errors import ModelError
+from lockstep.workers.loading.hub import pin
 from tests import oracle
+from tests.server import free_port
 from tests.workers.loading.test_hub import FILES, NAME, OLD, hub  # noqa: F401 (a fixture)
-from workers.errors import ModelError
-from workers.loading.hub import pin
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +33,7 @@ def test_a_command_names_the_adapter_and_the_remedy(adapted, tmp_path, command):
         "batch": ["-i", tmp_path / "in.jsonl", "-o", tmp_path / "out.jsonl"],
         "serve": ["--port", str(free_port())],
     }[command]
-    run = subprocess.run([sys.executable, "-m", "deploy", command, adapted, *flags], capture_output=True, text=True)
+    run = subprocess.run([sys.executable, "-m", "lockstep", command, adapted, *flags], capture_output=True, text=True)
     assert run.returncode != 0
     assert "adapter_config.json, adapter_model.safetensors" in run.stderr
     assert "merge_and_unload" in run.stderr and "Traceback" not in run.stderr

@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from deploy.app import build
-from deploy.errors import SettingsError
+from lockstep.deploy.app import build
+from lockstep.deploy.errors import SettingsError
 from tests import oracle
 
 

@@ -9,10 +9,10 @@ import pytest
 from huggingface_hub import constants
 from huggingface_hub.errors import LocalEntryNotFoundError
 
-from cluster.ingress.intake import Intake
-from cluster.ingress.openai import chat
-from deploy import demo
-from deploy.cli import parse_settings
+from lockstep.cluster.ingress.apis.openai import chat
+from lockstep.cluster.ingress.inputs.processor import InputProcessor
+from lockstep.deploy.commands import demo
+from lockstep.deploy.commands.cli import parse_settings
 from tests import hub, oracle
 from tests.ingress.serving import HELLO, config_for
 
@@ -65,7 +65,7 @@ def test_without_the_chat_model_distilgpt2_is_served_and_the_user_is_told(empty_
 def test_the_fallback_words_a_chat_as_a_transcript_and_ends_its_reply():
     template = (demo.FALLBACK_FOLDER / "chat_template.jinja").read_text()
     folder = oracle.model_folder(oracle.DISTILGPT2)
-    intake = Intake(config_for(folder, chat_template=template, generation_config=str(demo.FALLBACK_FOLDER)))
+    intake = InputProcessor(config_for(folder, chat_template=template, generation_config=str(demo.FALLBACK_FOLDER)))
     job = chat.prepare({"messages": HELLO}, intake, 1024).job
     assert intake.tokenizer.pipeline.decode(job.prompts[0].tokens) == "User: Hello\nAssistant:"
     assert (job.prompts[0].max_tokens, job.options.stop) == (64, ["\nUser:"])
@@ -93,7 +93,10 @@ def test_a_model_or_revision_that_the_user_names_is_never_replaced(empty_hub):
 
 @pytest.mark.parametrize(
     ("variables", "command"),
-    [(["MODEL="], "python -m deploy.demo serve"), ([f"MODEL={demo.MODEL}"], f"lockstep serve {demo.MODEL}")],
+    [
+        (["MODEL="], "python -m lockstep.deploy.commands.demo serve"),
+        ([f"MODEL={demo.MODEL}"], f"lockstep serve {demo.MODEL}"),
+    ],
 )
 def test_make_chooses_a_model_only_if_it_is_given_none(variables, command):
     make = ["make", "--dry-run", "--old-file", ".venv/runtime", "serve", *variables]

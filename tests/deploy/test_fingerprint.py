@@ -2,11 +2,11 @@ import json
 
 import pytest
 
-from deploy.blueprint import inspect_model
-from deploy.fingerprint import REPLY_SETTINGS, ROUNDING_SETTINGS, take_fingerprint
-from deploy.settings import Settings
+from lockstep.deploy.config.fingerprint import REPLY_SETTINGS, ROUNDING_SETTINGS, take_fingerprint
+from lockstep.deploy.config.server import inspect_model
+from lockstep.deploy.config.settings import Settings
+from lockstep.workers.loading.hub import identify_weights, pin
 from tests import oracle
-from workers.loading.hub import identify_weights, pin
 
 BY_WHAT_THEY_RESOLVE_TO = """
     model revision load_format tokenizer chat_template generation_config quantization max_model_len

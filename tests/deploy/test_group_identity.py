@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from deploy.blueprint import draw_blueprint, inspect_model
-from deploy.cli import parse_settings
+from lockstep.deploy.commands.cli import parse_settings
+from lockstep.deploy.config.server import configure_server, inspect_model
 from tests import oracle
 
 
@@ -16,7 +16,7 @@ def model(tmp_path_factory):
 
 def identity(*arguments):
     settings = parse_settings(["serve", *map(str, arguments)])
-    return draw_blueprint(settings, inspect_model(settings, download_weights=False), 0).router.weights
+    return configure_server(settings, inspect_model(settings, download_weights=False), 0).router.weights
 
 
 def test_another_vocabulary_makes_another_group_and_another_place_or_template_does_not(model, tmp_path):

@@ -5,12 +5,12 @@ import pickle
 
 import pytest
 
-from deploy.app import build
-from deploy.blueprint import draw_blueprint, inspect_model
-from deploy.cli import parse_settings
-from deploy.errors import SettingsError
-from deploy.serve import serve
-from deploy.settings import make_settings
+from lockstep.deploy.app import build
+from lockstep.deploy.commands.cli import parse_settings
+from lockstep.deploy.commands.serve import serve
+from lockstep.deploy.config.server import configure_server, inspect_model
+from lockstep.deploy.config.settings import make_settings
+from lockstep.deploy.errors import SettingsError
 from tests import oracle
 
 
@@ -61,7 +61,7 @@ def test_the_builder_refuses_a_key_or_a_blank_file_name_in_its_arguments(tmp_pat
 def test_what_ray_stores_holds_no_key():
     values = {"model": str(oracle.model_folder(oracle.DISTILGPT2)), "load_format": "dummy", "api_key": "the-secret"}
     settings = make_settings(values)
-    blueprint = draw_blueprint(settings, inspect_model(settings, download_weights=False), gpus=0)
+    blueprint = configure_server(settings, inspect_model(settings, download_weights=False), gpus=0)
     assert b"the-secret" not in pickle.dumps(blueprint)
 
 
@@ -74,8 +74,8 @@ def test_a_server_that_listens_beyond_loopback_without_a_key_says_so(monkeypatch
     def stop(*_, **__):
         raise InterruptedError
 
-    monkeypatch.setattr("deploy.serve.check_ports", lambda _: None)
-    monkeypatch.setattr("deploy.serve.inspect_model", stop)
+    monkeypatch.setattr("lockstep.deploy.commands.serve.check_ports", lambda _: None)
+    monkeypatch.setattr("lockstep.deploy.commands.serve.inspect_model", stop)
     monkeypatch.setattr(logging.getLogger("lockstep"), "handlers", [caplog.handler])
     with pytest.raises(InterruptedError):
         serve(make_settings({"model": "m", "address": address} | values))

@@ -6,11 +6,11 @@ import socket
 import pytest
 from ray.serve.config import HTTPOptions, gRPCOptions
 
-from cluster.ingress.grpc import SERVICER_FUNCTIONS
-from deploy import listening
-from deploy.errors import SettingsError
-from deploy.local_ray import free_ports, listening_environment
-from deploy.settings import make_settings
+from lockstep.cluster.ingress.grpc import SERVICER_FUNCTIONS
+from lockstep.deploy.config.settings import make_settings
+from lockstep.deploy.errors import SettingsError
+from lockstep.deploy.runtime import listening
+from lockstep.deploy.runtime.local_ray import free_ports, listening_environment
 from tests.certificates import write_certificate
 
 

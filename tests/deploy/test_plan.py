@@ -9,16 +9,16 @@ import pytest
 import torch
 import transformers
 
-from deploy import machine
-from deploy.blueprint import inspect_model
-from deploy.cli import main, parse_settings
+from lockstep.deploy.commands.cli import main, parse_settings
+from lockstep.deploy.config import machine
+from lockstep.deploy.config.server import inspect_model
+from lockstep.workers.errors import ModelError
+from lockstep.workers.planning import footprint, rank_check
+from lockstep.workers.protocol.messages import Placement
+from lockstep.workers.rank.runner import Runner
+from lockstep.workers.watch import Watch
 from tests import oracle
 from tests.workers.driving import group_of, worker_config
-from workers.errors import ModelError
-from workers.messages import Placement
-from workers.planning import footprint, rank_check
-from workers.runner import Runner
-from workers.watch import Watch
 
 LLAMA_70B = {
     "model_type": "llama",
@@ -151,7 +151,8 @@ def test_a_memory_size_needs_a_unit(capsys, size):
 
 
 def test_a_bare_config_file_is_planned_without_torch_or_ray(folder_of):
-    script = "import sys; from deploy.cli import main; main(); assert not {'torch', 'ray', 'numba'} & set(sys.modules)"
+    script = "import sys; from lockstep.deploy.commands.cli import main; main(); "
+    script += "assert not {'torch', 'ray', 'numba'} & set(sys.modules)"
     command = [sys.executable, "-c", script, "plan", f"{folder_of(LLAMA_70B)}/config.json", "--gpu-memory", "24GiB"]
     text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert "It does not fit: the weights take 131.42 GiB of one GPU" in text

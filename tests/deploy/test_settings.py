@@ -2,13 +2,13 @@ import socket
 
 import pytest
 
-from benchmarks.server import free_port
-from deploy.blueprint import draw_blueprint, inspect_model
-from deploy.cli import main, parse_settings
-from deploy.errors import SettingsError
-from deploy.settings import make_settings
-from deploy.vllm_flags import UNSUPPORTED
+from lockstep.deploy.commands.cli import main, parse_settings
+from lockstep.deploy.config.server import configure_server, inspect_model
+from lockstep.deploy.config.settings import make_settings
+from lockstep.deploy.config.vllm_flags import UNSUPPORTED
+from lockstep.deploy.errors import SettingsError
 from tests import oracle
+from tests.server import free_port
 
 YAML = "# Café\nmodel: some/model\ntensor-parallel-size: 3\nmax_model_len: 2K\nenable-prefix-caching: false\n"
 
@@ -20,7 +20,9 @@ def parse(line):
 def warnings_of(monkeypatch):
     """The server's logger does not pass its records on to pytest."""
     warnings = []
-    monkeypatch.setattr("deploy.vllm_flags.logger.warning", lambda text, *values: warnings.append(text % values))
+    monkeypatch.setattr(
+        "lockstep.deploy.config.vllm_flags.logger.warning", lambda text, *values: warnings.append(text % values)
+    )
     return warnings
 
 
@@ -152,7 +154,9 @@ def test_harmless_vllm_flags_are_accepted_and_others_refused():
     ],
 )
 def test_the_command_refuses_bad_settings_in_one_line_before_starting_ray(capsys, monkeypatch, flags, message):
-    monkeypatch.setattr("deploy.serve.local_ray", lambda *_, **__: pytest.fail("it went on to start Ray"))
+    monkeypatch.setattr(
+        "lockstep.deploy.commands.serve.local_ray", lambda *_, **__: pytest.fail("it went on to start Ray")
+    )
     folder = oracle.model_folder(oracle.DISTILGPT2)
     capsys.readouterr()  # Finding the folder can print the hub's progress.
     with socket.create_server(("127.0.0.1", 0)) as busy:
@@ -165,7 +169,7 @@ def test_the_command_refuses_bad_settings_in_one_line_before_starting_ray(capsys
 @pytest.mark.parametrize(("gpus", "device", "size"), [(0, "cpu", 2), (4, "cuda", 4), (16, "cuda", 12)])
 def test_auto_takes_every_gpu_that_the_model_can_use_or_two_cpu_ranks(gpus, device, size):
     settings = parse(f"{oracle.model_folder(oracle.DISTILGPT2)} -tp auto")
-    group = draw_blueprint(settings, inspect_model(settings, download_weights=False), gpus).group
+    group = configure_server(settings, inspect_model(settings, download_weights=False), gpus).group
     assert (group.worker.device, group.worker.backend, group.size) == (device, device, size)
 
 

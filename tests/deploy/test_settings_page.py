@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from deploy.cli import parse_settings
-from deploy.settings import Settings, field_of
-from deploy.vllm_flags import HARMLESS, UNSUPPORTED
+from lockstep.deploy.commands.cli import parse_settings
+from lockstep.deploy.config.settings import Settings, field_of
+from lockstep.deploy.config.vllm_flags import HARMLESS, UNSUPPORTED
 
 PAGE = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
 

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from deploy.blueprint import draw_blueprint, inspect_model
-from deploy.cli import parse_settings
-from deploy.errors import SettingsError
+from lockstep.deploy.commands.cli import parse_settings
+from lockstep.deploy.config.server import configure_server, inspect_model
+from lockstep.deploy.errors import SettingsError
 
 CONFIG = {
     "model_type": "llama",
@@ -73,7 +73,7 @@ def test_the_generation_config_is_found_before_ray_changes_the_home(folder, monk
     monkeypatch.setenv("HOME", str(folder))
     settings, model = inspect(folder, "--generation-config=~/gen")
     monkeypatch.setenv("HOME", str(folder / "elsewhere"))
-    assert draw_blueprint(settings, model, 0).ingress.generation_config == str(folder / "gen")
+    assert configure_server(settings, model, 0).ingress.generation_config == str(folder / "gen")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -99,15 +99,15 @@ def test_a_file_that_is_no_template_is_named(folder, text, message):
 
 def test_the_limits_reach_the_ingress(folder):
     flags = ["--max-json-items", 7, "--max-messages", 8, "--max-prompt-tokens-per-request", 9]
-    ingress = draw_blueprint(*inspect(folder, *flags), 0).ingress
+    ingress = configure_server(*inspect(folder, *flags), 0).ingress
     assert (ingress.max_json_items, ingress.max_messages, ingress.max_prompt_tokens_per_request) == (7, 8, 9)
 
 
 def test_the_checks_import_nothing_heavy(folder):
     program = f"""
 import sys
-from deploy.cli import parse_settings
-from deploy.serve import inspect_model
+from lockstep.deploy.commands.cli import parse_settings
+from lockstep.deploy.commands.serve import inspect_model
 flags = ["serve", {str(folder)!r}, "--load-format", "dummy", "--chat-template", {TEMPLATE!r}]
 inspect_model(parse_settings(flags), download_weights=False)
 assert not {{"fastapi", "ray", "torch", "transformers"}} & set(sys.modules)

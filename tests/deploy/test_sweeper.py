@@ -8,11 +8,11 @@ import sys
 import psutil
 import pytest
 
-from benchmarks.server import is_running, wait_for
+from tests.server import is_running, wait_for
 
 OWNER = """
 import os, subprocess, sys
-from deploy.sweeper import swept
+from lockstep.deploy.runtime.sweeper import swept
 with swept(sys.argv[1]):
     os.environ["HOME"] = sys.argv[1]
     print(subprocess.Popen(["sleep", "60"], start_new_session=True).pid, flush=True)

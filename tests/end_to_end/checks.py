@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from benchmarks.server import wait_for
-from benchmarks.streams import Stream
 from tests import oracle
+from tests.server import wait_for
+from tests.streams import Stream
 
 PROSE = (
     "The lighthouse keeper climbed the stairs every evening at six, trimmed the wick, and wrote the weather in a "

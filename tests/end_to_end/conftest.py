@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
-from benchmarks.server import Server
 from tests import oracle
+from tests.server import Server
 
 CHECKOUT = Path(__file__).parents[2]
 

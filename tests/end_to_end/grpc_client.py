@@ -5,8 +5,8 @@ from functools import cached_property, partial
 import grpc
 import pytest
 
-from benchmarks.server import free_port
-from cluster.ingress.grpc.v1.inference_pb2_grpc import InferenceStub
+from lockstep.v1.inference_pb2_grpc import InferenceStub
+from tests.server import free_port
 
 
 class GrpcClient:

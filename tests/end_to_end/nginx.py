@@ -6,8 +6,8 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.server import Client, free_port, wait_for
 from tests import programs
+from tests.server import Client, free_port, wait_for
 
 CONFIGURATION = Path(__file__).parents[2] / "deploy" / "nginx.conf"
 READ_TIMEOUT_S = 12

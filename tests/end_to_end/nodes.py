@@ -14,7 +14,7 @@ class Nodes:
     """It starts with a head that has no CPUs."""
 
     def __init__(self, environment):
-        from deploy.local_ray import private_environment
+        from lockstep.deploy.runtime.local_ray import private_environment
 
         self.folder = Path(tempfile.mkdtemp(prefix="nodes-", dir="/tmp"))
         self.environment = environment | private_environment(self.folder, environment)

@@ -10,8 +10,8 @@ from pathlib import Path
 import httpx
 import psutil
 
-from benchmarks.server import Server, wait_for
-from deploy.local_ray import free_ports, private_environment
+from lockstep.deploy.runtime.local_ray import free_ports, private_environment
+from tests.server import Server, wait_for
 
 BIN = Path(sys.executable).parent
 

@@ -10,18 +10,18 @@ import openai
 import psutil
 import pytest
 
-from benchmarks.server import Server, is_running, wait_for
-from benchmarks.streams import Stream
 from tests import hub
 from tests.end_to_end.checks import PROSE, complete, largest_logprob_error, wait_until_idle
 from tests.oracle import SMOLLM, chat_model
+from tests.server import Server, is_running, wait_for
+from tests.streams import Stream
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
 @pytest.fixture(scope="module")
 def server(environment):
-    command = [sys.executable, "-m", "deploy.demo"]
+    command = [sys.executable, "-m", "lockstep.deploy.commands.demo"]
     with Server("-tp", "auto", "--dtype", "float32", command=command, environment=environment) as server:
         yield server
         print(server.log)

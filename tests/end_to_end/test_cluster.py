@@ -11,9 +11,7 @@ import psutil
 import pytest
 import yaml
 
-from benchmarks.server import Client, free_port, wait_for
-from benchmarks.streams import Stream
-from cluster.ingress.grpc.v1.inference_pb2 import GenerateRequest
+from lockstep.v1.inference_pb2 import GenerateRequest
 from tests import faulty_runner
 from tests.end_to_end.checks import complete, eight_requests, stream_through
 from tests.end_to_end.grpc_client import GrpcClient
@@ -21,6 +19,8 @@ from tests.end_to_end.nginx import READ_TIMEOUT_S, nginx_before
 from tests.end_to_end.ray_cluster import RayCluster
 from tests.helm.rendering import render, serve_config
 from tests.oracle import DISTILGPT2, SMOLLM, chat_model, model_folder
+from tests.server import Client, free_port, wait_for
+from tests.streams import Stream
 
 CHECKOUT = Path(__file__).parents[2]
 REQUESTS = eight_requests(max_tokens=24)

@@ -11,15 +11,15 @@ from pathlib import Path
 import httpx
 import pytest
 
-from benchmarks.server import Server, is_running, wait_for
-from benchmarks.streams import Stream
-from cluster.ingress.grpc.v1 import inference_pb2 as pb
-from deploy.demo import FALLBACK_FOLDER
+from lockstep.deploy.commands.demo import FALLBACK_FOLDER
+from lockstep.v1 import inference_pb2 as pb
 from tests import hub
 from tests.certificates import write_certificate
 from tests.end_to_end.checks import largest_logprob_error, wait_until_idle
 from tests.end_to_end.grpc_client import GrpcClient, code_of
 from tests.oracle import SMOLLM, chat_model
+from tests.server import Server, is_running, wait_for
+from tests.streams import Stream
 
 CHECKOUT = Path(__file__).parents[2]
 PACKAGES = ("cluster", "deploy", "workers")
@@ -84,7 +84,7 @@ def test_the_port_speaks_only_tls_and_the_log_says_that_grpc_does_not(server):
 
 def test_the_status_command_checks_the_certificate(server, certificate, environment):
     def status(**variables):
-        command = [sys.executable, "-m", "deploy", "status", "--url", f"{server.url}/llm"]
+        command = [sys.executable, "-m", "lockstep", "status", "--url", f"{server.url}/llm"]
         return subprocess.run(command, env=environment | variables, capture_output=True, text=True)
 
     assert "SSL_CERT_FILE" in status().stderr

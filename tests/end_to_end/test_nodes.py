@@ -3,11 +3,11 @@
 import psutil
 import pytest
 
-from benchmarks.server import Server, is_running, wait_for
-from benchmarks.streams import Stream
 from tests.end_to_end.checks import eight_requests, stream_through
 from tests.end_to_end.nodes import Nodes
 from tests.oracle import DISTILGPT2
+from tests.server import Server, is_running, wait_for
+from tests.streams import Stream
 
 GROUP = f"{DISTILGPT2} -tp 3 --threads-per-rank 1"
 REQUESTS = eight_requests(max_tokens=24)

@@ -6,8 +6,8 @@ import signal
 import numpy as np
 import transformers
 
-from benchmarks.server import Server, wait_for
 from tests import oracle, planting
+from tests.server import Server, wait_for
 
 PROMPT = list(range(5, 45))
 

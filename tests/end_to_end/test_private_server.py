@@ -8,16 +8,16 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benchmarks.server import Server
 from tests import oracle
 from tests.end_to_end.grpc_client import GrpcClient
 from tests.end_to_end.two_hosts import FAR, NEAR, two_hosts
+from tests.server import Server
 
 KEYS = ["first-secret", "second-secret"]
 GRPC = GrpcClient()
 CALLER = """
 import json, sys, grpc, httpx
-from cluster.ingress.grpc.v1 import inference_pb2 as pb, inference_pb2_grpc as stubs
+from lockstep.v1 import inference_pb2 as pb, inference_pb2_grpc as stubs
 
 def call(address, key):
     stub = stubs.InferenceStub(grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]))

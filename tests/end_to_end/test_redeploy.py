@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from benchmarks.server import Client, free_port, wait_for
 from tests.end_to_end.ray_cluster import BIN, RayCluster
 from tests.oracle import DISTILGPT2
+from tests.server import Client, free_port, wait_for
 
 FILE = Path(__file__).parents[2] / "deploy" / "serve.yaml"
 KEY, PORT = "the-secret-key", free_port()
@@ -80,7 +80,7 @@ def test_an_update_that_asks_to_be_open_is_made(cluster):
 def serve_run(cluster, *arguments):
     """This runs the builder before it connects, so only the replicas can see the cluster. Return what it prints."""
     command = [BIN / "serve", "run", "--non-blocking", "--name=lockstep", f"--address={cluster.address}"]
-    command += ["deploy.app:build", f"model={DISTILGPT2}", "threads-per-rank=1", *arguments]
+    command += ["lockstep.deploy.app:build", f"model={DISTILGPT2}", "threads-per-rank=1", *arguments]
     done = subprocess.run(command, env=cluster.environment, capture_output=True, text=True, timeout=240)
     return done.stdout + done.stderr
 

@@ -8,12 +8,12 @@ import pytest
 from google.protobuf import descriptor_pool, json_format, message_factory
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
-from benchmarks.server import wait_for
-from benchmarks.streams import Stream
-from cluster.ingress.grpc.v1 import inference_pb2 as pb
+from lockstep.v1 import inference_pb2 as pb
 from tests.end_to_end.checks import complete, largest_logprob_error, wait_until_idle
 from tests.end_to_end.grpc_client import GrpcClient, code_of
 from tests.oracle import DISTILGPT2
+from tests.server import wait_for
+from tests.streams import Stream
 
 API_KEY = "a secret"
 GRPC = GrpcClient(API_KEY)

@@ -5,9 +5,9 @@ import signal
 
 import psutil
 
-from benchmarks.server import Server, is_running, wait_for
 from tests import oracle
 from tests.end_to_end.checks import Stream
+from tests.server import Server, is_running, wait_for
 
 ARGUMENTS = f"{oracle.DISTILGPT2} -tp 2"
 

@@ -8,8 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from benchmarks.server import is_running, wait_for
-from benchmarks.streams import Stream
 from tests import faulty_runner
 from tests.end_to_end.checks import (
     PROSE,
@@ -20,6 +18,8 @@ from tests.end_to_end.checks import (
     wait_until_idle,
 )
 from tests.oracle import DISTILGPT2
+from tests.server import is_running, wait_for
+from tests.streams import Stream
 
 ARGUMENTS = (
     f"{DISTILGPT2} -tp 2 --dtype float32 --num-gpu-blocks-override 32 --spare-workers 1 --step-timeout 3 "

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.server import wait_for
-from benchmarks.streams import Stream
 from tests import oracle
 from tests.end_to_end.checks import largest_logprob_error
 from tests.end_to_end.ray_cluster import RayCluster
 from tests.end_to_end.two_hosts import FAR, NEAR, two_hosts
+from tests.server import wait_for
+from tests.streams import Stream
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -27,7 +27,7 @@ def cluster(environment):
 
 @pytest.fixture(scope="module")
 def server(cluster):
-    flags, command = f"{oracle.DISTILGPT2} -tp 2 --dtype float32", ["python", "-m", "deploy"]
+    flags, command = f"{oracle.DISTILGPT2} -tp 2 --dtype float32", ["python", "-m", "lockstep"]
     with cluster.serve_as_job("serving", flags, command, [f"--working-dir={CHECKOUT}"]) as server:
         yield server
         print(server.log)
@@ -46,7 +46,7 @@ def test_a_group_spans_the_hosts_and_has_the_logprobs_of_transformers(server):
 def test_a_driver_that_is_killed_drains_and_frees_everything(cluster, server):
     stream = Stream(server.http, {"prompt": "A", "max_tokens": 100, "ignore_eos": True})
     wait_for(lambda: stream.arrivals, "a token")
-    for driver in cluster.named("python -m deploy serve"):
+    for driver in cluster.named("python -m lockstep serve"):
         driver.kill()
     assert (stream.wait().done, stream.error, len(stream.tokens[0])) == (True, None, 100)
     cluster.wait_until_freed()

@@ -11,11 +11,11 @@ import psutil
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from benchmarks.server import Server, is_running, wait_for
-from cluster.ingress.grpc.v1.inference_pb2 import ChatRequest
+from lockstep.v1.inference_pb2 import ChatRequest
 from tests import oracle
 from tests.end_to_end.grpc_client import GrpcClient
 from tests.programs import require
+from tests.server import Server, is_running, wait_for
 
 FLAGS = (
     "--device cpu --host localhost --chat-template {} --enable-auto-tool-choice --tool-call-parser llama3_json "

@@ -2,13 +2,13 @@
 
 from collections import defaultdict, deque
 
-from benchmarks.simulator.model import fault_free
-from benchmarks.simulator.rank import Rank
-from cluster.engine.config import EngineConfig
-from cluster.engine.engine import Engine
-from cluster.engine.faults import Fault
-from cluster.engine.request import Request
-from workers.sampling import SamplingParams
+from lockstep.cluster.engine.config import EngineConfig
+from lockstep.cluster.engine.engine import Engine
+from lockstep.cluster.protocol.faults import Fault
+from lockstep.cluster.protocol.request import Request
+from lockstep.workers.protocol.sampling import SamplingParams
+from tests.simulator.model import fault_free
+from tests.simulator.rank import Rank
 
 
 def request(number, prompt=6, max_tokens=4, stop=(), temperature=1, **others):

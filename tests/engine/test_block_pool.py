@@ -1,7 +1,7 @@
 import pytest
 
-from cluster.engine.block_pool import BlockPool
-from workers.block_tables import NULL_BLOCK
+from lockstep.cluster.engine.cache.block_pool import BlockPool
+from lockstep.workers.protocol.block_tables import NULL_BLOCK
 
 
 def cache(pool, *hashes):

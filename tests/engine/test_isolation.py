@@ -2,8 +2,8 @@ from math import ceil, log2
 
 import pytest
 
-from cluster.engine.faults import Fault
-from cluster.engine.isolation import Isolation
+from lockstep.cluster.engine.recovery.isolation import Isolation
+from lockstep.cluster.protocol.faults import Fault
 from tests.engine.rig import Rig, request
 
 DEVICE = Fault("device", "CUDA error", 1)

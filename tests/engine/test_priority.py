@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cluster.engine.sequence import Sequence
-from cluster.engine.waiting import MAX_OVERTAKES, WaitingQueue
+from lockstep.cluster.engine.sequence import Sequence
+from lockstep.cluster.engine.waiting import MAX_OVERTAKES, WaitingQueue
 from tests.engine.rig import Rig, request
 
 

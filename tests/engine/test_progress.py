@@ -1,9 +1,9 @@
 import pytest
 
-from benchmarks.simulator.model import fault_free
-from cluster.engine.request import Output
-from cluster.router.progress import Progress
+from lockstep.cluster.protocol.request import Output
+from lockstep.cluster.router.progress import Progress
 from tests.engine.rig import Rig, request
+from tests.simulator.model import fault_free
 
 
 @pytest.mark.parametrize(("score_from", "max_tokens"), [(None, 5), (1, 5), (3, 0)])

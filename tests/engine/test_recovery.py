@@ -2,12 +2,12 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.simulator.model import Poison, fault_free
-from cluster.engine.engine import CanaryError
-from cluster.engine.faults import Fault
-from cluster.engine.recovery import MAX_FAILURES_IN_A_ROW, SUSTAINED_S, UNHEALTHY_RETRY_S, Recovery
-from cluster.engine.step_budget import FIRST_PATIENCE_S, StepBudget
+from lockstep.cluster.engine.engine import CanaryError
+from lockstep.cluster.engine.recovery.health import MAX_FAILURES_IN_A_ROW, SUSTAINED_S, UNHEALTHY_RETRY_S, Recovery
+from lockstep.cluster.engine.recovery.step_budget import FIRST_PATIENCE_S, StepBudget
+from lockstep.cluster.protocol.faults import Fault
 from tests.engine.rig import Rig, request
+from tests.simulator.model import Poison, fault_free
 
 DIGEST = Fault("digest", "the tables differ", 0)
 OUT_OF_MEMORY = Fault("out_of_memory", "no memory", 0)

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.simulator.model import Poison, fault_free
+from lockstep.workers.errors import DigestMismatchError
 from tests.engine.rig import Rig, request
-from workers.errors import DigestMismatchError
+from tests.simulator.model import Poison, fault_free
 
 PROMPT = range(1, 14)
 

@@ -5,17 +5,18 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.simulator.__main__ import main
-from benchmarks.simulator.simulation import simulate
-from cluster.engine import isolation, kv_cache
-from cluster.engine.block_pool import BlockPool
-from cluster.engine.engine import Engine
-from cluster.engine.isolation import Isolation
-from cluster.engine.kv_cache import KvCache
-from cluster.engine.request import Request
-from cluster.engine.scheduler import Scheduler
-from cluster.engine.sequence import Sequence
-from cluster.router.progress import Progress
+from benchmarks.simulator import main
+from lockstep.cluster.engine.cache import kv_cache
+from lockstep.cluster.engine.cache.block_pool import BlockPool
+from lockstep.cluster.engine.cache.kv_cache import KvCache
+from lockstep.cluster.engine.engine import Engine
+from lockstep.cluster.engine.recovery import isolation
+from lockstep.cluster.engine.recovery.isolation import Isolation
+from lockstep.cluster.engine.scheduler import Scheduler
+from lockstep.cluster.engine.sequence import Sequence
+from lockstep.cluster.protocol.request import Request
+from lockstep.cluster.router.progress import Progress
+from tests.simulator.simulation import simulate
 
 SEEDS = range(300)
 

@@ -1,18 +1,18 @@
-from cluster.engine.config import Speculation
-from cluster.engine.guesser import Guesser
+from lockstep.cluster.engine.config import Speculation
+from lockstep.cluster.engine.speculation.ngram import NgramProposer
 from tests.engine.rig import Rig, request
 
 LOOKUP = Speculation(tokens=4, shortest_match=2, longest_match=3, max_sequences=2)
 
 
 def test_the_guess_follows_the_latest_of_the_longest_matches():
-    assert Guesser(LOOKUP).guess([1, 2, 3, 40, 41, 9, 2, 3, 50, 51, 1, 2, 3]) == [40, 41]
-    assert Guesser(LOOKUP).guess([1, 2, 3, 40, 41, 9, 2, 3, 50, 51, 7, 2, 3]) == [50, 51]
-    assert Guesser(LOOKUP).guess([1, 2, 3, 40, 41, 7, 3]) == []
+    assert NgramProposer(LOOKUP).guess([1, 2, 3, 40, 41, 9, 2, 3, 50, 51, 1, 2, 3]) == [40, 41]
+    assert NgramProposer(LOOKUP).guess([1, 2, 3, 40, 41, 9, 2, 3, 50, 51, 7, 2, 3]) == [50, 51]
+    assert NgramProposer(LOOKUP).guess([1, 2, 3, 40, 41, 7, 3]) == []
 
 
 def test_a_copy_is_followed_and_guessed_further_after_a_hit():
-    guesser, tokens = Guesser(LOOKUP), [*range(20), 0, 1]
+    guesser, tokens = NgramProposer(LOOKUP), [*range(20), 0, 1]
     assert guesser.guess(tokens) == [2, 3]
     tokens += [2, 3, 4]
     guesser.learn(2, 2, len(tokens))
@@ -20,7 +20,7 @@ def test_a_copy_is_followed_and_guessed_further_after_a_hit():
 
 
 def test_guessing_dies_down_while_it_only_misses():
-    guesser, tokens, guessed = Guesser(LOOKUP), [1, 2] * 4, []
+    guesser, tokens, guessed = NgramProposer(LOOKUP), [1, 2] * 4, []
     for _ in range(200):
         if guess := guesser.guess(tokens):
             guesser.learn(len(guess), 0, len(tokens) + 1)

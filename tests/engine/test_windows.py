@@ -2,8 +2,8 @@
 
 import pytest
 
+from lockstep.workers.protocol.cache_layout import lay_out_cache
 from tests.engine.rig import Rig, request
-from workers.cache_layout import lay_out_cache
 
 
 def test_block_use_stays_flat_over_ten_windows_in_a_pool_that_holds_two():

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import httpx
 
-from deploy.local_ray import free_ports
+from lockstep.deploy.runtime.local_ray import free_ports
 from tests.programs import require
 
 _START_TIMEOUT_S = 90

@@ -5,9 +5,9 @@ import re
 import pytest
 import yaml
 
-from cluster.ingress.grpc import SERVICER_FUNCTIONS
-from deploy.cli import parse_settings
-from deploy.settings import Settings, field_of, make_settings
+from lockstep.cluster.ingress.grpc import SERVICER_FUNCTIONS
+from lockstep.deploy.commands.cli import parse_settings
+from lockstep.deploy.config.settings import Settings, field_of, make_settings
 from tests.helm.rendering import (
     CHART,
     EVERYTHING,
@@ -70,7 +70,7 @@ def test_the_serve_config_passes_rays_schema():
         parsed = ServeDeploySchema.model_validate(config)
         # The schema ignores keys that it does not know.
         assert parsed.model_dump(mode="json", exclude_unset=True) == config
-        assert parsed.applications[0].import_path == "deploy.app:build"
+        assert parsed.applications[0].import_path == "lockstep.deploy.app:build"
         for pod in servers(objects):
             assert {"name": "serve", "containerPort": parsed.http_options.port} in container(pod)["ports"]
 

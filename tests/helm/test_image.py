@@ -15,8 +15,8 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 def test_the_build_context_is_all_that_the_distribution_is_made_from():
     copied = {name for line in re.findall(r"^COPY (.+)$", DOCKERFILE, re.MULTILINE) for name in line.split()[:-1]}
     allowed = set(re.findall(r"^!(.+)$", (ROOT / ".dockerignore").read_text(), re.MULTILINE))
-    packages = [pattern.rstrip("*") for pattern in PROJECT["tool"]["setuptools"]["packages"]["find"]["include"]]
-    needed = {*packages, *PROJECT["project"]["license-files"], PROJECT["project"]["readme"]}
+    linked = [path.resolve().name for path in (ROOT / "lockstep").iterdir() if path.is_symlink()]
+    needed = {"lockstep", *linked, *PROJECT["project"]["license-files"], PROJECT["project"]["readme"]}
     assert copied == allowed == needed | {"pyproject.toml", "constraints.txt"}
 
 

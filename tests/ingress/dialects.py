@@ -6,9 +6,9 @@ import json
 from tokenizers import AddedToken
 from tokenizers import Tokenizer as Pipeline
 
-from cluster.ingress.intake import Intake
-from cluster.ingress.text.loading import load_tokenizer
-from cluster.ingress.text.tokenizer import Tokenizer
+from lockstep.cluster.ingress.inputs.processor import InputProcessor
+from lockstep.cluster.text.loading import load_tokenizer
+from lockstep.cluster.text.tokenizer import Tokenizer
 from tests.ingress.serving import config_for
 
 
@@ -69,7 +69,7 @@ def tokenizer_of(folder, has_markers, tool_template=None):
 def intake_for(folder, dialect, has_markers=True, **settings):
     tokenizer = tokenizer_of(folder, has_markers)
     settings |= {"chat_template": TEMPLATES.get(dialect, dialect), "vocab_size": tokenizer.pipeline.get_vocab_size()}
-    return Intake(config_for(folder, **settings), tokenizer)
+    return InputProcessor(config_for(folder, **settings), tokenizer)
 
 
 def calls_in(message):

@@ -3,11 +3,11 @@
 import asyncio
 import itertools
 
-from cluster.engine.request import Output
-from cluster.metrics.courier import Courier
-from cluster.router.interface import RefusedError
-from workers import wire
-from workers.sampling import Logprobs
+from lockstep.cluster.metrics.relay import MetricsRelay
+from lockstep.cluster.protocol.request import Output
+from lockstep.cluster.router.interface import RefusedError
+from lockstep.workers.protocol import wire
+from lockstep.workers.protocol.sampling import Logprobs
 
 
 def logprobs_at(position, alternatives):
@@ -18,7 +18,7 @@ def logprobs_at(position, alternatives):
 
 class ScriptedSource:
     def __init__(self):
-        self.courier = Courier()
+        self.courier = MetricsRelay()
         self.reset()
 
     def reset(self):

@@ -10,9 +10,9 @@ import httpx
 import openai
 import uvicorn
 
-from cluster.ingress.app import create_app
-from cluster.ingress.config import IngressConfig
-from cluster.ingress.text.loading import load_tokenizer
+from lockstep.cluster.ingress.config import IngressConfig
+from lockstep.cluster.ingress.http.app import create_app
+from lockstep.cluster.text.loading import load_tokenizer
 from tests.ingress.scripted import ScriptedSource
 
 COMPLETIONS = "/v1/completions"

@@ -5,8 +5,8 @@ import math
 
 import pytest
 
+from lockstep.workers.protocol.sampling import SamplingParams
 from tests.ingress.serving import CHAT, COMPLETIONS, HELLO, serve
-from workers.sampling import SamplingParams
 
 
 def assert_refused(served, response, param, status=400):

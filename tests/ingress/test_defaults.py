@@ -1,6 +1,6 @@
 import pytest
 
-from cluster.ingress.defaults import load_defaults
+from lockstep.cluster.ingress.inputs.defaults import load_defaults
 from tests.ingress.serving import COMPLETIONS, config_for, serve
 
 

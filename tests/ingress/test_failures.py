@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from cluster.engine.request import RequestError
+from lockstep.cluster.protocol.request import RequestError
 from tests.ingress.serving import CHAT, COMPLETIONS, serve, wait_until
 
 STATUSES = {"failed": 500, "too_long": 400, "overloaded": 429, "unavailable": 503}

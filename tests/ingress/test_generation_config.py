@@ -5,11 +5,11 @@ import json
 
 import pytest
 
-from cluster.ingress.defaults import read_defaults
-from cluster.ingress.grpc.requests import chat_body, completion_body
-from cluster.ingress.grpc.v1 import inference_pb2 as pb
-from cluster.ingress.intake import Intake
-from cluster.ingress.openai import chat, completions
+from lockstep.cluster.ingress.apis.openai import chat, completions
+from lockstep.cluster.ingress.grpc.requests import chat_body, completion_body
+from lockstep.cluster.ingress.inputs.defaults import read_defaults
+from lockstep.cluster.ingress.inputs.processor import InputProcessor
+from lockstep.v1 import inference_pb2 as pb
 from tests.ingress.serving import CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES, config_for, serve
 
 GREEDY = {"do_sample": False, "temperature": 0.6, "top_k": 40, "max_new_tokens": 20}
@@ -79,7 +79,7 @@ def test_a_temperature_or_a_cutoff_in_the_request_turns_sampling_on(greedy, fiel
 
 @pytest.mark.parametrize(("fields", "expected"), [({}, (0, 20)), ({"temperature": 1, "max_tokens": 25}, (1, 25))])
 def test_grpc_has_the_same_defaults(folders, tmp_path, fields, expected):
-    intake = Intake(config := config_for(folders["pieces"], model_folder=write(tmp_path, GREEDY)))
+    intake = InputProcessor(config := config_for(folders["pieces"], model_folder=write(tmp_path, GREEDY)))
     for reply in (
         completions.prepare(completion_body(pb.GenerateRequest(prompt="Hello", **fields), config, 64), intake, 64),
         chat.prepare(chat_body(pb.ChatRequest(messages=HELLO, **fields), config, 64), intake, 64),

@@ -12,15 +12,15 @@ import grpc
 import pytest
 from grpc import StatusCode
 
-from cluster.engine.request import RequestError
-from cluster.ingress import request_log
-from cluster.ingress.auth import ApiKeys
-from cluster.ingress.errors import ApiError
-from cluster.ingress.grpc.requests import completion_body, measure
-from cluster.ingress.grpc.service import Inference
-from cluster.ingress.grpc.v1 import inference_pb2 as pb
-from cluster.ingress.grpc.v1.inference_pb2_grpc import InferenceStub, add_InferenceServicer_to_server
-from cluster.ingress.preparer import Preparer
+from lockstep.cluster.ingress.errors import ApiError
+from lockstep.cluster.ingress.grpc.requests import completion_body, measure
+from lockstep.cluster.ingress.grpc.service import Inference
+from lockstep.cluster.ingress.http import request_log
+from lockstep.cluster.ingress.http.auth import ApiKeys
+from lockstep.cluster.ingress.inputs.preparer import Preparer
+from lockstep.cluster.protocol.request import RequestError
+from lockstep.v1 import inference_pb2 as pb
+from lockstep.v1.inference_pb2_grpc import InferenceStub, add_InferenceServicer_to_server
 from tests.ingress.agents import LONG_CITY, end_call_with_text
 from tests.ingress.scripted import ScriptedSource
 from tests.ingress.serving import CHAT, COMPLETIONS, HELLO, config_for, wait_until

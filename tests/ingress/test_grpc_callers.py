@@ -8,10 +8,10 @@ from pathlib import Path
 
 import grpc
 
-from cluster.ingress.grpc.service import Inference
-from cluster.ingress.grpc.v1 import inference_pb2 as pb
-from cluster.ingress.grpc.v1.inference_pb2_grpc import InferenceStub, add_InferenceServicer_to_server
-from cluster.ingress.preparer import Preparer
+from lockstep.cluster.ingress.grpc.service import Inference
+from lockstep.cluster.ingress.inputs.preparer import Preparer
+from lockstep.v1 import inference_pb2 as pb
+from lockstep.v1.inference_pb2_grpc import InferenceStub, add_InferenceServicer_to_server
 from tests.end_to_end.two_hosts import NEAR, two_hosts
 from tests.ingress.scripted import ScriptedSource
 from tests.ingress.serving import config_for

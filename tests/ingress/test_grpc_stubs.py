@@ -8,9 +8,9 @@ import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSet
 from grpc_tools import protoc
 
-from cluster.ingress.grpc.v1 import inference_pb2 as pb
-from cluster.ingress.grpc.v1 import inference_pb2_grpc
-from cluster.ingress.options import Options
+from lockstep.cluster.ingress.options import Options
+from lockstep.v1 import inference_pb2 as pb
+from lockstep.v1 import inference_pb2_grpc
 
 ROOT = Path(__file__).parents[2]
 PROTO = ROOT / pb.DESCRIPTOR.name

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cluster.engine.request import RequestError
-from cluster.ingress.body import JsonReader, TooManyItemsError
-from cluster.ingress.generation import Generation
-from cluster.ingress.intake import Intake
-from cluster.ingress.openai import completions
-from cluster.ingress.text import substitution
+from lockstep.cluster.ingress.apis.openai import completions
+from lockstep.cluster.ingress.inputs.body import JsonReader, TooManyItemsError
+from lockstep.cluster.ingress.inputs.processor import InputProcessor
+from lockstep.cluster.ingress.outputs.generation import Generation
+from lockstep.cluster.protocol.request import RequestError
+from lockstep.cluster.text import substitution
 from tests.ingress.scripted import ScriptedSource
 from tests.ingress.serving import CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES, config_for, serve
 
@@ -71,7 +71,7 @@ def test_every_route_that_reads_a_chat_counts_its_messages_first(folders):
 
 def test_far_too_many_token_ids_are_refused_before_parsing(strict, monkeypatch):
     strict.source.reset()
-    monkeypatch.setattr("cluster.ingress.body._mend_surrogates", None)
+    monkeypatch.setattr("lockstep.cluster.ingress.inputs.body._mend_surrogates", None)
     assert "more than 65600 token ids" in refusal(strict.post(COMPLETIONS, prompt=[5] * 66_000))
 
 
@@ -91,13 +91,13 @@ def test_one_whole_context_is_allowed_however_low_the_limit(strict):
 
 
 def test_the_default_limits_take_large_batches_and_many_choices_of_a_short_prompt(folders):
-    intake = Intake(config_for(folders["pieces"]))
+    intake = InputProcessor(config_for(folders["pieces"]))
     for fields in [{"prompt": [[5] * 4096] * 256}, {"prompt": [5] * 1024, "n": 2048}]:
         completions.prepare(fields, intake, 8192)
 
 
 def test_setting_up_a_choice_does_not_read_its_prompt(folders):
-    intake = Intake(config_for(folders["pieces"]))
+    intake = InputProcessor(config_for(folders["pieces"]))
     job = completions.prepare({"prompt": [1] * 9, "n": 3}, intake, 64).job
     job.prompts[0].tokens[:] = [[]] * 9  # Looking any of these up would raise.
     Generation(job, intake.tokenizer, ScriptedSource())
@@ -106,7 +106,7 @@ def test_setting_up_a_choice_does_not_read_its_prompt(folders):
 def test_items_are_limited_before_parsing_but_brackets_in_text_and_numbers_are_not(strict, monkeypatch):
     strict.source.reset()
     strict.reply(COMPLETIONS, prompt="Hello", max_tokens=0, x='[{"\\' * 500, y=[1, 2.5] * 500)
-    monkeypatch.setattr("cluster.ingress.body._mend_surrogates", None)
+    monkeypatch.setattr("lockstep.cluster.ingress.inputs.body._mend_surrogates", None)
     for item in ([], {}, ""):
         assert "more than 100" in refusal(strict.post(COMPLETIONS, prompt="Hello", x=[item] * 100))
 

@@ -7,9 +7,9 @@ import pytest
 from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
 from pydantic import TypeAdapter
 
-from cluster.engine.request import RequestError
-from cluster.ingress.anthropic.request import CountTokensFields
-from cluster.ingress.openapi import block_replies
+from lockstep.cluster.ingress.apis.anthropic.request import CountTokensFields
+from lockstep.cluster.ingress.http.openapi import block_replies
+from lockstep.cluster.protocol.request import RequestError
 from tests.ingress.agents import LONG_CITY, PLACE, THINKS, TWO_CALLS, Place, afresh, end_call_with_text, serve_agent
 from tests.ingress.serving import CHAT, HELLO, MESSAGES
 

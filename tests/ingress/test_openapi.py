@@ -8,9 +8,9 @@ import pytest
 import schemathesis
 from schemathesis import checks
 
-from cluster.ingress.monitoring import PAGE_FILES
-from cluster.ingress.openapi import chat_replies
-from cluster.ingress.openapi.operations import OPERATIONS
+from lockstep.cluster.ingress.http.monitoring import PAGE_FILES
+from lockstep.cluster.ingress.http.openapi import chat_replies
+from lockstep.cluster.ingress.http.openapi.operations import OPERATIONS
 from tests.ingress.agents import PLACE, THINKS, TWO_CALLS, afresh, serve_agent
 from tests.ingress.serving import CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES
 

@@ -8,7 +8,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
-from cluster.controller.messages import GroupStatus
+from lockstep.cluster.protocol.messages import GroupStatus
 from tests.end_to_end.nginx import nginx_before
 from tests.ingress.browser import chromium
 from tests.ingress.serving import COMPLETIONS, serve

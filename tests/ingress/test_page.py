@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import expect
 
-from cluster.controller.messages import GroupStatus, RankStatus, Snapshot
-from cluster.engine.recovery import Incident
-from cluster.engine.request import RequestError
-from cluster.metrics import catalog
-from cluster.metrics.courier import Reading
-from cluster.metrics.tally import Tally
+from lockstep.cluster.engine.recovery.health import Incident
+from lockstep.cluster.metrics import catalog
+from lockstep.cluster.metrics.relay import Reading
+from lockstep.cluster.metrics.tally import Tally
+from lockstep.cluster.protocol.messages import GroupStatus, RankStatus, Snapshot
+from lockstep.cluster.protocol.request import RequestError
 from tests.ingress.browser import chromium
 from tests.ingress.serving import serve, wait_until
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from cluster.engine.request import RequestError
+from lockstep.cluster.protocol.request import RequestError
 from tests.ingress.serving import CHAT, COMPLETIONS, serve, wait_until
 
 SECRET = "swordfish"

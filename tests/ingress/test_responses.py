@@ -8,8 +8,8 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from cluster.engine.request import RequestError
-from cluster.ingress.openapi import block_replies
+from lockstep.cluster.ingress.http.openapi import block_replies
+from lockstep.cluster.protocol.request import RequestError
 from tests.ingress.agents import LONG_CITY, PLACE, THINKS, TWO_CALLS, Place, afresh, end_call_with_text, serve_agent
 from tests.ingress.serving import CHAT, HELLO, RESPONSES
 

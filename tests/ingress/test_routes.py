@@ -1,8 +1,8 @@
 import openai
 import pytest
 
-from cluster.ingress.fingerprint import digest_of
-from cluster.ingress.monitoring import PAGE_FILES
+from lockstep.cluster.ingress.fingerprint import digest_of
+from lockstep.cluster.ingress.http.monitoring import PAGE_FILES
 from tests.ingress.serving import COMPLETIONS, HELLO, MESSAGES, config_for, serve
 
 METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")

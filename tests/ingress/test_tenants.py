@@ -2,7 +2,7 @@
 
 import pytest
 
-from cluster.ingress.grammar import checker
+from lockstep.cluster.ingress.grammar import checker
 from tests.ingress.serving import CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES, serve
 
 KEYS = ["first-secret", "second-secret"]

@@ -7,9 +7,9 @@ import sys
 import pytest
 from transformers import AutoTokenizer
 
-from cluster.ingress.text.chat_template import ChatTemplate
-from cluster.ingress.text.detokenizer import Detokenizer
-from cluster.ingress.text.loading import load_tokenizer
+from lockstep.cluster.ingress.inputs.chat_template import ChatTemplate
+from lockstep.cluster.text.detokenizer import Detokenizer
+from lockstep.cluster.text.loading import load_tokenizer
 from tests import oracle
 
 TEXTS = [
@@ -57,8 +57,8 @@ def test_a_second_start_imports_no_transformers_and_starts_no_process(folders):
     load_tokenizer(folders["pieces"])
     program = f"""
 import pathlib, subprocess, sys
-import cluster.ingress.app
-from cluster.ingress.text.loading import load_tokenizer
+import lockstep.cluster.ingress.http.app
+from lockstep.cluster.text.loading import load_tokenizer
 subprocess.run = None
 load_tokenizer(pathlib.Path({str(folders["pieces"])!r}))
 assert not {{"ray", "torch", "transformers"}} & set(sys.modules)

@@ -3,10 +3,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cluster.ingress.errors import ApiError
-from cluster.ingress.model_routes import MAX_TOKENIZED_BYTES
-from cluster.ingress.text.overflow import encode_within
-from cluster.ingress.text.tokenizer import Tokenizer
+from lockstep.cluster.ingress.errors import ApiError
+from lockstep.cluster.ingress.http.model_routes import MAX_TOKENIZED_BYTES
+from lockstep.cluster.ingress.inputs.overflow import encode_within
+from lockstep.cluster.text.tokenizer import Tokenizer
 from tests.ingress.serving import CHAT, COMPLETIONS, HELLO
 
 

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cluster.ingress.prompter import Prompter
-from cluster.ingress.text.tokenizer import Tokenizer
+from lockstep.cluster.ingress.inputs.prompter import Prompter
+from lockstep.cluster.text.tokenizer import Tokenizer
 from tests.ingress.serving import COMPLETIONS, MESSAGES, serve, wait_until
 
 COUNT = f"{MESSAGES}/count_tokens"

@@ -11,12 +11,12 @@ import httpx
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
-from cluster.group.process_launcher import ProcessLauncher
-from cluster.ingress.app import create_app
-from cluster.router.router import Router
-from deploy.blueprint import draw_blueprint, inspect_model
-from deploy.embedded import FixedDirectory, embed
-from deploy.settings import Settings
+from lockstep.cluster.group.process_launcher import ProcessLauncher
+from lockstep.cluster.ingress.http.app import create_app
+from lockstep.cluster.router.router import Router
+from lockstep.deploy.config.server import configure_server, inspect_model
+from lockstep.deploy.config.settings import Settings
+from lockstep.deploy.runtime.embedded import FixedDirectory, embed
 from tests.ingress.sentencepiece_style import write_checkpoint
 from tests.ingress.serving import wait_until
 
@@ -46,7 +46,7 @@ def tiny_blueprint(folder):
         num_gpu_blocks_override=64,
         runner_cls="tests.faulty_runner:FaultyRunner",
     )
-    return draw_blueprint(settings, inspect_model(settings, download_weights=False), gpus=0)
+    return configure_server(settings, inspect_model(settings, download_weights=False), gpus=0)
 
 
 class Relay:

@@ -1,7 +1,7 @@
 import re
 from pathlib import Path
 
-from cluster.metrics.exposition import as_text
+from lockstep.cluster.metrics.exposition import as_text
 from tests.metrics.prometheus import alert_rules
 
 PAGE = Path(__file__).parents[2] / "docs" / "monitoring.md"

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cluster.metrics import courier
+from lockstep.cluster.metrics import relay as courier
 from tests.faulty_runner import RAISES
 from tests.ingress.serving import wait_until
 from tests.metrics.deployment import KEY, MODEL, Deployment

@@ -1,8 +1,8 @@
 from dataclasses import dataclass, field, replace
 
-from cluster.engine.request import Request
-from cluster.router.placement import RecentPrefixes, choose_group, prefix_keys
-from workers.sampling import SamplingParams
+from lockstep.cluster.protocol.request import Request
+from lockstep.cluster.router.placement import RecentPrefixes, choose_group, prefix_keys
+from lockstep.workers.protocol.sampling import SamplingParams
 
 LONG = Request("r", list(range(320)), 320, 1, SamplingParams(), [])
 KEYS = prefix_keys(LONG)

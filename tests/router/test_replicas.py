@@ -7,12 +7,12 @@ from dataclasses import replace
 import httpx
 
 from benchmarks.routing import hit_rate
-from cluster.group.process_launcher import ProcessLauncher
-from cluster.ingress.app import create_app
-from cluster.router.router import Router
-from deploy.blueprint import draw_blueprint, inspect_model
-from deploy.embedded import embed
-from deploy.settings import make_settings
+from lockstep.cluster.group.process_launcher import ProcessLauncher
+from lockstep.cluster.ingress.http.app import create_app
+from lockstep.cluster.router.router import Router
+from lockstep.deploy.config.server import configure_server, inspect_model
+from lockstep.deploy.config.settings import make_settings
+from lockstep.deploy.runtime.embedded import embed
 from tests import oracle
 
 
@@ -37,7 +37,7 @@ def test_conversations_find_their_cache_whichever_ingress_they_come_through(tmp_
     tokenizer = str(oracle.model_folder(oracle.DISTILGPT2))
     flags = {"tokenizer": tokenizer, "threads_per_rank": 1, "num_gpu_blocks_override": 320}
     settings = make_settings({"model": str(tmp_path), **flags})
-    blueprint = draw_blueprint(settings, inspect_model(settings, download_weights=False), gpus=0)
+    blueprint = configure_server(settings, inspect_model(settings, download_weights=False), gpus=0)
 
     async def compare():
         async with embed(blueprint, [ProcessLauncher(), ProcessLauncher()]) as server:

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import pytest
 
-from cluster.channel import listen
-from cluster.controller.messages import Cancel, GroupRecord, GroupStatus, Heartbeat, Outputs
-from cluster.engine.request import Output, Request, RequestError
-from cluster.router.interface import RefusedError
-from cluster.router.router import Router, RouterConfig
-from workers.sampling import SamplingParams
+from lockstep.cluster.protocol.channel import listen
+from lockstep.cluster.protocol.messages import Cancel, GroupRecord, GroupStatus, Heartbeat, Outputs
+from lockstep.cluster.protocol.request import Output, Request, RequestError
+from lockstep.cluster.router.interface import RefusedError
+from lockstep.cluster.router.router import Router, RouterConfig
+from lockstep.workers.protocol.sampling import SamplingParams
 
 REQUEST = Request("r", [1, 2, 3], 3, 10, SamplingParams(seed=5), [])
 

@@ -1,6 +1,6 @@
 """A runner for `WorkerConfig.runner_cls`, in a module light enough for rank processes to import."""
 
-from workers.runner import Runner
+from lockstep.workers.rank.runner import Runner
 
 CORRUPTED_RANK = 1
 CORRUPTED_POSITION = 30

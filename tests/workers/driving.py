@@ -1,16 +1,16 @@
 """Two ways to run requests: on a group of rank processes, or on one runner in this process."""
 
-from cluster.controller.local import Generation, LocalGroup
-from cluster.engine.config import EngineConfig
-from cluster.engine.request import Request
-from cluster.engine.scheduler import Scheduler
-from cluster.engine.sequence import Sequence
-from cluster.group.config import GroupConfig
-from workers.loading.hub import pin
-from workers.messages import Placement, WorkerConfig
-from workers.runner import Runner
-from workers.sampling import SamplingParams
-from workers.watch import Watch
+from lockstep.cluster.controller.local import Generation, LocalGroup
+from lockstep.cluster.engine.config import EngineConfig
+from lockstep.cluster.engine.scheduler import Scheduler
+from lockstep.cluster.engine.sequence import Sequence
+from lockstep.cluster.group.config import GroupConfig
+from lockstep.cluster.protocol.request import Request
+from lockstep.workers.loading.hub import pin
+from lockstep.workers.protocol.messages import Placement, WorkerConfig
+from lockstep.workers.protocol.sampling import SamplingParams
+from lockstep.workers.rank.runner import Runner
+from lockstep.workers.watch import Watch
 
 
 def worker_config(model, **options):

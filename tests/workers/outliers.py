@@ -3,8 +3,8 @@
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+from lockstep.workers.loading.checkpoint import SINGLE_FILE
 from tests import oracle
-from workers.loading.checkpoint import SINGLE_FILE
 
 
 def edit(model, change):

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from workers.block_tables import NULL_BLOCK, BlockTables
+from lockstep.workers.protocol.block_tables import NULL_BLOCK, BlockTables
 
 SHAPE = (2, 4, 5)
 SLOTS = np.arange(SHAPE[1], dtype=np.int32)

@@ -3,7 +3,7 @@ import os
 import psutil
 import pytest
 
-from workers import resources
+from lockstep.workers import resources
 
 V1_UNLIMITED = 9223372036854771712
 

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from lockstep.workers.errors import DigestMismatchError, ModelError
+from lockstep.workers.loading.hub import identify_weights, pin
 from tests import oracle
 from tests.workers.corrupting import CORRUPTED_POSITION, CORRUPTED_RANK
 from tests.workers.driving import LoneRank, group_of, request, worker_config
-from workers.errors import DigestMismatchError, ModelError
-from workers.loading.hub import identify_weights, pin
 
 PROMPT = list(range(20))
 

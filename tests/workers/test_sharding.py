@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from workers.errors import ModelError
-from workers.models.spec import Mixture, ModelSpec
-from workers.sharding import count_parameters, plan_shards, slice_weights
+from lockstep.workers.errors import ModelError
+from lockstep.workers.specs.model import Mixture, ModelSpec
+from lockstep.workers.specs.sharding import count_parameters, plan_shards, slice_weights
 
 
 def spec_with(heads, kv_heads, **sizes):

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from cluster.engine.config import EngineConfig, Speculation
-from cluster.engine.guesser import Guesser
-from cluster.engine.scheduler import Scheduler
+from lockstep.cluster.engine.config import EngineConfig, Speculation
+from lockstep.cluster.engine.scheduler import Scheduler
+from lockstep.cluster.engine.speculation.ngram import NgramProposer
 from tests.workers.driving import LoneRank, request, worker_config
 
 PROMPT = list(range(20))
@@ -31,7 +31,7 @@ def test_right_and_wrong_guesses_leave_the_tokens_and_logprobs_of_plain_decoding
     (plain,) = rank.generate([each])
     truth = PROMPT + plain.tokens
     flawed = [token ^ (position % 7 == 0) for position, token in enumerate(truth)]
-    monkeypatch.setattr(Guesser, "guess", lambda _, tokens: flawed[len(tokens) : len(tokens) + 4])
+    monkeypatch.setattr(NgramProposer, "guess", lambda _, tokens: flawed[len(tokens) : len(tokens) + 4])
     restart(rank, speculation=Speculation())
     rank.submit([each])
     outputs = [output for plan in iter(rank.scheduler.plan, None) for output in rank.run(plan)]

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-import workers
-from workers.loading.hub import ModelSource
-from workers.messages import Admission, Failed, Load, Placement, StepResult, WorkerConfig
-from workers.sampling import Logprobs, SamplingParams
-from workers.wire import HEADER, decode, encode
+import lockstep
+from lockstep.workers.loading.hub import ModelSource
+from lockstep.workers.protocol.messages import Admission, Failed, Load, Placement, StepResult, WorkerConfig
+from lockstep.workers.protocol.sampling import Logprobs, SamplingParams
+from lockstep.workers.protocol.wire import HEADER, decode, encode
 
 
 def round_trip(value):
@@ -55,6 +55,7 @@ def test_a_peer_cannot_name_a_class_that_is_not_a_message():
 
 
 def test_the_messages_import_no_heavy_library():
-    code = "import sys, workers.messages; print(*{'torch', 'numba', 'ray', 'transformers'} & set(sys.modules))"
-    imported = subprocess.check_output([sys.executable, "-c", code], cwd=Path(workers.__file__).parents[1], text=True)
+    code = "import sys, lockstep.workers.protocol.messages; "
+    code += "print(*{'torch', 'numba', 'ray', 'transformers'} & set(sys.modules))"
+    imported = subprocess.check_output([sys.executable, "-c", code], cwd=Path(lockstep.__file__).parents[1], text=True)
     assert imported.split() == []

@@ -5,15 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from cluster.engine.config import EngineConfig
-from cluster.engine.scheduler import Scheduler
+from lockstep.cluster.engine.config import EngineConfig
+from lockstep.cluster.engine.scheduler import Scheduler
+from lockstep.workers.backends.cpu.backend import CpuBackend
+from lockstep.workers.collectives.distributed import DistributedCollective
+from lockstep.workers.collectives.shared_memory import new_segment_path
+from lockstep.workers.protocol.messages import Placement
+from lockstep.workers.rank.runner import Runner
+from lockstep.workers.watch import Watch
 from tests.workers.driving import LoneRank
-from workers.backends.cpu.backend import CpuBackend
-from workers.collectives.distributed import DistributedCollective
-from workers.collectives.shared_memory import new_segment_path
-from workers.messages import Placement
-from workers.runner import Runner
-from workers.watch import Watch
 
 
 class _ThreadCollective(DistributedCollective):

@@ -7,10 +7,10 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.backends.interface import Ops
-from workers.batch import Batch, LogitRows, Masks, Picks
-from workers.loading.tensors import Array
-from workers.messages import Admission
+from lockstep.workers.backends.interface import Ops
+from lockstep.workers.batch import Batch, LogitRows, Masks, Picks
+from lockstep.workers.loading.tensors import Array
+from lockstep.workers.protocol.messages import Admission
 
 
 class Harness(Protocol):

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.backends.interface import RankContext
-from workers.block_tables import BlockTables
-from workers.messages import Admission
-from workers.models.rope import first_rotation_row
-from workers.sampling import GREEDY_BELOW, MAX_LOGIT_BIASES
+from lockstep.workers.backends.interface import RankContext
+from lockstep.workers.protocol.block_tables import BlockTables
+from lockstep.workers.protocol.messages import Admission
+from lockstep.workers.protocol.sampling import GREEDY_BELOW, MAX_LOGIT_BIASES
+from lockstep.workers.specs.rope import first_rotation_row
 
 SLOT_PARAMS = np.dtype(
     [

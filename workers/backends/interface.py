@@ -8,18 +8,18 @@ from typing import Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.batch import Batch, LogitRows, Masks, Picks
-from workers.block_tables import blocks_for
-from workers.collectives.interface import Collective
-from workers.loading.tensors import Weight, WeightSource
-from workers.messages import Admission, Placement, WorkerConfig
-from workers.models.rope import rope_switch
-from workers.models.spec import ModelSpec
-from workers.planning.footprint import block_bytes
-from workers.planning.room import host_room_bytes
-from workers.resources import available_memory_bytes, usable_cores
-from workers.sharding import Shard, plan_shards
-from workers.watch import Watch
+from lockstep.workers.batch import Batch, LogitRows, Masks, Picks
+from lockstep.workers.collectives.interface import Collective
+from lockstep.workers.loading.tensors import Weight, WeightSource
+from lockstep.workers.planning.footprint import block_bytes
+from lockstep.workers.planning.room import host_room_bytes
+from lockstep.workers.protocol.block_tables import blocks_for
+from lockstep.workers.protocol.messages import Admission, Placement, WorkerConfig
+from lockstep.workers.resources import available_memory_bytes, usable_cores
+from lockstep.workers.specs.model import ModelSpec
+from lockstep.workers.specs.rope import rope_switch
+from lockstep.workers.specs.sharding import Shard, plan_shards
+from lockstep.workers.watch import Watch
 
 Rows = TypeVar("Rows")
 """A back end's activations: one row for each token."""
@@ -79,7 +79,7 @@ class Ops(Protocol[Rows, Matrix, Norm, Experts, Bias]):
         """Hold a norm of any width, in float32: 16 bits would lose much of a weight that had an offset added."""
 
     def load_qkv_bias(self, bias: NDArray[np.float32], layer: int) -> Bias:
-        """Hold the bias that `attend` adds to a layer's queries, keys and values. See `workers.models.key_bias`."""
+        """Hold the bias that `attend` adds to a layer's queries, keys and values. See `workers.specs.key_bias`."""
 
     def load_experts(self, weights: Iterable[Weight]) -> Experts:
         """Take each expert's matrix in turn. They have no biases, and are read only as they are asked for."""
@@ -176,7 +176,7 @@ class Backend(Protocol):
     def edit_tables(self, edits: NDArray[np.int32]) -> None: ...
 
     def digest_tables(self, slots: NDArray[np.int32], width: int) -> int:
-        """Digest the very array that attention reads. See `workers.block_tables`."""
+        """Digest the very array that attention reads. See `workers.protocol.block_tables`."""
 
     def forward(self, batch: Batch) -> None: ...
 

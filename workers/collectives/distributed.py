@@ -17,10 +17,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import Store, TCPStore
 
-from workers.collectives.nccl import NcclGroup
-from workers.collectives.self_test import SelfTest, SelfTestError
-from workers.errors import AbortedError, CollectiveError
-from workers.watch import Watch
+from lockstep.workers.collectives.nccl import NcclGroup
+from lockstep.workers.collectives.self_test import SelfTest, SelfTestError
+from lockstep.workers.errors import AbortedError, CollectiveError
+from lockstep.workers.watch import Watch
 
 _POLL = timedelta(milliseconds=20)
 

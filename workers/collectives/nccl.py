@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import Store
 
-from workers.errors import CollectiveError
-from workers.watch import ABORTED, Watch
+from lockstep.workers.errors import CollectiveError
+from lockstep.workers.watch import ABORTED, Watch
 
 logger = logging.getLogger("lockstep.rank")
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch._C._distributed_c10d import Store
 
-from workers.errors import CollectiveError
-from workers.watch import Watch
+from lockstep.workers.errors import CollectiveError
+from lockstep.workers.watch import Watch
 
 _POLL_S = 0.005
 _SIZES = {"cpu": (256,), "cuda": (256, 4 * 2**20)}

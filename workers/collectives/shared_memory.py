@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from workers.errors import CollectiveError, ModelError
-from workers.watch import Watch
+from lockstep.workers.errors import CollectiveError, ModelError
+from lockstep.workers.watch import Watch
 
 COUNTER_STRIDE = 16
 """In 64-bit words: each rank's counter has cache lines to itself."""

@@ -5,15 +5,15 @@ from functools import partial
 
 import numpy as np
 
-from workers.backends.harness import Harness
-from workers.backends.interface import RankContext
-from workers.batch import Batch
-from workers.block_tables import blocks_for
-from workers.kernel_check.random_weights import RandomWeights, noise
-from workers.kernel_check.sizes import prompt_length
-from workers.loading.tensors import Array
-from workers.messages import Admission
-from workers.sampling import SamplingParams
+from lockstep.workers.backends.harness import Harness
+from lockstep.workers.backends.interface import RankContext
+from lockstep.workers.batch import Batch
+from lockstep.workers.kernel_check.random_weights import RandomWeights, noise
+from lockstep.workers.kernel_check.sizes import prompt_length
+from lockstep.workers.loading.tensors import Array
+from lockstep.workers.protocol.block_tables import blocks_for
+from lockstep.workers.protocol.messages import Admission
+from lockstep.workers.protocol.sampling import SamplingParams
 
 _PROMPT, _LONG, _SHORT, _CHUNKED = range(4)
 """Slots."""

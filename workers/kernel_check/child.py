@@ -12,16 +12,16 @@ from dataclasses import replace
 
 import torch
 
-from workers.backends.interface import RankContext
-from workers.errors import DeviceError, ModelError
-from workers.kernel_check import operations, whole_pass
-from workers.kernel_check.comparison import Check, MismatchError
-from workers.kernel_check.launch import OPERATION_TIMEOUT_S
-from workers.kernel_check.sizes import check_context
-from workers.loading.hub import fetch_description
-from workers.models.families import read_spec
-from workers.watch import Watch
-from workers.wire import HEADER, decode
+from lockstep.workers.backends.interface import RankContext
+from lockstep.workers.errors import DeviceError, ModelError
+from lockstep.workers.kernel_check import operations, whole_pass
+from lockstep.workers.kernel_check.comparison import Check, MismatchError
+from lockstep.workers.kernel_check.launch import OPERATION_TIMEOUT_S
+from lockstep.workers.kernel_check.sizes import check_context
+from lockstep.workers.loading.hub import fetch_description
+from lockstep.workers.protocol.wire import HEADER, decode
+from lockstep.workers.specs.families import read_spec
+from lockstep.workers.watch import Watch
 
 Report = Callable[[str, str], None]
 

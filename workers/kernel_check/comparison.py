@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workers.backends import HARNESSES
-from workers.backends.harness import Harness
-from workers.backends.interface import RankContext
-from workers.loading.tensors import Array
-from workers.planning.precision import compute_dtype_name
+from lockstep.workers.backends import HARNESSES
+from lockstep.workers.backends.harness import Harness
+from lockstep.workers.backends.interface import RankContext
+from lockstep.workers.loading.tensors import Array
+from lockstep.workers.planning.precision import compute_dtype_name
 
 _TOLERANCES = {"float32": 2e-4, "fixed point": 3e-3, "float16": 8e-3, "bfloat16": 6e-2, "fp8": 6e-2}
 """Several times what rounding does, and a small part of what a wrong index or a lost term does."""

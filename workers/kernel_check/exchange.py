@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from workers.backends.cpu.harness import CpuHarness
-from workers.backends.interface import RankContext
-from workers.kernel_check.comparison import compare, open_harness, reference_context, tolerance
-from workers.kernel_check.random_weights import RandomWeights, noise
-from workers.loading.tensors import Array, Weight
-from workers.messages import Placement
+from lockstep.workers.backends.cpu.harness import CpuHarness
+from lockstep.workers.backends.interface import RankContext
+from lockstep.workers.kernel_check.comparison import compare, open_harness, reference_context, tolerance
+from lockstep.workers.kernel_check.random_weights import RandomWeights, noise
+from lockstep.workers.loading.tensors import Array, Weight
+from lockstep.workers.protocol.messages import Placement
 
 _ROWS, _INPUTS, _MOST_RANKS, _VOCAB_SIZE = 5, 40, 3, 301
 

@@ -9,12 +9,12 @@ import signal
 import subprocess
 import sys
 
-from workers.backends.interface import RankContext
-from workers.errors import ModelError
-from workers.kernel_check.passes import PassRecord
-from workers.kernel_check.sizes import check_context
-from workers.messages import KernelFailure
-from workers.wire import encode
+from lockstep.workers.backends.interface import RankContext
+from lockstep.workers.errors import ModelError
+from lockstep.workers.kernel_check.passes import PassRecord
+from lockstep.workers.kernel_check.sizes import check_context
+from lockstep.workers.protocol.messages import KernelFailure
+from lockstep.workers.protocol.wire import encode
 
 OPERATION_TIMEOUT_S = 600
 """Compiling is included."""
@@ -37,7 +37,7 @@ def check_kernels(context: RankContext) -> list[KernelFailure]:
 
 def _run_child(context: RankContext) -> list[KernelFailure]:
     child = subprocess.run(
-        [sys.executable, "-m", "workers.kernel_check.child", str(os.getpid())],
+        [sys.executable, "-m", "lockstep.workers.kernel_check.child", str(os.getpid())],
         input=encode([context.config, context.placement, context.threads]),
         stdout=subprocess.PIPE,
         env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},

@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from workers.backends.harness import Harness
-from workers.backends.interface import RankContext
-from workers.batch import Batch
-from workers.kernel_check.attention import attend, with_each_kind_of_layer
-from workers.kernel_check.comparison import Case, Check, compare_case
-from workers.kernel_check.random_weights import RandomWeights, noise
-from workers.kernel_check.sampling import sample
-from workers.kernel_check.sizes import sizes_for
-from workers.loading.schemes import scheme_for
-from workers.loading.tensors import Array, stack
-from workers.messages import Admission
-from workers.models.spec import ModelSpec
-from workers.sampling import SamplingParams
-from workers.sharding import EXPERT_ROLES, layers_with, slice_weights
+from lockstep.workers.backends.harness import Harness
+from lockstep.workers.backends.interface import RankContext
+from lockstep.workers.batch import Batch
+from lockstep.workers.kernel_check.attention import attend, with_each_kind_of_layer
+from lockstep.workers.kernel_check.comparison import Case, Check, compare_case
+from lockstep.workers.kernel_check.random_weights import RandomWeights, noise
+from lockstep.workers.kernel_check.sampling import sample
+from lockstep.workers.kernel_check.sizes import sizes_for
+from lockstep.workers.loading.schemes import scheme_for
+from lockstep.workers.loading.tensors import Array, stack
+from lockstep.workers.protocol.messages import Admission
+from lockstep.workers.protocol.sampling import SamplingParams
+from lockstep.workers.specs.model import ModelSpec
+from lockstep.workers.specs.sharding import EXPERT_ROLES, layers_with, slice_weights
 
 _ROWS = 5
 _TOKENS_A_RANK = 131
@@ -48,7 +48,7 @@ def checks(context: RankContext) -> Iterator[Check]:
         yield check("soft_cap", _soft_cap)
     yield check("sample", sample)
     if context.config.backend == "cpu" and ranks > 1:  # NCCL and gloo are tested between the real ranks as they join.
-        from workers.kernel_check.exchange import check_exchange
+        from lockstep.workers.kernel_check.exchange import check_exchange
 
         yield Check("all_reduce", partial(check_exchange, context))
 

@@ -9,8 +9,8 @@ from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 
-from workers.backends.interface import RankContext
-from workers.cache_home import cache_home
+from lockstep.workers.backends.interface import RankContext
+from lockstep.workers.cache_home import cache_home
 
 _SOURCES = Path(__file__).parents[1]
 _LIBRARIES = {"cpu": ("numba", "llvmlite", "numpy"), "cuda": ("torch", "triton", "numpy")}
@@ -62,7 +62,7 @@ def _describe_cpu() -> list[str]:
 def _describe_gpu(index: int) -> list[object]:
     import torch
 
-    from workers.backends.cuda.requirements import check_machine, driver_cuda_version
+    from lockstep.workers.backends.cuda.requirements import check_machine, driver_cuda_version
 
     check_machine(index)
     card = torch.cuda.get_device_properties(index)

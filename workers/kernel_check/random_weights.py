@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from workers.backends.interface import RankContext
-from workers.loading.dummy import made_up_matrix
-from workers.loading.schemes import scheme_for
-from workers.loading.tensors import BFLOAT16, DTYPES, Array, Weight, convert
-from workers.sharding import slice_weights
+from lockstep.workers.backends.interface import RankContext
+from lockstep.workers.loading.dummy import made_up_matrix
+from lockstep.workers.loading.schemes import scheme_for
+from lockstep.workers.loading.tensors import BFLOAT16, DTYPES, Array, Weight, convert
+from lockstep.workers.specs.sharding import slice_weights
 
 _FEWEST_OUTPUTS = 71
 """More than a tile of any kernel, and no multiple of one."""

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from workers.backends.harness import Harness
-from workers.backends.interface import RankContext
-from workers.batch import LOGIT_ROW
-from workers.kernel_check.random_weights import noise
-from workers.loading.tensors import Array
-from workers.messages import Admission
-from workers.sampling import SamplingParams, position_keys, sequence_key
+from lockstep.workers.backends.harness import Harness
+from lockstep.workers.backends.interface import RankContext
+from lockstep.workers.batch import LOGIT_ROW
+from lockstep.workers.kernel_check.random_weights import noise
+from lockstep.workers.loading.tensors import Array
+from lockstep.workers.protocol.messages import Admission
+from lockstep.workers.protocol.sampling import SamplingParams, position_keys, sequence_key
 
 _PROMPT_LEN, _HISTORY = 5, 16
 _ALTERNATIVES = 3

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from workers.backends.interface import RankContext
-from workers.block_tables import blocks_for
-from workers.loading.hub import ModelSource
-from workers.messages import WorkerConfig
+from lockstep.workers.backends.interface import RankContext
+from lockstep.workers.loading.hub import ModelSource
+from lockstep.workers.protocol.block_tables import blocks_for
+from lockstep.workers.protocol.messages import WorkerConfig
 
 SLOTS = 8
 

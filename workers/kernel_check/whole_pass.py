@@ -8,18 +8,18 @@ from functools import partial
 
 import numpy as np
 
-from workers.backends import BACKENDS
-from workers.backends.interface import Backend, RankContext
-from workers.batch import LOGIT_ROW, Batch
-from workers.block_tables import blocks_for
-from workers.kernel_check.attention import with_each_kind_of_layer
-from workers.kernel_check.comparison import Check, compare, reference_context, tolerance
-from workers.kernel_check.random_weights import RandomWeights
-from workers.loading.tensors import Array
-from workers.messages import Admission
-from workers.models.spec import Mixture
-from workers.sampling import SamplingParams
-from workers.sharding import Shard
+from lockstep.workers.backends import BACKENDS
+from lockstep.workers.backends.interface import Backend, RankContext
+from lockstep.workers.batch import LOGIT_ROW, Batch
+from lockstep.workers.kernel_check.attention import with_each_kind_of_layer
+from lockstep.workers.kernel_check.comparison import Check, compare, reference_context, tolerance
+from lockstep.workers.kernel_check.random_weights import RandomWeights
+from lockstep.workers.loading.tensors import Array
+from lockstep.workers.protocol.block_tables import blocks_for
+from lockstep.workers.protocol.messages import Admission
+from lockstep.workers.protocol.sampling import SamplingParams
+from lockstep.workers.specs.model import Mixture
+from lockstep.workers.specs.sharding import Shard
 
 _WIDTH = 64
 _LENGTH = 16

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from workers.errors import ModelError
-from workers.loading.pickled import read_pickled
-from workers.loading.stored import StoredTensor
-from workers.models.config import read_json
+from lockstep.workers.errors import ModelError
+from lockstep.workers.loading.pickled import read_pickled
+from lockstep.workers.loading.stored import StoredTensor
+from lockstep.workers.specs.config import read_json
 
 
 class Layout(NamedTuple):

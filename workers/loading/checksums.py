@@ -14,7 +14,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from workers.errors import ModelError
+from lockstep.workers.errors import ModelError
 
 SHA256 = re.compile("[0-9a-f]{64}")
 

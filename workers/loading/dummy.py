@@ -4,12 +4,12 @@ import zlib
 
 import numpy as np
 
-from workers.loading.schemes import scheme_for
-from workers.loading.tensors import DTYPES, Array, Weight, convert
-from workers.models.spec import ModelSpec
-from workers.quantization.grid import BITS, FP8_VALUES, SCALE_DTYPES, Grid
-from workers.quantization.scheme import Scheme
-from workers.sharding import Shard, Slice, slice_weights
+from lockstep.workers.loading.schemes import scheme_for
+from lockstep.workers.loading.tensors import DTYPES, Array, Weight, convert
+from lockstep.workers.quantization.params import BITS, FP8_VALUES, SCALE_DTYPES, QuantParams
+from lockstep.workers.quantization.scheme import Scheme
+from lockstep.workers.specs.model import ModelSpec
+from lockstep.workers.specs.sharding import Shard, Slice, slice_weights
 
 _DISTINCT_VALUES = 100_003
 _DEVIATION = 0.02
@@ -46,7 +46,7 @@ def made_up_matrix(
     return Weight(np.resize(some.view(f"u{some.itemsize}"), shape).view(stored), None)
 
 
-def _grid(scheme: Scheme, part: Slice, codes: Array, deviation: float) -> Grid:
+def _grid(scheme: Scheme, part: Slice, codes: Array, deviation: float) -> QuantParams:
     """Scale evenly drawn `codes` to `deviation`. Matrices with the same inputs are scattered alike."""
     (rows, columns), groups = part.ranges, scheme.groups_of(range(part.shape[1]))
     if scheme.scattered:
@@ -55,4 +55,4 @@ def _grid(scheme: Scheme, part: Slice, codes: Array, deviation: float) -> Grid:
     spread = (FP8_VALUES[codes] if scheme.kind == "fp8" else codes).std()
     scales = np.full((len(rows), len(met)), deviation / spread, SCALE_DTYPES[scheme.kind])
     zeros = np.full(scales.shape, codes.mean(), np.uint8) if scheme.zero_points else None
-    return Grid(scheme.kind, scales, zeros, renumbered.astype(np.int32))
+    return QuantParams(scheme.kind, scales, zeros, renumbered.astype(np.int32))

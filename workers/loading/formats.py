@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from workers.errors import ModelError
-from workers.loading.stored import FLOATS, StoredTensor
-from workers.loading.tensors import DTYPES, Array, Weight, convert
-from workers.quantization.codes import PackedCodes
-from workers.quantization.grid import BITS, SCALE_DTYPES, Grid
-from workers.quantization.scheme import Declared, Method, Scheme
+from lockstep.workers.errors import ModelError
+from lockstep.workers.loading.stored import FLOATS, StoredTensor
+from lockstep.workers.loading.tensors import DTYPES, Array, Weight, convert
+from lockstep.workers.quantization.codes import PackedCodes
+from lockstep.workers.quantization.params import BITS, SCALE_DTYPES, QuantParams
+from lockstep.workers.quantization.scheme import Declared, Method, Scheme
 
 _WORDS = ("I32",)
 _AWQ_PLACES = (0, 2, 4, 6, 1, 3, 5, 7)
@@ -76,7 +76,9 @@ class QuantizedMatrix:
             zeros = spanned[np.ix_(blocks - blocks[0], met)]
             if not scheme.zero_points and (zeros == 2 ** (BITS[scheme.kind] - 1)).all():
                 zeros = None
-        return Weight(self.codes.take(rows, columns), None, Grid(scheme.kind, scales, zeros, groups.astype(np.int32)))
+        return Weight(
+            self.codes.take(rows, columns), None, QuantParams(scheme.kind, scales, zeros, groups.astype(np.int32))
+        )
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from workers.errors import ModelError
-from workers.loading.checkpoint import list_weight_files
-from workers.loading.checksums import Stamp, stamp_of
-from workers.loading.hub import identify_weights
-from workers.loading.tensors import Weight, WeightSource
-from workers.messages import WorkerConfig
-from workers.quantization.codes import Codes
-from workers.quantization.disk_cache import DiskCache
-from workers.quantization.grid import Grid
+from lockstep.workers.errors import ModelError
+from lockstep.workers.loading.checkpoint import list_weight_files
+from lockstep.workers.loading.checksums import Stamp, stamp_of
+from lockstep.workers.loading.hub import identify_weights
+from lockstep.workers.loading.tensors import Weight, WeightSource
+from lockstep.workers.protocol.messages import WorkerConfig
+from lockstep.workers.quantization.codes import Codes
+from lockstep.workers.quantization.disk_cache import DiskCache
+from lockstep.workers.quantization.params import QuantParams
 
 T = TypeVar("T")
 
@@ -79,7 +79,7 @@ class GuardedDiskCache(DiskCache):
         super().__init__(f"{guard.identity}-{mode}")
         self._guard = guard
 
-    def save(self, name: str, codes: Codes, grid: Grid) -> None:
+    def save(self, name: str, codes: Codes, grid: QuantParams) -> None:
         if self._guard.is_untouched:
             super().save(name, codes, grid)
 

@@ -6,12 +6,12 @@ import json
 from collections.abc import Collection
 from pathlib import Path
 
-from workers.errors import ModelError
-from workers.loading.checkpoint import INDEX_FILE, LAYOUTS, PICKLED, list_weight_files
-from workers.loading.checksums import SHA256, checksums
-from workers.models.config import read_json
-from workers.quantization.declared import SETTINGS_FILES
-from workers.wire import message
+from lockstep.workers.errors import ModelError
+from lockstep.workers.loading.checkpoint import INDEX_FILE, LAYOUTS, PICKLED, list_weight_files
+from lockstep.workers.loading.checksums import SHA256, checksums
+from lockstep.workers.protocol.wire import message
+from lockstep.workers.quantization.declared import SETTINGS_FILES
+from lockstep.workers.specs.config import read_json
 
 _DESCRIPTION_FILES = [
     "config.json",

@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from functools import partial
 
-from workers.loading.dummy import DummyWeights
-from workers.loading.guard import CheckpointGuard, GuardedDiskCache, GuardedWeights
-from workers.loading.hub import fetch_weights
-from workers.loading.quantizing import QuantizingReader
-from workers.loading.schemes import own_mode
-from workers.loading.shard_reader import ReportedWeights, ShardReader
-from workers.loading.tensors import WeightSource
-from workers.messages import Progress, WorkerConfig
-from workers.models.spec import ModelSpec
-from workers.sharding import Shard, slice_weights
+from lockstep.workers.loading.dummy import DummyWeights
+from lockstep.workers.loading.guard import CheckpointGuard, GuardedDiskCache, GuardedWeights
+from lockstep.workers.loading.hub import fetch_weights
+from lockstep.workers.loading.quantizing import QuantizingReader
+from lockstep.workers.loading.schemes import own_mode
+from lockstep.workers.loading.shard_reader import ReportedWeights, ShardReader
+from lockstep.workers.loading.tensors import WeightSource
+from lockstep.workers.protocol.messages import Progress, WorkerConfig
+from lockstep.workers.specs.model import ModelSpec
+from lockstep.workers.specs.sharding import Shard, slice_weights
 
 
 def open_weights(

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from workers.errors import ModelError
-from workers.loading.stored import StoredTensor
+from lockstep.workers.errors import ModelError
+from lockstep.workers.loading.stored import StoredTensor
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _LEGACY_COUNT = struct.Struct("<q")

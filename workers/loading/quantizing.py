@@ -4,15 +4,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from workers.errors import ModelError
-from workers.loading.shard_reader import ShardReader
-from workers.loading.tensors import DTYPES, Array, Weight, convert
-from workers.quantization.codes import Codes
-from workers.quantization.disk_cache import DiskCache
-from workers.quantization.grid import SCALE_DTYPES, Grid
-from workers.quantization.rounding import quantize
-from workers.quantization.scheme import Scheme, own_scheme
-from workers.sharding import Slice
+from lockstep.workers.errors import ModelError
+from lockstep.workers.loading.shard_reader import ShardReader
+from lockstep.workers.loading.tensors import DTYPES, Array, Weight, convert
+from lockstep.workers.quantization.codes import Codes
+from lockstep.workers.quantization.disk_cache import DiskCache
+from lockstep.workers.quantization.params import SCALE_DTYPES, QuantParams
+from lockstep.workers.quantization.rounding import quantize
+from lockstep.workers.quantization.scheme import Scheme, own_scheme
+from lockstep.workers.specs.sharding import Slice
 
 _VALUES_AT_ONCE = 2**17
 """Few enough for the search's arrays to stay in a core's cache."""
@@ -43,7 +43,7 @@ class QuantizingReader:
             self._cache.save(name, *found)
         return Weight(found[0], bias, found[1])
 
-    def _quantize(self, values: Array, scheme: Scheme, kept: range) -> tuple[Codes, Grid]:
+    def _quantize(self, values: Array, scheme: Scheme, kept: range) -> tuple[Codes, QuantParams]:
         groups, step = scheme.groups_of(kept), max(1, _VALUES_AT_ONCE // values.shape[1])
         codes = np.empty((len(values), len(kept)), np.uint8)
         scales = np.empty((len(values), groups[-1] + 1), SCALE_DTYPES[scheme.kind])
@@ -58,4 +58,4 @@ class QuantizingReader:
 
         with ThreadPoolExecutor(self._threads) as pool:
             list(pool.map(fill, range(0, len(values), step)))
-        return codes, Grid(scheme.kind, scales, zeros, groups)
+        return codes, QuantParams(scheme.kind, scales, zeros, groups)

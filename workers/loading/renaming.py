@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from workers.errors import ModelError
-from workers.loading.stored import ELEMENTS, FLOATS, StoredTensor
-from workers.loading.tensors import DTYPES, convert
-from workers.models.family import Family
-from workers.models.spec import ModelSpec
+from lockstep.workers.errors import ModelError
+from lockstep.workers.loading.stored import ELEMENTS, FLOATS, StoredTensor
+from lockstep.workers.loading.tensors import DTYPES, convert
+from lockstep.workers.specs.family import Family
+from lockstep.workers.specs.model import ModelSpec
 
 Tensors = Mapping[str, StoredTensor]
 

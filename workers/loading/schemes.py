@@ -1,9 +1,9 @@
 """Which of a model's matrices are quantized, and how, given its config and `--quantization`."""
 
-from workers.errors import ModelError
-from workers.models.families import FAMILIES
-from workers.models.spec import ModelSpec
-from workers.quantization.scheme import OWN_SCHEMES, Method, Scheme, own_scheme
+from lockstep.workers.errors import ModelError
+from lockstep.workers.quantization.scheme import OWN_SCHEMES, Method, Scheme, own_scheme
+from lockstep.workers.specs.families import FAMILIES
+from lockstep.workers.specs.model import ModelSpec
 
 FLOAT_ROLES = frozenset({"embedding", "positions", "router"})
 """Back ends get these as floats, even from a checkpoint that has them quantized."""

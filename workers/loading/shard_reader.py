@@ -4,17 +4,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from workers.errors import ModelError
-from workers.loading.checkpoint import index_checkpoint
-from workers.loading.dummy import DummyWeights
-from workers.loading.formats import QuantizedMatrix, StoredModule, open_quantized
-from workers.loading.renaming import stores_another_head, with_usual_names
-from workers.loading.schemes import FLOAT_ROLES
-from workers.loading.tensors import Array, Weight, WeightSource, dequantize, join, stack
-from workers.models.families import FAMILIES
-from workers.models.family import Location
-from workers.models.spec import ModelSpec
-from workers.sharding import Shard, count_parameters, experts_with, layers_with, slice_weights
+from lockstep.workers.errors import ModelError
+from lockstep.workers.loading.checkpoint import index_checkpoint
+from lockstep.workers.loading.dummy import DummyWeights
+from lockstep.workers.loading.formats import QuantizedMatrix, StoredModule, open_quantized
+from lockstep.workers.loading.renaming import stores_another_head, with_usual_names
+from lockstep.workers.loading.schemes import FLOAT_ROLES
+from lockstep.workers.loading.tensors import Array, Weight, WeightSource, dequantize, join, stack
+from lockstep.workers.specs.families import FAMILIES
+from lockstep.workers.specs.family import Location
+from lockstep.workers.specs.model import ModelSpec
+from lockstep.workers.specs.sharding import Shard, count_parameters, experts_with, layers_with, slice_weights
 
 __all__ = ["DummyWeights", "ReportedWeights", "ShardReader"]
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from workers.errors import ModelError
-from workers.loading.tensors import DTYPES, Array
+from lockstep.workers.errors import ModelError
+from lockstep.workers.loading.tensors import DTYPES, Array
 
 FLOATS = ("F32", "F16", "BF16")
 ELEMENTS = {

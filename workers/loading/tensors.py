@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.quantization.grid import Grid, join_grids
+from lockstep.workers.quantization.params import QuantParams, join_grids
 
 Array = NDArray[Any]
 
@@ -25,7 +25,7 @@ class Weight(NamedTuple):
 
     values: Array
     bias: Array | None
-    grid: Grid | None = None
+    grid: QuantParams | None = None
     """If there is one, `values` are its codes: uint8, one to a byte, for the back end to pack."""
 
 

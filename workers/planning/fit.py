@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from workers.cache_layout import BlockDemand
-from workers.errors import ModelError
-from workers.messages import WorkerConfig
-from workers.models.spec import ModelSpec
-from workers.planning import footprint
-from workers.planning.room import gpu_reserve_bytes, gpu_room_bytes, host_room_bytes, usable_blocks
-from workers.quantization.scheme import OWN_SCHEMES
-from workers.sharding import Shard, most_ranks, plan_shards
+from lockstep.workers.errors import ModelError
+from lockstep.workers.planning import footprint
+from lockstep.workers.planning.room import gpu_reserve_bytes, gpu_room_bytes, host_room_bytes, usable_blocks
+from lockstep.workers.protocol.cache_layout import BlockDemand
+from lockstep.workers.protocol.messages import WorkerConfig
+from lockstep.workers.quantization.scheme import OWN_SCHEMES
+from lockstep.workers.specs.model import ModelSpec
+from lockstep.workers.specs.sharding import Shard, most_ranks, plan_shards
 
 USEFUL_CONTEXT = 4096
 """A remedy for weights that do not fit must leave room for this many tokens, or for the whole context."""

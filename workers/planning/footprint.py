@@ -3,14 +3,14 @@
 import functools
 from collections import Counter
 
-from workers.block_tables import blocks_for
-from workers.loading.schemes import scheme_for
-from workers.messages import WorkerConfig
-from workers.models.families import FAMILIES
-from workers.models.spec import ModelSpec
-from workers.planning.precision import caches_fixed_point, compute_dtype_name
-from workers.quantization.scheme import Scheme
-from workers.sharding import (
+from lockstep.workers.loading.schemes import scheme_for
+from lockstep.workers.planning.precision import caches_fixed_point, compute_dtype_name
+from lockstep.workers.protocol.block_tables import blocks_for
+from lockstep.workers.protocol.messages import WorkerConfig
+from lockstep.workers.quantization.scheme import Scheme
+from lockstep.workers.specs.families import FAMILIES
+from lockstep.workers.specs.model import ModelSpec
+from lockstep.workers.specs.sharding import (
     Shard,
     count_parameters,
     experts_with,

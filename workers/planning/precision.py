@@ -1,8 +1,8 @@
 """The types that a model is computed and cached in, given its config and the flags."""
 
-from workers.errors import ModelError
-from workers.messages import WorkerConfig
-from workers.models.spec import ModelSpec
+from lockstep.workers.errors import ModelError
+from lockstep.workers.protocol.messages import WorkerConfig
+from lockstep.workers.specs.model import ModelSpec
 
 
 def compute_dtype_name(spec: ModelSpec, config: WorkerConfig) -> str:

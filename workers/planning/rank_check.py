@@ -1,9 +1,9 @@
 """A rank's look at its own GPU or host, before it fetches or loads any weights."""
 
-from workers.messages import Placement, WorkerConfig
-from workers.models.spec import ModelSpec
-from workers.planning.fit import Fit
-from workers.resources import memory_capacity_bytes
+from lockstep.workers.planning.fit import Fit
+from lockstep.workers.protocol.messages import Placement, WorkerConfig
+from lockstep.workers.resources import memory_capacity_bytes
+from lockstep.workers.specs.model import ModelSpec
 
 
 def require_rank_room(spec: ModelSpec, config: WorkerConfig, placement: Placement) -> None:

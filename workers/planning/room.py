@@ -1,8 +1,8 @@
 """How much memory goes to the KV cache. A rank puts what it measures into these sums, and the planner its estimates."""
 
-from workers.block_tables import blocks_for
-from workers.cache_layout import BlockDemand
-from workers.messages import WorkerConfig
+from lockstep.workers.protocol.block_tables import blocks_for
+from lockstep.workers.protocol.cache_layout import BlockDemand
+from lockstep.workers.protocol.messages import WorkerConfig
 
 UNSEEN_BYTES = 768 * 2**20
 """For the CUDA context, and the cuBLAS kernels and allocator fragments of batch sizes not rehearsed."""

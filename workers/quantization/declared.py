@@ -5,10 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from workers.errors import ModelError
-from workers.models.config import Config, read_json
-from workers.quantization.grid import Kind
-from workers.quantization.scheme import Declared, Rule, Scheme
+from lockstep.workers.errors import ModelError
+from lockstep.workers.quantization.params import Kind
+from lockstep.workers.quantization.scheme import Declared, Rule, Scheme
+from lockstep.workers.specs.config import Config, read_json
 
 SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 

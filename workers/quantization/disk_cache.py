@@ -14,10 +14,10 @@ from pathlib import Path
 
 import numpy as np
 
-from workers.cache_home import cache_home
-from workers.quantization.codes import Codes, pack_nibbles, unpack_nibbles
-from workers.quantization.grid import BITS, SCALE_DTYPES, Grid
-from workers.quantization.scheme import Scheme
+from lockstep.workers.cache_home import cache_home
+from lockstep.workers.quantization.codes import Codes, pack_nibbles, unpack_nibbles
+from lockstep.workers.quantization.params import BITS, SCALE_DTYPES, QuantParams
+from lockstep.workers.quantization.scheme import Scheme
 
 FORMAT_VERSION = 1
 """Raise it whenever the files' layout, a scheme or the rounding changes."""
@@ -59,7 +59,7 @@ class DiskCache:
             os.utime(self._folder)
             _remove_unused()
 
-    def load(self, name: str, scheme: Scheme, rows: int, columns: range) -> tuple[Codes, Grid] | None:
+    def load(self, name: str, scheme: Scheme, rows: int, columns: range) -> tuple[Codes, QuantParams] | None:
         try:
             data, checksum = np.split(np.fromfile(self._folder / name, np.uint8), [-_CHECKSUM_BYTES])
         except OSError:
@@ -72,10 +72,10 @@ class DiskCache:
         scales, zeros, codes = np.split(data, [count * dtype.itemsize, count * (dtype.itemsize + scheme.zero_points)])
         codes = codes.reshape(rows, -1)
         zero_points = zeros.reshape(rows, -1) if scheme.zero_points else None
-        grid = Grid(scheme.kind, scales.view(dtype).reshape(rows, -1), zero_points, groups)
+        grid = QuantParams(scheme.kind, scales.view(dtype).reshape(rows, -1), zero_points, groups)
         return (unpack_nibbles(codes)[:, : len(columns)] if BITS[scheme.kind] == 4 else codes), grid
 
-    def save(self, name: str, codes: Codes, grid: Grid) -> None:
+    def save(self, name: str, codes: Codes, grid: QuantParams) -> None:
         if not self._writable:
             return
         parts = [grid.scales, grid.zeros, pack_nibbles(codes) if BITS[grid.kind] == 4 else codes]

@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.quantization.codes import Codes
-from workers.quantization.grid import BITS, SCALE_DTYPES, Grid
-from workers.quantization.scheme import Scheme
+from lockstep.workers.quantization.codes import Codes
+from lockstep.workers.quantization.params import BITS, SCALE_DTYPES, QuantParams
+from lockstep.workers.quantization.scheme import Scheme
 
 Floats = NDArray[np.float32]
 
@@ -14,7 +14,7 @@ _SPANS = (1.0, 0.96, 0.92, 0.88, 1.04)
 _TINY = np.float32(1e-30)
 
 
-def quantize(values: Floats, scheme: Scheme) -> tuple[Codes, Grid]:
+def quantize(values: Floats, scheme: Scheme) -> tuple[Codes, QuantParams]:
     """Quantize rows that start at a group's edge. Values that are not finite give scales that are not."""
     outputs, inputs = values.shape
     size = scheme.group_size or inputs
@@ -25,7 +25,9 @@ def quantize(values: Floats, scheme: Scheme) -> tuple[Codes, Grid]:
         codes, scales, zeros = (_fit_with_zeros if scheme.zero_points else _fit_symmetric)(groups, top)
         scales = scales.astype(SCALE_DTYPES[scheme.kind]).reshape(outputs, -1)
     zeros = None if zeros is None else zeros.reshape(outputs, -1)
-    return codes.reshape(outputs, -1)[:, :inputs], Grid(scheme.kind, scales, zeros, scheme.groups_of(range(inputs)))
+    return codes.reshape(outputs, -1)[:, :inputs], QuantParams(
+        scheme.kind, scales, zeros, scheme.groups_of(range(inputs))
+    )
 
 
 def _fit_symmetric(groups: Floats, top: int) -> tuple[Codes, Floats, Codes | None]:

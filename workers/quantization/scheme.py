@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.quantization.grid import BITS, SCALE_DTYPES, Kind
+from lockstep.workers.quantization.params import BITS, SCALE_DTYPES, Kind
 
 Method = Literal["awq", "gptq", "fp8", "compressed-tensors"]
 

@@ -13,9 +13,9 @@ from contextvars import ContextVar
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
-from cluster.ingress.errors import ApiError
-from cluster.ingress.grammar import trial
-from cluster.ingress.grammar.writing import MAX_GRAMMAR_CHARS, Part, too_large
+from lockstep.cluster.ingress.errors import ApiError
+from lockstep.cluster.ingress.grammar import trial
+from lockstep.cluster.ingress.grammar.writing import MAX_GRAMMAR_CHARS, Part, too_large
 
 _PROCESSES = 2
 _WAIT_S = 10

@@ -9,9 +9,9 @@ from typing import Any
 
 import llguidance
 
-from cluster.ingress.conversation import Constraint, Tool
-from cluster.ingress.errors import ApiError
-from cluster.ingress.tools.formats import ARGUMENTS, END_THINK, THINK, Layout
+from lockstep.cluster.ingress.conversation import Constraint, Tool
+from lockstep.cluster.ingress.errors import ApiError
+from lockstep.cluster.ingress.tools.formats import ARGUMENTS, END_THINK, THINK, Layout
 
 MAX_GRAMMAR_CHARS = 2**20
 _WHITESPACE = r" |\n[ \t]{0,24}"

@@ -4,9 +4,9 @@ import ipaddress
 import socket
 from urllib.parse import unquote
 
-from cluster.ingress.addresses import Address, resolve
-from cluster.ingress.config import IngressConfig
-from cluster.ingress.errors import ApiError
+from lockstep.cluster.ingress.addresses import Address, resolve
+from lockstep.cluster.ingress.config import IngressConfig
+from lockstep.cluster.ingress.errors import ApiError
 
 
 class PeerCheck:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from cluster.ingress.grpc.v1 import inference_pb2 as pb
-from cluster.ingress.job import Delta, Job, Score, Usage
-from cluster.ingress.text.tokenizer import Tokenizer
+from lockstep.cluster.ingress.job import Delta, Job, Score, Usage
+from lockstep.cluster.text.tokenizer import Tokenizer
+from lockstep.v1 import inference_pb2 as pb
 
 R = TypeVar("R", bound=pb.GenerateReply | pb.ChatReply)
 

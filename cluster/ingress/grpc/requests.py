@@ -6,11 +6,11 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from cluster.ingress.body import JsonReader, TooManyItemsError, TooManyNumbersError, most_numbers
-from cluster.ingress.config import IngressConfig
-from cluster.ingress.errors import ApiError
-from cluster.ingress.grpc.v1.inference_pb2 import ChatRequest, GenerateRequest
-from cluster.ingress.wording import Json
+from lockstep.cluster.ingress.config import IngressConfig
+from lockstep.cluster.ingress.errors import ApiError
+from lockstep.cluster.ingress.inputs.body import JsonReader, TooManyItemsError, TooManyNumbersError, most_numbers
+from lockstep.cluster.ingress.outputs.formatter import Json
+from lockstep.v1.inference_pb2 import ChatRequest, GenerateRequest
 
 _PROMPT_FIELDS = ("prompt", "prompt_token_ids", "prompts", "prompts_token_ids")
 _JSON_TEXT = {"lockstep.v1.ChatRequest.chat_template_kwargs", "lockstep.v1.Function.parameters"}

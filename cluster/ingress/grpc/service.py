@@ -12,19 +12,19 @@ from typing import Any, Protocol
 
 from grpc import StatusCode
 
-from cluster.ingress.auth import ApiKeys
-from cluster.ingress.errors import ApiError
-from cluster.ingress.generation import Generation
-from cluster.ingress.grammar.checker import for_tenant
-from cluster.ingress.grpc.peers import PeerCheck
-from cluster.ingress.grpc.replies import R, Replies
-from cluster.ingress.grpc.requests import chat_body, completion_body, measure
-from cluster.ingress.grpc.v1 import inference_pb2 as pb
-from cluster.ingress.job import Job
-from cluster.ingress.openai import chat, completions
-from cluster.ingress.preparer import Preparer
-from cluster.ingress.request_log import Record, clean_id, report
-from cluster.router.interface import TokenSource
+from lockstep.cluster.ingress.apis.openai import chat, completions
+from lockstep.cluster.ingress.errors import ApiError
+from lockstep.cluster.ingress.grammar.checker import for_tenant
+from lockstep.cluster.ingress.grpc.peers import PeerCheck
+from lockstep.cluster.ingress.grpc.replies import R, Replies
+from lockstep.cluster.ingress.grpc.requests import chat_body, completion_body, measure
+from lockstep.cluster.ingress.http.auth import ApiKeys
+from lockstep.cluster.ingress.http.request_log import Record, clean_id, report
+from lockstep.cluster.ingress.inputs.preparer import Preparer
+from lockstep.cluster.ingress.job import Job
+from lockstep.cluster.ingress.outputs.generation import Generation
+from lockstep.cluster.router.interface import TokenSource
+from lockstep.v1 import inference_pb2 as pb
 
 logger = logging.getLogger("lockstep.ingress")
 
@@ -90,7 +90,7 @@ class Inference:
             with generation:
                 deltas = await generation.read_all()
             if deltas[0].scores:
-                # Wording the logprobs of many long prompts takes seconds.
+                # ResponseFormatter the logprobs of many long prompts takes seconds.
                 return await asyncio.to_thread(replies.reply, deltas, generation.usage())
             return replies.reply(deltas, generation.usage())
         return kind()

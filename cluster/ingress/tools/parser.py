@@ -4,9 +4,9 @@ import json
 import re
 from typing import Any
 
-from cluster.ingress.job import CallDelta
-from cluster.ingress.text.cursor import Cursor, Reading
-from cluster.ingress.tools.formats import ARGUMENTS, CALL_ID, END_THINK, THINK, Layout
+from lockstep.cluster.ingress.job import CallDelta
+from lockstep.cluster.ingress.tools.formats import ARGUMENTS, CALL_ID, END_THINK, THINK, Layout
+from lockstep.cluster.text.cursor import Cursor, Reading
 
 HELD_ARGUMENT_CHARS = 256
 """A call that no grammar guarantees is held until it proves whole, or until its arguments are this long."""

@@ -46,7 +46,7 @@ spec:
     grpc_options:
       port: {{ int .Values.grpc.port }}
       grpc_servicer_functions:
-        - cluster.ingress.grpc.v1.inference_pb2_grpc.add_InferenceServicer_to_server
+        - lockstep.v1.inference_pb2_grpc.add_InferenceServicer_to_server
     {{- end }}
     logging_config:
       enable_access_log: false
@@ -54,7 +54,7 @@ spec:
     applications:
       - name: lockstep
         route_prefix: /
-        import_path: deploy.app:build
+        import_path: lockstep.deploy.app:build
         args: {{- include "lockstep.settings" . | nindent 10 }}
   rayClusterConfig:
     rayVersion: {{ .Values.rayService.rayVersion | quote }}

@@ -15,5 +15,5 @@ def files(tmp_path):
 def batch(server, lockstep, files, monkeypatch):
     """Return a function that runs `files` against the stand-in server."""
     server.routes[COMPLETIONS] = shout
-    monkeypatch.setattr("deploy.batch.sender.FIRST_WAIT_S", 0.001)
+    monkeypatch.setattr("lockstep.deploy.commands.batch.sender.FIRST_WAIT_S", 0.001)
     return lambda *flags: lockstep("batch", *flags, *files.flags, "--url", server.url)

@@ -34,7 +34,7 @@ def test_a_file_reads_as_the_clean_one_however_it_was_saved(batch, files, form):
 
 
 def test_each_bad_line_gets_an_error_row_and_the_rest_go_on(server, batch, files, monkeypatch):
-    monkeypatch.setattr("deploy.batch.input_file.MAX_LINE_CHARS", 20_000)
+    monkeypatch.setattr("lockstep.deploy.commands.batch.input_file.MAX_LINE_CHARS", 20_000)
 
     def changed(**fields):
         return json.dumps(json.loads(line("x")) | fields)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from deploy.batch.sender import LONGEST_WAIT_S
+from lockstep.deploy.commands.batch.sender import LONGEST_WAIT_S
 from tests.deploy.batch.files import COMPLETIONS, line, shout
 from tests.deploy.clients.stand_in import ESCAPES, ESCAPES_SHOWN, HANG_UP, api_error
 
@@ -50,7 +50,7 @@ def test_a_server_that_is_away_is_tried_again_with_waits_that_grow_to_a_bound(se
         waits.append(wait_s)
         await asyncio.sleep(0)
 
-    monkeypatch.setattr("deploy.batch.sender.asyncio", SimpleNamespace(sleep=note))
+    monkeypatch.setattr("lockstep.deploy.commands.batch.sender.asyncio", SimpleNamespace(sleep=note))
     server.routes[COMPLETIONS] = lambda body: next(answers, None) or shout(body)
     files.write(line("a"))
     assert (batch().returncode, files.texts(), len(waits)) == (0, ["A"], 1 + 3 * len(AWAY))
@@ -115,8 +115,10 @@ def test_progress_is_a_bar_in_a_terminal_and_plain_lines_elsewhere(server, batch
     shown = threading.Event()
     monkeypatch.setenv("TTY_COMPATIBLE", str(int(in_terminal)))
     monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr("deploy.batch.progress.LOG_PERIOD_S", 0.01)
-    monkeypatch.setattr("deploy.batch.progress.Tally.with_forecast", lambda tally: shown.set() or f"at {tally}")
+    monkeypatch.setattr("lockstep.deploy.commands.batch.progress.LOG_PERIOD_S", 0.01)
+    monkeypatch.setattr(
+        "lockstep.deploy.commands.batch.progress.Tally.with_forecast", lambda tally: shown.set() or f"at {tally}"
+    )
     server.routes[COMPLETIONS] = lambda body: shown.wait(60) and shout(body)
     files.write(line("a"))
     messages = batch().stderr

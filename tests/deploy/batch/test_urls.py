@@ -23,7 +23,7 @@ OUT, PARTS = "run/out.jsonl", "run/out.jsonl.parts/"
 def no_stray_files(tmp_path_factory, monkeypatch):
     """A URL must never be taken for a relative path."""
     monkeypatch.chdir(working := tmp_path_factory.mktemp("working"))
-    monkeypatch.setattr("deploy.batch.output_url.FIRST_PERIOD_S", 0.01)
+    monkeypatch.setattr("lockstep.deploy.commands.batch.output_url.FIRST_PERIOD_S", 0.01)
     yield
     assert not list(working.iterdir())
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from deploy.cli import main
+from lockstep.deploy.commands.cli import main
 
 HANG_UP = object()
 ESCAPES = "\x1b[2J\x1b]0;title\x07\x9b31m\u202e[bold red]x[/nothing] :smile:"
@@ -108,7 +108,7 @@ def lockstep(capsys, monkeypatch):
 
 @contextlib.contextmanager
 def spawn(*arguments, **options):
-    command = [sys.executable, "-m", "deploy", *map(str, arguments)]
+    command = [sys.executable, "-m", "lockstep", *map(str, arguments)]
     with subprocess.Popen(command, cwd=Path(__file__).parents[3], **options) as process:
         try:
             yield process

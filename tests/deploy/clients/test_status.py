@@ -3,9 +3,9 @@ import re
 
 import pytest
 
-from deploy.clients.metrics import Reading
-from deploy.clients.server import find_server
-from deploy.errors import SettingsError
+from lockstep.deploy.commands.clients.metrics import Reading
+from lockstep.deploy.commands.clients.server import find_server
+from lockstep.deploy.errors import SettingsError
 from tests.deploy.clients.stand_in import ESCAPES, ESCAPES_SHOWN, HANG_UP, api_error
 
 RANK = {"rank": 0, "pid": 411, "node": "node-a", "device": "cuda:0", "weight_bytes": 3 * 2**30}
@@ -119,7 +119,7 @@ def test_watching_goes_on_through_an_outage(server, status, monkeypatch):
             raise KeyboardInterrupt
         server.routes["/cluster"] = answer
 
-    monkeypatch.setattr("deploy.clients.status.time.sleep", next_frame)
+    monkeypatch.setattr("lockstep.deploy.commands.clients.status.time.sleep", next_frame)
     result = status("--watch")
     assert result.returncode == 130
     assert re.findall("is ready|no answer", result.stdout) == ["is ready", "no answer", "is ready"]

@@ -3,9 +3,9 @@
 import psutil
 import pytest
 
-from cluster.ingress.errors import ApiError
-from cluster.ingress.grammar.checker import NewGrammarError, without_waiting
-from cluster.ingress.openai import chat
+from lockstep.cluster.ingress.apis.openai import chat
+from lockstep.cluster.ingress.errors import ApiError
+from lockstep.cluster.ingress.grammar.checker import NewGrammarError, without_waiting
 from tests.ingress.dialects import intake_for
 from tests.ingress.serving import HELLO
 

@@ -9,10 +9,10 @@ import httpx
 import jsonschema
 import pytest
 
-from cluster.group.process_launcher import ProcessLauncher
-from deploy.blueprint import draw_blueprint, inspect_model
-from deploy.embedded import embed
-from deploy.settings import Settings
+from lockstep.cluster.group.process_launcher import ProcessLauncher
+from lockstep.deploy.config.server import configure_server, inspect_model
+from lockstep.deploy.config.settings import Settings
+from lockstep.deploy.runtime.embedded import embed
 from tests.ingress.dialects import TOOLS, WEATHER, calls_in
 from tests.ingress.serving import CHAT, COMPLETIONS, HELLO
 from tests.metrics.deployment import SHAPE
@@ -64,7 +64,7 @@ def ask(folders, tmp_path_factory):
         threads_per_rank=1,
         num_gpu_blocks_override=256,
     )
-    blueprint = draw_blueprint(settings, inspect_model(settings, download_weights=False), gpus=0)
+    blueprint = configure_server(settings, inspect_model(settings, download_weights=False), gpus=0)
     with asyncio.Runner() as runner:
         stack = contextlib.AsyncExitStack()
         app = runner.run(stack.enter_async_context(embed(blueprint, [ProcessLauncher()]))).app

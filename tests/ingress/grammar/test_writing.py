@@ -8,10 +8,10 @@ import llguidance
 import numpy as np
 import pytest
 
-from cluster.engine.request import Output
-from cluster.ingress.choice import Choice
-from cluster.ingress.grammar.checker import GrammarChecker
-from cluster.ingress.openai import chat
+from lockstep.cluster.ingress.apis.openai import chat
+from lockstep.cluster.ingress.grammar.checker import GrammarChecker
+from lockstep.cluster.ingress.outputs.choice import Choice
+from lockstep.cluster.protocol.request import Output
 from tests.ingress.dialects import TEMPLATES, TOOLS, WEATHER, calls_in, intake_for, tokenizer_of
 from tests.ingress.serving import HELLO
 

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cluster.ingress.tools.formats import HERMES, LLAMA3_JSON, MISTRAL_LIST, MISTRAL_NAMED, Layout
-from cluster.ingress.tools.parser import HELD_ARGUMENT_CHARS, ReplyParser
+from lockstep.cluster.ingress.tools.formats import HERMES, LLAMA3_JSON, MISTRAL_LIST, MISTRAL_NAMED, Layout
+from lockstep.cluster.ingress.tools.parser import HELD_ARGUMENT_CHARS, ReplyParser
 
 ARGUMENTS = r'{"a": ["}", "\\", "\"</tool_call>"], "é": {"b": -1.5e3, "c": null}}'
 F, G = f'{{"name": "f", "arguments": {ARGUMENTS}}}', '{"name":"g","arguments":{}}'

@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from cluster.ingress.errors import ApiError
-from cluster.ingress.intake import Intake
-from cluster.ingress.openai import chat
-from cluster.ingress.tools.formats import HERMES, LLAMA3_JSON, MISTRAL_LIST, MISTRAL_NAMED
+from lockstep.cluster.ingress.apis.openai import chat
+from lockstep.cluster.ingress.errors import ApiError
+from lockstep.cluster.ingress.inputs.processor import InputProcessor
+from lockstep.cluster.ingress.tools.formats import HERMES, LLAMA3_JSON, MISTRAL_LIST, MISTRAL_NAMED
 from tests.ingress.dialects import TEMPLATES, TOOLS, intake_for, tokenizer_of
 from tests.ingress.serving import HELLO, config_for
 
@@ -125,7 +125,7 @@ def test_mistral_gets_ids_of_nine_characters_that_still_pair_calls_with_results(
 
 
 def test_the_template_named_tool_use_serves_requests_with_tools(folders):
-    intake = Intake(config_for(folders["pieces"]), tokenizer_of(folders["pieces"], False, TEMPLATES["hermes"]))
+    intake = InputProcessor(config_for(folders["pieces"]), tokenizer_of(folders["pieces"], False, TEMPLATES["hermes"]))
     assert prompt_for(intake).startswith("<|turn|>tools")
     assert prompt_for(intake, tools=[]).startswith("<s><|turn|>user")
     assert prompt_for(intake, tool_choice="none") == prompt_for(intake, tools=[])

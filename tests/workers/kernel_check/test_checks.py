@@ -3,15 +3,15 @@
 import numpy as np
 import pytest
 
+from lockstep.workers.backends.cpu.ops import CpuOps
+from lockstep.workers.backends.interface import RankContext
+from lockstep.workers.kernel_check.child import run_checks
+from lockstep.workers.kernel_check.comparison import MismatchError, compare
+from lockstep.workers.kernel_check.sizes import check_context
+from lockstep.workers.protocol.messages import Placement
+from lockstep.workers.specs.families import FAMILIES, read_spec
+from lockstep.workers.watch import Watch
 from tests.workers.driving import worker_config
-from workers.backends.cpu.ops import CpuOps
-from workers.backends.interface import RankContext
-from workers.kernel_check.child import run_checks
-from workers.kernel_check.comparison import MismatchError, compare
-from workers.kernel_check.sizes import check_context
-from workers.messages import Placement
-from workers.models.families import FAMILIES, read_spec
-from workers.watch import Watch
 
 
 def verdicts(model, placement=Placement(1, 2, threads=1), **options):  # noqa: B008

@@ -6,11 +6,11 @@ from unittest import mock
 
 import pytest
 
+from lockstep.workers.kernel_check import passes
+from lockstep.workers.protocol.messages import Placement
+from lockstep.workers.rank.runner import Runner
 from tests import planting
 from tests.workers.driving import worker_config
-from workers.kernel_check import passes
-from workers.messages import Placement
-from workers.runner import Runner
 
 PLACEMENT = Placement(threads=1)
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from workers.loading.checkpoint import SINGLE_FILE
+from lockstep.workers.loading.checkpoint import SINGLE_FILE
 
 NEVER_PACKED = r"embed|wte|wpe|lm_head|\.gate$|vision|multi_modal"
 

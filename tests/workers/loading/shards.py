@@ -1,9 +1,9 @@
 """A rank's weights without a back end."""
 
+from lockstep.workers.loading.opening import open_weights
+from lockstep.workers.specs.families import read_spec
+from lockstep.workers.specs.sharding import experts_with, layers_with, plan_shards, slice_weights
 from tests.workers.driving import worker_config
-from workers.loading.opening import open_weights
-from workers.models.families import read_spec
-from workers.sharding import experts_with, layers_with, plan_shards, slice_weights
 
 
 def slices_of(folder, rank=0, ranks=1):

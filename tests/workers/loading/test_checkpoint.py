@@ -9,16 +9,16 @@ import torch
 import transformers
 from safetensors.numpy import load_file, save_file
 
-from cluster.controller.controller import StartupError
+from lockstep.cluster.controller.controller import StartupError
+from lockstep.workers.errors import ModelError
+from lockstep.workers.loading.checkpoint import INDEX_FILE, PICKLED, SINGLE_FILE
+from lockstep.workers.loading.shard_reader import ShardReader
+from lockstep.workers.specs.families import read_spec
+from lockstep.workers.specs.sharding import plan_shards
 from tests import oracle
 from tests.workers.accuracy import FLOAT32_TOLERANCE, measure, random_prompts
 from tests.workers.driving import LoneRank, group_of, worker_config
 from tests.workers.loading.shards import read_shard
-from workers.errors import ModelError
-from workers.loading.checkpoint import INDEX_FILE, PICKLED, SINGLE_FILE
-from workers.loading.shard_reader import ShardReader
-from workers.models.families import read_spec
-from workers.sharding import plan_shards
 
 DOWN = "model.layers.1.mlp.down_proj"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"

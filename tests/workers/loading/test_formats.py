@@ -9,19 +9,19 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from lockstep.workers.errors import ModelError
+from lockstep.workers.loading.checkpoint import SINGLE_FILE
+from lockstep.workers.loading.schemes import own_mode, scheme_for
+from lockstep.workers.loading.shard_reader import ShardReader
+from lockstep.workers.loading.tensors import dequantize
+from lockstep.workers.quantization.params import FP8_VALUES
+from lockstep.workers.specs.families import read_spec
+from lockstep.workers.specs.sharding import plan_shards
 from tests.workers.accuracy import FLOAT32_TOLERANCE, measure, random_prompts
 from tests.workers.driving import request, worker_config
 from tests.workers.loading.packers import NEVER_PACKED, Awq, Fp8, Gptq, declare, save_packed
 from tests.workers.loading.shards import held_bytes, read_shard, slices_of
 from tests.workers.thread_ranks import ThreadRanks
-from workers.errors import ModelError
-from workers.loading.checkpoint import SINGLE_FILE
-from workers.loading.schemes import own_mode, scheme_for
-from workers.loading.shard_reader import ShardReader
-from workers.loading.tensors import dequantize
-from workers.models.families import read_spec
-from workers.quantization.grid import FP8_VALUES
-from workers.sharding import plan_shards
 
 FIXTURES = Path(__file__).parent / "fixtures"
 BY_THEIR_MAKERS = ["awq", "gptq", "pack-quantized", "int-quantized", "float-quantized"]

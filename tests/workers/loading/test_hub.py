@@ -8,10 +8,10 @@ import httpx
 import huggingface_hub
 import pytest
 
+from lockstep.workers.errors import ModelError
+from lockstep.workers.loading.checkpoint import INDEX_FILE, PICKLED, SINGLE_FILE
+from lockstep.workers.loading.hub import fetch_description, fetch_weights, identify_weights, pin
 from tests import oracle
-from workers.errors import ModelError
-from workers.loading.checkpoint import INDEX_FILE, PICKLED, SINGLE_FILE
-from workers.loading.hub import fetch_description, fetch_weights, identify_weights, pin
 
 NAME, OLD, NEW = "someone/model", "a" * 40, "b" * 40
 DESCRIPTION = [

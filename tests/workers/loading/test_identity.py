@@ -14,22 +14,22 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from benchmarks.server import wait_for
-from cluster.controller.local import LocalGroup
-from cluster.group.config import GroupConfig
+from lockstep.cluster.controller.local import LocalGroup
+from lockstep.cluster.group.config import GroupConfig
+from lockstep.workers.errors import ModelError
+from lockstep.workers.loading.checkpoint import PICKLED, SINGLE_FILE, index_checkpoint
+from lockstep.workers.loading.hub import identify_weights, pin
+from lockstep.workers.loading.opening import open_weights
+from lockstep.workers.loading.tensors import dequantize
+from lockstep.workers.protocol.messages import WorkerConfig
+from lockstep.workers.quantization import disk_cache
+from lockstep.workers.specs.families import read_spec
+from lockstep.workers.specs.sharding import plan_shards
 from tests import oracle
+from tests.server import wait_for
 from tests.workers.driving import request, worker_config
 from tests.workers.loading.shards import read_shard
 from tests.workers.loading.test_hub import NAME, OLD, hub  # noqa: F401 (a fixture)
-from workers.errors import ModelError
-from workers.loading.checkpoint import PICKLED, SINGLE_FILE, index_checkpoint
-from workers.loading.hub import identify_weights, pin
-from workers.loading.opening import open_weights
-from workers.loading.tensors import dequantize
-from workers.messages import WorkerConfig
-from workers.models.families import read_spec
-from workers.quantization import disk_cache
-from workers.sharding import plan_shards
 
 REFUSAL = "not the checkpoint that the server started with"
 
@@ -86,7 +86,7 @@ def test_a_second_process_does_not_read_the_weights_again_and_a_cache_that_canno
     model, tmp_path
 ):
     program = (
-        "import psutil, sys; from workers.loading.hub import identify_weights, pin;"
+        "import psutil, sys; from lockstep.workers.loading.hub import identify_weights, pin;"
         "read = lambda: psutil.Process().io_counters().read_chars; before = read();"
         "print(identify_weights(pin(sys.argv[1])), read() - before > 2**25)"
     )

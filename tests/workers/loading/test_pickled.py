@@ -11,10 +11,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from lockstep.workers.errors import ModelError
+from lockstep.workers.loading.checkpoint import PICKLED, SINGLE_FILE, index_checkpoint
+from lockstep.workers.loading.tensors import DTYPES, convert
 from tests.workers.loading.shards import read_shard
-from workers.errors import ModelError
-from workers.loading.checkpoint import PICKLED, SINGLE_FILE, index_checkpoint
-from workers.loading.tensors import DTYPES, convert
 
 BOTH_CONTAINERS = pytest.mark.parametrize("zipped", [True, False])
 
@@ -99,7 +99,8 @@ def test_a_clone_without_git_lfs_is_told_what_to_run(folder):
 def test_reading_does_not_import_torch(folder):
     save({"weight": torch.ones(2)}, folder / PICKLED.single_file)
     program = (
-        "import pathlib, sys, workers.loading.opening; from workers.loading.checkpoint import index_checkpoint; "
+        "import pathlib, sys, lockstep.workers.loading.opening; "
+        "from lockstep.workers.loading.checkpoint import index_checkpoint; "
         "print(index_checkpoint(pathlib.Path(sys.argv[1]))['weight'].map(), 'torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", program, folder], text=True) == "[1. 1.] False\n"

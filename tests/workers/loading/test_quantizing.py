@@ -9,18 +9,18 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from lockstep.workers.errors import ModelError
+from lockstep.workers.loading import quantizing
+from lockstep.workers.loading.checkpoint import SINGLE_FILE
+from lockstep.workers.loading.tensors import dequantize
+from lockstep.workers.quantization import disk_cache
+from lockstep.workers.quantization.rounding import quantize
+from lockstep.workers.quantization.scheme import OWN_SCHEMES
+from lockstep.workers.specs.families import FAMILIES
 from tests.workers.accuracy import FLOAT32_TOLERANCE, measure, random_prompts
 from tests.workers.driving import worker_config
 from tests.workers.loading.shards import read_shard, slices_of
 from tests.workers.thread_ranks import ThreadRanks
-from workers.errors import ModelError
-from workers.loading import quantizing
-from workers.loading.checkpoint import SINGLE_FILE
-from workers.loading.tensors import dequantize
-from workers.models.families import FAMILIES
-from workers.quantization import disk_cache
-from workers.quantization.rounding import quantize
-from workers.quantization.scheme import OWN_SCHEMES
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
 

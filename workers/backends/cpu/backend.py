@@ -7,34 +7,34 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.backends.cpu.buffers import Activations
-from workers.backends.cpu.collectives import (
+from lockstep.workers.backends.cpu.buffers import Activations
+from lockstep.workers.backends.cpu.collectives import (
     Exchange,
     GlooExchange,
     SharedMemoryExchange,
     mailbox_floats,
 )
-from workers.backends.cpu.digester import Digester
-from workers.backends.cpu.native.program import Program, Team
-from workers.backends.cpu.ops import CpuOps
-from workers.backends.cpu.picker import Picker
-from workers.backends.host_slots import HostSlots
-from workers.backends.interface import RankContext, ReadyPicks
-from workers.batch import Batch, LogitRows, Masks
-from workers.collectives.interface import Collective
-from workers.collectives.shared_memory import SharedMemoryCollective, new_segment_path
-from workers.loading.schemes import own_mode
-from workers.loading.shard_reader import DummyWeights
-from workers.loading.tensors import WeightSource
-from workers.models.decoder import Decoder
+from lockstep.workers.backends.cpu.digester import Digester
+from lockstep.workers.backends.cpu.native.program import Program, Team
+from lockstep.workers.backends.cpu.ops import CpuOps
+from lockstep.workers.backends.cpu.sampler import Sampler
+from lockstep.workers.backends.host_slots import HostSlots
+from lockstep.workers.backends.interface import RankContext, ReadyPicks
+from lockstep.workers.batch import Batch, LogitRows, Masks
+from lockstep.workers.collectives.interface import Collective
+from lockstep.workers.collectives.shared_memory import SharedMemoryCollective, new_segment_path
+from lockstep.workers.layers.decoder import Decoder
+from lockstep.workers.loading.schemes import own_mode
+from lockstep.workers.loading.shard_reader import DummyWeights
+from lockstep.workers.loading.tensors import WeightSource
 
 if TYPE_CHECKING:
-    from workers.collectives.distributed import DistributedCollective
+    from lockstep.workers.collectives.distributed import DistributedCollective
 
 
 class CpuBackend(HostSlots):
     device = "cpu"
-    _picker: Picker | None
+    _picker: Sampler | None
 
     def __init__(self, context: RankContext, weights: WeightSource) -> None:
         super().__init__(context)
@@ -74,7 +74,7 @@ class CpuBackend(HostSlots):
         self.ops.program = self._forward = Program(self._team)
         unfinished = self._model.fill_cache()
         self.ops.program = Program(self._team)
-        self._picker = Picker(self.ops, self, self._team.threads, unfinished, self._logits_of)
+        self._picker = Sampler(self.ops, self, self._team.threads, unfinished, self._logits_of)
 
     def leave(self) -> None:
         self.ops.exchange = self._picker = None

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.backends.cpu.native.vectors import padded
-from workers.backends.cpu.packing import aligned_zeros
-from workers.batch import Batch
+from lockstep.workers.backends.cpu.native.vectors import padded
+from lockstep.workers.backends.cpu.packing import aligned_zeros
+from lockstep.workers.batch import Batch
 
 
 class BatchBuffers:

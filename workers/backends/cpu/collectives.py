@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.backends.cpu.buffers import Activations
-from workers.backends.cpu.kernels import exchange, matmul
-from workers.backends.cpu.native.program import Argument, Program, Team
-from workers.backends.cpu.native.vectors import padded
-from workers.backends.interface import RankContext
-from workers.collectives.shared_memory import COUNTER_STRIDE, SharedMemoryCollective
+from lockstep.workers.backends.cpu.buffers import Activations
+from lockstep.workers.backends.cpu.kernels import exchange, matmul
+from lockstep.workers.backends.cpu.native.program import Argument, Program, Team
+from lockstep.workers.backends.cpu.native.vectors import padded
+from lockstep.workers.backends.interface import RankContext
+from lockstep.workers.collectives.shared_memory import COUNTER_STRIDE, SharedMemoryCollective
 
 if TYPE_CHECKING:
-    from workers.collectives.distributed import DistributedCollective
+    from lockstep.workers.collectives.distributed import DistributedCollective
 
 LOGIT_ROWS_AT_ONCE = 48
 

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.backends.cpu.kernels.digest import digest
-from workers.backends.cpu.native.program import Program, Team
-from workers.block_tables import DIGEST_MASK, BlockTables
-from workers.watch import Watch
+from lockstep.workers.backends.cpu.kernels.digest import digest
+from lockstep.workers.backends.cpu.native.program import Program, Team
+from lockstep.workers.protocol.block_tables import DIGEST_MASK, BlockTables
+from lockstep.workers.watch import Watch
 
 
 class Digester:

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from workers.backends.cpu.backend import CpuBackend
-from workers.backends.cpu.buffers import Activations
-from workers.backends.cpu.collectives import SharedMemoryExchange
-from workers.backends.cpu.native.program import Program, Team
-from workers.backends.cpu.ops import CpuOps
-from workers.backends.cpu.picker import Picker
-from workers.backends.host_slots import HostSlots
-from workers.backends.interface import RankContext
-from workers.batch import Batch, LogitRows, Masks, Picks
-from workers.loading.tensors import Array
+from lockstep.workers.backends.cpu.backend import CpuBackend
+from lockstep.workers.backends.cpu.buffers import Activations
+from lockstep.workers.backends.cpu.collectives import SharedMemoryExchange
+from lockstep.workers.backends.cpu.native.program import Program, Team
+from lockstep.workers.backends.cpu.ops import CpuOps
+from lockstep.workers.backends.cpu.sampler import Sampler
+from lockstep.workers.backends.host_slots import HostSlots
+from lockstep.workers.backends.interface import RankContext
+from lockstep.workers.batch import Batch, LogitRows, Masks, Picks
+from lockstep.workers.loading.tensors import Array
 
 
 class CpuHarness(HostSlots):
@@ -48,7 +48,7 @@ class CpuHarness(HostSlots):
 
     def pick(self, logits: Array, rows: LogitRows, masks: Masks | None) -> Picks:
         self.ops.program, held = Program(self._team), self._hold(logits)
-        return Picker(self.ops, self, self._team.threads, [held], lambda x: x).pick(rows, masks)
+        return Sampler(self.ops, self, self._team.threads, [held], lambda x: x).pick(rows, masks)
 
     def close(self) -> None:
         self._team.close()

@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.backends.cpu.arena import Arena
-from workers.backends.cpu.buffers import ActivationPool, Activations
-from workers.backends.cpu.kernels import experts, matmul
-from workers.backends.cpu.native.formats import FORMATS, LAYOUT_WORDS, LINES, SEGMENTS
-from workers.backends.cpu.native.host import CONVERTS_FLOAT16, MULTIPLIES_PAIRS
-from workers.backends.cpu.native.program import Program
-from workers.backends.cpu.native.vectors import LANES
-from workers.backends.cpu.packing import PackedMatrix, aligned_zeros, join_experts, pack_matrix
-from workers.backends.interface import RankContext
-from workers.errors import ModelError
-from workers.loading.tensors import BFLOAT16, Array, Weight
+from lockstep.workers.backends.cpu.arena import Arena
+from lockstep.workers.backends.cpu.buffers import ActivationPool, Activations
+from lockstep.workers.backends.cpu.kernels import experts, matmul
+from lockstep.workers.backends.cpu.native.formats import FORMATS, LAYOUT_WORDS, LINES, SEGMENTS
+from lockstep.workers.backends.cpu.native.host import CONVERTS_FLOAT16, MULTIPLIES_PAIRS
+from lockstep.workers.backends.cpu.native.program import Program
+from lockstep.workers.backends.cpu.native.vectors import LANES
+from lockstep.workers.backends.cpu.packing import PackedMatrix, aligned_zeros, join_experts, pack_matrix
+from lockstep.workers.backends.interface import RankContext
+from lockstep.workers.errors import ModelError
+from lockstep.workers.loading.tensors import BFLOAT16, Array, Weight
 
 _BLOCK_BYTES = 320 * 1024
 """How much of the input is kept in the second-level cache while every panel passes over it."""

@@ -6,16 +6,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.backends.cpu.buffers import ActivationPool, Activations, BatchBuffers
-from workers.backends.cpu.collectives import Exchange, Terms
-from workers.backends.cpu.kernels import elementwise, rowwise
-from workers.backends.cpu.matrices import Matrices
-from workers.backends.cpu.native.program import Program
-from workers.backends.cpu.packing import PackedMatrix, pack_vector
-from workers.backends.cpu.paged_attention import PagedAttention
-from workers.backends.host_slots import HostSlots
-from workers.backends.interface import RankContext
-from workers.loading.tensors import Array, Weight
+from lockstep.workers.backends.cpu.buffers import ActivationPool, Activations, BatchBuffers
+from lockstep.workers.backends.cpu.collectives import Exchange, Terms
+from lockstep.workers.backends.cpu.kernels import elementwise, rowwise
+from lockstep.workers.backends.cpu.matrices import Matrices
+from lockstep.workers.backends.cpu.native.program import Program
+from lockstep.workers.backends.cpu.packing import PackedMatrix, pack_vector
+from lockstep.workers.backends.cpu.paged_attention import PagedAttention
+from lockstep.workers.backends.host_slots import HostSlots
+from lockstep.workers.backends.interface import RankContext
+from lockstep.workers.loading.tensors import Array, Weight
 
 
 class PackedNorm(NamedTuple):

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.backends.cpu.arena import Arena
-from workers.backends.cpu.native import formats
-from workers.backends.cpu.native.formats import (
+from lockstep.workers.backends.cpu.arena import Arena
+from lockstep.workers.backends.cpu.native import formats
+from lockstep.workers.backends.cpu.native.formats import (
     COLUMN_LARGEST,
     COLUMN_NORM,
     FORMATS,
@@ -17,10 +17,10 @@ from workers.backends.cpu.native.formats import (
     WITH_ZERO_POINTS,
     Format,
 )
-from workers.backends.cpu.native.host import PANEL_COLUMNS
-from workers.backends.cpu.native.vectors import padded
-from workers.loading.tensors import BFLOAT16, DTYPES, Array, Weight, convert
-from workers.quantization.grid import SCALE_DTYPES
+from lockstep.workers.backends.cpu.native.host import PANEL_COLUMNS
+from lockstep.workers.backends.cpu.native.vectors import padded
+from lockstep.workers.loading.tensors import BFLOAT16, DTYPES, Array, Weight, convert
+from lockstep.workers.quantization.params import SCALE_DTYPES
 
 _CACHE_LINE = 64
 _VALUES_AT_ONCE = 2**17

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.backends.cpu.arena import Arena
-from workers.backends.cpu.buffers import Activations, BatchBuffers
-from workers.backends.cpu.kernels import attention, cache_write, pages
-from workers.backends.cpu.native.program import Program
-from workers.backends.cpu.packing import aligned_zeros
-from workers.backends.host_slots import HostSlots
-from workers.backends.interface import RankContext
-from workers.models.rope import rotation_tables
-from workers.planning.precision import caches_fixed_point
+from lockstep.workers.backends.cpu.arena import Arena
+from lockstep.workers.backends.cpu.buffers import Activations, BatchBuffers
+from lockstep.workers.backends.cpu.kernels import attention, cache_write, pages
+from lockstep.workers.backends.cpu.native.program import Program
+from lockstep.workers.backends.cpu.packing import aligned_zeros
+from lockstep.workers.backends.host_slots import HostSlots
+from lockstep.workers.backends.interface import RankContext
+from lockstep.workers.planning.precision import caches_fixed_point
+from lockstep.workers.specs.rope import rotation_tables
 
 _READY_TOKENS, _MOST_READY_BYTES = 16384, 256 * 2**20
 _PIECE_BYTES = 2**20

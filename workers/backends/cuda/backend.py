@@ -7,23 +7,23 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from workers.backends.cuda.device import open_device
-from workers.backends.cuda.forward import ForwardPasses
-from workers.backends.cuda.memory import AbsentPeers, largest_steps
-from workers.backends.cuda.ops import CudaOps, Peers
-from workers.backends.cuda.picker import Picker, PicksInFlight
-from workers.backends.cuda.precompile import precompiling
-from workers.backends.cuda.slots import DeviceSlots
-from workers.backends.cuda.uploads import Uploader
-from workers.backends.interface import RankContext
-from workers.backends.reference.backend import compute_dtype
-from workers.batch import Batch, LogitRows, Masks
-from workers.collectives.distributed import DistributedCollective
-from workers.collectives.interface import Collective
-from workers.errors import ModelError
-from workers.loading.tensors import WeightSource
-from workers.messages import Admission
-from workers.models.decoder import Decoder
+from lockstep.workers.backends.cuda.device import open_device
+from lockstep.workers.backends.cuda.forward import ForwardPasses
+from lockstep.workers.backends.cuda.memory import AbsentPeers, largest_steps
+from lockstep.workers.backends.cuda.ops import CudaOps, Peers
+from lockstep.workers.backends.cuda.precompile import precompiling
+from lockstep.workers.backends.cuda.sampler import PicksInFlight, Sampler
+from lockstep.workers.backends.cuda.slots import DeviceSlots
+from lockstep.workers.backends.cuda.uploads import Uploader
+from lockstep.workers.backends.interface import RankContext
+from lockstep.workers.backends.reference.backend import compute_dtype
+from lockstep.workers.batch import Batch, LogitRows, Masks
+from lockstep.workers.collectives.distributed import DistributedCollective
+from lockstep.workers.collectives.interface import Collective
+from lockstep.workers.errors import ModelError
+from lockstep.workers.layers.decoder import Decoder
+from lockstep.workers.loading.tensors import WeightSource
+from lockstep.workers.protocol.messages import Admission
 
 
 class CudaBackend:
@@ -41,7 +41,7 @@ class CudaBackend:
             with precompiling(context, device, self.ops, self.slots):
                 self._model = Decoder(context.spec, weights, self.ops)
             self._passes = ForwardPasses(config, device, uploader, self.slots, self.ops, self._model.forward)
-            self._picker = Picker(device, uploader, self.slots, config.max_num_batched_tokens)
+            self._picker = Sampler(device, uploader, self.slots, config.max_num_batched_tokens)
         self._hidden: torch.Tensor | None = None
         self.device = str(device.name)
         self.weight_bytes = self.ops.weight_bytes

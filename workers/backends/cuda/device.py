@@ -13,11 +13,11 @@ import torch
 import triton
 from torch import Tensor
 
-from workers.backends.cuda.kernels.tiling import Chip
-from workers.backends.cuda.memory import kv_room_bytes
-from workers.backends.cuda.requirements import check_interpreter, check_machine
-from workers.backends.interface import RankContext
-from workers.errors import CollectiveError, DeviceError, ModelError
+from lockstep.workers.backends.cuda.kernels.tiling import Chip
+from lockstep.workers.backends.cuda.memory import kv_room_bytes
+from lockstep.workers.backends.cuda.requirements import check_interpreter, check_machine
+from lockstep.workers.backends.interface import RankContext
+from lockstep.workers.errors import CollectiveError, DeviceError, ModelError
 
 _POLL_S = 1e-4
 

@@ -6,13 +6,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from workers.backends.cuda.device import Device, Forward
-from workers.backends.cuda.ops import CudaOps
-from workers.backends.cuda.slots import DeviceSlots
-from workers.backends.cuda.step import LONGEST_DECODE, Layout, pack
-from workers.backends.cuda.uploads import Uploader
-from workers.batch import Batch
-from workers.messages import WorkerConfig
+from lockstep.workers.backends.cuda.device import Device, Forward
+from lockstep.workers.backends.cuda.ops import CudaOps
+from lockstep.workers.backends.cuda.slots import DeviceSlots
+from lockstep.workers.backends.cuda.step import LONGEST_DECODE, Layout, pack
+from lockstep.workers.backends.cuda.uploads import Uploader
+from lockstep.workers.batch import Batch
+from lockstep.workers.protocol.messages import WorkerConfig
 
 _GRAPH_SIZES = (1, 2, 4, 8, 16, 24, *range(32, 256, 16), *range(256, 513, 32))
 
@@ -21,7 +21,7 @@ def graph_sizes(config: WorkerConfig) -> list[int]:
     """Return the numbers of rows to capture, ascending. Past the last, launches cost little beside the work."""
     if config.enforce_eager:
         return []
-    most = min(config.max_num_seqs * (1 + config.max_guesses), config.max_num_batched_tokens, _GRAPH_SIZES[-1])
+    most = min(config.max_num_seqs * (1 + config.max_draft_tokens), config.max_num_batched_tokens, _GRAPH_SIZES[-1])
     return [*(size for size in _GRAPH_SIZES if size < most), most]
 
 

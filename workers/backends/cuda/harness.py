@@ -8,19 +8,19 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from workers.backends.cuda.device import open_device
-from workers.backends.cuda.ops import CudaOps
-from workers.backends.cuda.picker import Picker
-from workers.backends.cuda.slots import DeviceSlots
-from workers.backends.cuda.step import pack
-from workers.backends.cuda.uploads import Uploader
-from workers.backends.interface import RankContext
-from workers.backends.reference.backend import compute_dtype
-from workers.backends.reference.harness import run_in_torch
-from workers.backends.reference.ops import to_torch
-from workers.batch import Batch, LogitRows, Masks, Picks
-from workers.loading.tensors import Array
-from workers.messages import Admission
+from lockstep.workers.backends.cuda.device import open_device
+from lockstep.workers.backends.cuda.ops import CudaOps
+from lockstep.workers.backends.cuda.sampler import Sampler
+from lockstep.workers.backends.cuda.slots import DeviceSlots
+from lockstep.workers.backends.cuda.step import pack
+from lockstep.workers.backends.cuda.uploads import Uploader
+from lockstep.workers.backends.interface import RankContext
+from lockstep.workers.backends.reference.backend import compute_dtype
+from lockstep.workers.backends.reference.harness import run_in_torch
+from lockstep.workers.backends.reference.ops import to_torch
+from lockstep.workers.batch import Batch, LogitRows, Masks, Picks
+from lockstep.workers.loading.tensors import Array
+from lockstep.workers.protocol.messages import Admission
 
 
 class CudaHarness:
@@ -55,7 +55,7 @@ class CudaHarness:
         return run_in_torch(operation, inputs, self._device.name, self.ops.dtype)
 
     def pick(self, logits: Array, rows: LogitRows, masks: Masks | None) -> Picks:
-        picker = Picker(self._device, self._uploader, self._slots, len(rows))
+        picker = Sampler(self._device, self._uploader, self._slots, len(rows))
         return picker.pick(to_torch(logits, self._device.name, self.ops.dtype), rows, masks, lambda x: x).wait()
 
     def close(self) -> None:

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.backends.interface import RankContext
-from workers.batch import LOGIT_ROW, Batch, LogitRows
-from workers.messages import WorkerConfig
-from workers.planning.room import gpu_room_bytes
+from lockstep.workers.backends.interface import RankContext
+from lockstep.workers.batch import LOGIT_ROW, Batch, LogitRows
+from lockstep.workers.planning.room import gpu_room_bytes
+from lockstep.workers.protocol.messages import WorkerConfig
 
 
 def kv_room_bytes(context: RankContext, *, used: int, free: int, total: int) -> int:

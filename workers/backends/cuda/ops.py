@@ -9,19 +9,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from workers.backends.cuda.kernels import attention, routing, rowwise
-from workers.backends.cuda.kernels.cache_write import Rotations, rotate_and_store
-from workers.backends.cuda.kernels.codes import PackedMatrix
-from workers.backends.cuda.kernels.embedding import embed
-from workers.backends.cuda.kernels.matmul import Matmuls, Matrix
-from workers.backends.cuda.kernels.tiling import Chip, Heads, plan_attention
-from workers.backends.cuda.packing import pack_matrices
-from workers.backends.cuda.slots import DeviceSlots
-from workers.backends.cuda.step import Step
-from workers.backends.interface import RankContext
-from workers.backends.reference.ops import Parameters, QkvBias, attention_dtype, hold_qkv_bias, to_torch
-from workers.loading.tensors import Weight, dequantize
-from workers.models.rope import rotation_tables
+from lockstep.workers.backends.cuda.kernels import attention, routing, rowwise
+from lockstep.workers.backends.cuda.kernels.cache_write import Rotations, rotate_and_store
+from lockstep.workers.backends.cuda.kernels.codes import PackedMatrix
+from lockstep.workers.backends.cuda.kernels.embedding import embed
+from lockstep.workers.backends.cuda.kernels.matmul import Matmuls, Matrix
+from lockstep.workers.backends.cuda.kernels.tiling import Chip, Heads, plan_attention
+from lockstep.workers.backends.cuda.packing import pack_matrices
+from lockstep.workers.backends.cuda.slots import DeviceSlots
+from lockstep.workers.backends.cuda.step import Step
+from lockstep.workers.backends.interface import RankContext
+from lockstep.workers.backends.reference.ops import Parameters, QkvBias, attention_dtype, hold_qkv_bias, to_torch
+from lockstep.workers.loading.tensors import Weight, dequantize
+from lockstep.workers.specs.rope import rotation_tables
 
 
 class Peers(Protocol):

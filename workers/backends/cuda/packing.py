@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from workers.backends.cuda.kernels.codes import GROUP_ALIGNMENT, PackedMatrix
-from workers.backends.cuda.kernels.jit import ceil_div
-from workers.loading.tensors import Array
-from workers.quantization.grid import BITS, Grid
+from lockstep.workers.backends.cuda.kernels.codes import GROUP_ALIGNMENT, PackedMatrix
+from lockstep.workers.backends.cuda.kernels.jit import ceil_div
+from lockstep.workers.loading.tensors import Array
+from lockstep.workers.quantization.params import BITS, QuantParams
 
 _WIDEST_STRIP, _NARROWEST_STRIP = 64, 16
 _RAGGED_STRIP = 32
@@ -30,7 +30,7 @@ class _Strips(NamedTuple):
 
 
 def pack_matrices(
-    codes: Sequence[Array], grids: Sequence[Grid], bias: Tensor | None, device: torch.device, native_fp8: bool
+    codes: Sequence[Array], grids: Sequence[QuantParams], bias: Tensor | None, device: torch.device, native_fp8: bool
 ) -> PackedMatrix:
     """Pack matrices of one shape and kind: a layer's experts, or a single one."""
     kind, (outputs, inputs), regular = grids[0].kind, codes[0].shape, _regular_strips(grids)
@@ -62,7 +62,7 @@ def pack_matrices(
     )
 
 
-def _regular_strips(grids: Sequence[Grid]) -> _Strips | None:
+def _regular_strips(grids: Sequence[QuantParams]) -> _Strips | None:
     """Return the widest strips that no group's edge cuts, if the groups are of one size but for the outer two."""
     if any(not np.array_equal(grid.groups, grids[0].groups) for grid in grids[1:]):
         return None

@@ -10,22 +10,22 @@ import torch
 import triton
 from torch import Tensor
 
-from workers.backends.cuda.device import Device
-from workers.backends.cuda.kernels import routing
-from workers.backends.cuda.kernels.jit import ceil_div
-from workers.backends.cuda.kernels.logprobs import report_logprobs
-from workers.backends.cuda.kernels.matmul import MOST_NARROW_ROWS, Matrix, add_parts, arguments_of
-from workers.backends.cuda.kernels.records import words_in
-from workers.backends.cuda.kernels.sampler import sample
-from workers.backends.cuda.ops import CudaOps
-from workers.backends.cuda.packing import pack_matrices
-from workers.backends.cuda.slots import DeviceSlots
-from workers.backends.cuda.step import Layout
-from workers.backends.interface import RankContext
-from workers.backends.reference.ops import Parameters, QkvBias
-from workers.batch import LOGIT_ROW, PICK
-from workers.loading.schemes import scheme_for
-from workers.quantization.grid import Grid
+from lockstep.workers.backends.cuda.device import Device
+from lockstep.workers.backends.cuda.kernels import routing
+from lockstep.workers.backends.cuda.kernels.jit import ceil_div
+from lockstep.workers.backends.cuda.kernels.logprobs import report_logprobs
+from lockstep.workers.backends.cuda.kernels.matmul import MOST_NARROW_ROWS, Matrix, add_parts, arguments_of
+from lockstep.workers.backends.cuda.kernels.records import words_in
+from lockstep.workers.backends.cuda.kernels.sampler import sample
+from lockstep.workers.backends.cuda.ops import CudaOps
+from lockstep.workers.backends.cuda.packing import pack_matrices
+from lockstep.workers.backends.cuda.slots import DeviceSlots
+from lockstep.workers.backends.cuda.step import Layout
+from lockstep.workers.backends.interface import RankContext
+from lockstep.workers.backends.reference.ops import Parameters, QkvBias
+from lockstep.workers.batch import LOGIT_ROW, PICK
+from lockstep.workers.loading.schemes import scheme_for
+from lockstep.workers.quantization.params import QuantParams
 
 
 @contextmanager
@@ -118,7 +118,7 @@ class _Launches:
         width = self._spec.hidden_size
         if scheme_for(self._spec, self._context.config.quantization, "embedding") is None:
             return Parameters(self._zeros(1, width), None)
-        grid = Grid("int8", np.zeros((1, 1), np.float32), None, np.zeros(width, np.int32))
+        grid = QuantParams("int8", np.zeros((1, 1), np.float32), None, np.zeros(width, np.int32))
         return pack_matrices([np.zeros((1, width), np.uint8)], [grid], None, self._slots.tokens.device, False)
 
     def _zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:

@@ -7,7 +7,7 @@ import shutil
 import torch
 import triton
 
-from workers.errors import ModelError
+from lockstep.workers.errors import ModelError
 
 _OLDEST_DRIVER = {12: 525, 13: 580}
 """By CUDA's major version."""

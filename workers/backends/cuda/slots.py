@@ -5,14 +5,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from workers.backends.cuda.kernels.digest import check_tables
-from workers.backends.cuda.kernels.records import words_in
-from workers.backends.cuda.uploads import Uploader
-from workers.backends.host_slots import SLOT_PARAMS, write_params
-from workers.backends.interface import RankContext
-from workers.block_tables import NULL_BLOCK, BlockTables, index_multipliers, slot_multipliers
-from workers.messages import Admission
-from workers.models.rope import first_rotation_row
+from lockstep.workers.backends.cuda.kernels.digest import check_tables
+from lockstep.workers.backends.cuda.kernels.records import words_in
+from lockstep.workers.backends.cuda.uploads import Uploader
+from lockstep.workers.backends.host_slots import SLOT_PARAMS, write_params
+from lockstep.workers.backends.interface import RankContext
+from lockstep.workers.protocol.block_tables import NULL_BLOCK, BlockTables, index_multipliers, slot_multipliers
+from lockstep.workers.protocol.messages import Admission
+from lockstep.workers.specs.rope import first_rotation_row
 
 
 class DeviceSlots:

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from workers.backends.cuda.kernels.attention import Tiles
-from workers.backends.cuda.kernels.records import MERGE, TILE, TOKEN, words_in
-from workers.backends.cuda.kernels.tiling import AttentionPlan
-from workers.batch import Batch, expand_runs
+from lockstep.workers.backends.cuda.kernels.attention import Tiles
+from lockstep.workers.backends.cuda.kernels.records import MERGE, TILE, TOKEN, words_in
+from lockstep.workers.backends.cuda.kernels.tiling import AttentionPlan
+from lockstep.workers.batch import Batch, expand_runs
 
 LONGEST_DECODE = 9
 """A sequence with no more rows than this, such as a token and its guesses, is limited by reading its keys."""

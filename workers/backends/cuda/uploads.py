@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from workers.backends.cuda.device import Device, Marker
+from lockstep.workers.backends.cuda.device import Device, Marker
 
 _PAGES = 4
 

@@ -3,17 +3,17 @@
 import numpy as np
 import torch
 
-from workers.backends.host_slots import HostSlots
-from workers.backends.interface import RankContext, ReadyPicks
-from workers.backends.reference.ops import ReferenceOps
-from workers.backends.reference.sampler import pick_rows
-from workers.batch import PICK, Batch, LogitRows, Masks
-from workers.collectives.distributed import DistributedCollective
-from workers.collectives.interface import Collective
-from workers.errors import ModelError
-from workers.loading.tensors import WeightSource
-from workers.models.decoder import Decoder
-from workers.planning.precision import compute_dtype_name
+from lockstep.workers.backends.host_slots import HostSlots
+from lockstep.workers.backends.interface import RankContext, ReadyPicks
+from lockstep.workers.backends.reference.ops import ReferenceOps
+from lockstep.workers.backends.reference.sampler import pick_rows
+from lockstep.workers.batch import PICK, Batch, LogitRows, Masks
+from lockstep.workers.collectives.distributed import DistributedCollective
+from lockstep.workers.collectives.interface import Collective
+from lockstep.workers.errors import ModelError
+from lockstep.workers.layers.decoder import Decoder
+from lockstep.workers.loading.tensors import WeightSource
+from lockstep.workers.planning.precision import compute_dtype_name
 
 _LOGIT_ROWS_AT_ONCE = 64
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from workers.backends.interface import RankContext
+from lockstep.workers.backends.interface import RankContext
 
 FP8_LARGEST_EXPONENT = 7
 """In fp8 a head of one token has a power of two for a scale, which brings its largest value to between 128 and 256."""

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from workers.backends.host_slots import HostSlots
-from workers.backends.interface import RankContext
-from workers.backends.reference.backend import compute_dtype, open_torch_device
-from workers.backends.reference.ops import ReferenceOps, to_torch
-from workers.backends.reference.sampler import pick_rows
-from workers.batch import Batch, LogitRows, Masks, Picks
-from workers.loading.tensors import Array
+from lockstep.workers.backends.host_slots import HostSlots
+from lockstep.workers.backends.interface import RankContext
+from lockstep.workers.backends.reference.backend import compute_dtype, open_torch_device
+from lockstep.workers.backends.reference.ops import ReferenceOps, to_torch
+from lockstep.workers.backends.reference.sampler import pick_rows
+from lockstep.workers.batch import Batch, LogitRows, Masks, Picks
+from lockstep.workers.loading.tensors import Array
 
 
 def run_in_torch(

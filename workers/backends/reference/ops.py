@@ -10,17 +10,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from workers.backends.host_slots import HostSlots
-from workers.backends.interface import RankContext
-from workers.backends.reference.cache import KvCache
-from workers.backends.reference.packed import PackedCodes
-from workers.batch import Batch
-from workers.collectives.distributed import DistributedCollective
-from workers.loading.tensors import BFLOAT16, Array, Weight
-from workers.models.key_bias import check_fp8_cache, steady_share
-from workers.models.rope import rotation_tables
-from workers.models.spec import Activation, ModelSpec
-from workers.planning.precision import attention_dtype_name
+from lockstep.workers.backends.host_slots import HostSlots
+from lockstep.workers.backends.interface import RankContext
+from lockstep.workers.backends.reference.cache import KvCache
+from lockstep.workers.backends.reference.packed import PackedCodes
+from lockstep.workers.batch import Batch
+from lockstep.workers.collectives.distributed import DistributedCollective
+from lockstep.workers.loading.tensors import BFLOAT16, Array, Weight
+from lockstep.workers.planning.precision import attention_dtype_name
+from lockstep.workers.specs.key_bias import check_fp8_cache, steady_share
+from lockstep.workers.specs.model import Activation, ModelSpec
+from lockstep.workers.specs.rope import rotation_tables
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,

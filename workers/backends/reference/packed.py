@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.loading.tensors import Array
-from workers.quantization.grid import FP8_VALUES, Grid
+from lockstep.workers.loading.tensors import Array
+from lockstep.workers.quantization.params import FP8_VALUES, QuantParams
 
 
 class PackedCodes:
-    def __init__(self, codes: Array, grid: Grid, device: torch.device) -> None:
+    def __init__(self, codes: Array, grid: QuantParams, device: torch.device) -> None:
         def held(array: Array) -> Tensor:
             return torch.from_numpy(np.array(array, order="C")).to(device)
 

@@ -1,12 +1,12 @@
-"""Sampling and scoring one row at a time, as `workers.sampling` defines them."""
+"""Sampling and scoring one row at a time, as `workers.protocol.sampling` defines them."""
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from workers.batch import NON_FINITE, PICK, LogitRows, Masks, Picks
-from workers.sampling import token_noise
+from lockstep.workers.batch import NON_FINITE, PICK, LogitRows, Masks, Picks
+from lockstep.workers.protocol.sampling import token_noise
 
 
 def pick_rows(

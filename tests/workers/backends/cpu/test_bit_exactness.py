@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from cluster.controller.local import Generation
+from lockstep.cluster.controller.local import Generation
 from tests.workers.accuracy import random_prompts
 from tests.workers.driving import LoneRank, group_of, request, worker_config
 

@@ -5,19 +5,19 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from lockstep.workers.backends.cpu.buffers import ActivationPool
+from lockstep.workers.backends.cpu.matrices import Matrices
+from lockstep.workers.backends.cpu.native.program import Program, Team
+from lockstep.workers.backends.interface import RankContext
+from lockstep.workers.errors import ModelError
+from lockstep.workers.loading.tensors import DTYPES, Weight, convert, dequantize
+from lockstep.workers.protocol.messages import Placement
+from lockstep.workers.quantization.params import BITS, SCALE_DTYPES, QuantParams
+from lockstep.workers.quantization.scheme import OWN_SCHEMES
+from lockstep.workers.specs.families import read_spec
+from lockstep.workers.specs.model import Mixture
+from lockstep.workers.watch import Watch
 from tests.workers.driving import worker_config
-from workers.backends.cpu.buffers import ActivationPool
-from workers.backends.cpu.matrices import Matrices
-from workers.backends.cpu.native.program import Program, Team
-from workers.backends.interface import RankContext
-from workers.errors import ModelError
-from workers.loading.tensors import DTYPES, Weight, convert, dequantize
-from workers.messages import Placement
-from workers.models.families import read_spec
-from workers.models.spec import Mixture
-from workers.quantization.grid import BITS, SCALE_DTYPES, Grid
-from workers.quantization.scheme import OWN_SCHEMES
-from workers.watch import Watch
 
 OUTPUTS, INPUTS, ROWS, THREADS = 75, 301, 33, 2
 TOLERANCES = {"float32": 1e-6, "auto": 1e-4}
@@ -68,7 +68,7 @@ def random_weight(kind, groups=None, zeros=False, *, seed=0, shape=(OUTPUTS, INP
         codes[codes % 128 == 127] = 0
     scales = (random.uniform(0.5, 2, (shape[0], groups.max() + 1)) / 2 ** BITS[kind]).astype(SCALE_DTYPES[kind])
     points = points[:, : scales.shape[1]] if zeros else None
-    return Weight(codes, biases, Grid(kind, scales, points, groups.astype(np.int32)))
+    return Weight(codes, biases, QuantParams(kind, scales, points, groups.astype(np.int32)))
 
 
 def exact(weight):

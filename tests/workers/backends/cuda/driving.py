@@ -5,12 +5,12 @@ from itertools import product
 
 import numpy as np
 
-from workers.block_tables import NULL_BLOCK, BlockTables, blocks_for
-from workers.cache_layout import first_block_seen
-from workers.loading.hub import ModelSource
-from workers.messages import Admission, Placement, StepPlan, WorkerConfig
-from workers.runner import Runner
-from workers.watch import Watch
+from lockstep.workers.loading.hub import ModelSource
+from lockstep.workers.protocol.block_tables import NULL_BLOCK, BlockTables, blocks_for
+from lockstep.workers.protocol.cache_layout import first_block_seen
+from lockstep.workers.protocol.messages import Admission, Placement, StepPlan, WorkerConfig
+from lockstep.workers.rank.runner import Runner
+from lockstep.workers.watch import Watch
 
 LLAMA = {
     "model_type": "llama",

@@ -9,9 +9,9 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
-from workers.backends.cuda import kernels
-from workers.backends.cuda.device import Interpreter
-from workers.backends.cuda.kernels.tiling import Chip
+from lockstep.workers.backends.cuda import kernels
+from lockstep.workers.backends.cuda.device import Interpreter
+from lockstep.workers.backends.cuda.kernels.tiling import Chip
 
 CHIPS = {
     80: Chip(80, 108, 163 * 1024, native_fp8=False),
@@ -39,7 +39,7 @@ def compiling_for(chip):
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(Interpreter, "chip", chip),
-        mock.patch("workers.backends.cuda.device.check_interpreter"),
+        mock.patch("lockstep.workers.backends.cuda.device.check_interpreter"),
     ):
         yield compiled
 

@@ -3,13 +3,13 @@ import pytest
 import torch
 
 from benchmarks.gpu_check.sampling import pack_masks
+from lockstep.workers.backends.cuda import sampler as picker
+from lockstep.workers.batch import NON_FINITE
+from lockstep.workers.errors import AbortedError, DigestMismatchError, ModelError
+from lockstep.workers.planning.footprint import weight_bytes
+from lockstep.workers.protocol.messages import Placement
+from lockstep.workers.protocol.sampling import SamplingParams
 from tests.workers.backends.cuda.driving import GPT2, LLAMA, Driver
-from workers.backends.cuda import picker
-from workers.batch import NON_FINITE
-from workers.errors import AbortedError, DigestMismatchError, ModelError
-from workers.messages import Placement
-from workers.planning.footprint import weight_bytes
-from workers.sampling import SamplingParams
 
 pytestmark = [pytest.mark.triton]
 
@@ -110,7 +110,7 @@ def test_each_rank_holds_the_bytes_that_the_planner_counts(tmp_path, name):
 
 def test_right_guesses_give_the_tokens_of_plain_decoding_and_a_wrong_one_is_replaced(tmp_path):
     sampling = SamplingParams(temperature=0.05, frequency_penalty=2, seed=3)
-    plain, driver = Driver(tmp_path, GPT2, backend="reference"), Driver(tmp_path, GPT2, max_guesses=5)
+    plain, driver = Driver(tmp_path, GPT2, backend="reference"), Driver(tmp_path, GPT2, max_draft_tokens=5)
     plain.admit(0, [4, 4], sampling)
     tokens = [plain.step({0: count}).tokens[0][0] for count in [2] + [1] * 6]
     for slot in (1, 3):

@@ -9,11 +9,11 @@ from unittest import mock
 import pytest
 import torch
 
-from workers.collectives.distributed import DistributedCollective, host_store
-from workers.collectives.nccl import NcclGroup, interface_with
-from workers.collectives.self_test import Member, SelfTest, SelfTestError, check_members, likely_cause
-from workers.errors import AbortedError, CollectiveError
-from workers.watch import Watch
+from lockstep.workers.collectives.distributed import DistributedCollective, host_store
+from lockstep.workers.collectives.nccl import NcclGroup, interface_with
+from lockstep.workers.collectives.self_test import Member, SelfTest, SelfTestError, check_members, likely_cause
+from lockstep.workers.errors import AbortedError, CollectiveError
+from lockstep.workers.watch import Watch
 
 CPU = torch.device("cpu")
 

@@ -8,15 +8,15 @@ import torch
 from benchmarks.gpu_check.matmuls import Coding, in_groups, random_weight
 from benchmarks.gpu_check.paged import PagedProblem
 from benchmarks.gpu_check.twins import LLAMA_LIKE, make_context
+from lockstep.workers.backends.cuda.backend import CudaBackend
+from lockstep.workers.backends.cuda.kernels.matmul import Matmuls
+from lockstep.workers.backends.cuda.kernels.tiling import Heads, plan_attention
+from lockstep.workers.backends.cuda.packing import pack_matrices
+from lockstep.workers.loading.tensors import Weight
+from lockstep.workers.protocol.sampling import SamplingParams
+from lockstep.workers.specs.model import Mixture
 from tests.workers.backends.cuda.driving import GPT2, LLAMA, Driver
 from tests.workers.backends.cuda.offline import CHIPS, compiling_for, every_kernel
-from workers.backends.cuda.backend import CudaBackend
-from workers.backends.cuda.kernels.matmul import Matmuls
-from workers.backends.cuda.kernels.tiling import Heads, plan_attention
-from workers.backends.cuda.packing import pack_matrices
-from workers.loading.tensors import Weight
-from workers.models.spec import Mixture
-from workers.sampling import SamplingParams
 
 pytestmark = [pytest.mark.triton]
 COMPILES = True

@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from benchmarks.gpu_check.twins import LLAMA_LIKE, make_context
+from lockstep.workers.backends.cuda import device
+from lockstep.workers.backends.cuda.memory import kv_room_bytes, largest_steps
+from lockstep.workers.backends.cuda.requirements import check_driver
+from lockstep.workers.errors import AbortedError, CollectiveError, DeviceError, ModelError
+from lockstep.workers.planning.room import NCCL_BYTES, UNSEEN_BYTES
+from lockstep.workers.protocol.messages import Placement
 from tests.workers.backends.cuda.offline import CHIPS
-from workers.backends.cuda import device
-from workers.backends.cuda.memory import kv_room_bytes, largest_steps
-from workers.backends.cuda.requirements import check_driver
-from workers.errors import AbortedError, CollectiveError, DeviceError, ModelError
-from workers.messages import Placement
-from workers.planning.room import NCCL_BYTES, UNSEEN_BYTES
 
 GIB = 2**30
 NEVER = SimpleNamespace(query=lambda: False)

@@ -2,8 +2,8 @@ from unittest import mock
 
 import pytest
 
+from lockstep.workers.backends.cuda.device import Interpreter
 from tests.workers.kernel_check.test_checks import failed, verdicts
-from workers.backends.cuda.device import Interpreter
 
 pytestmark = [pytest.mark.triton]
 

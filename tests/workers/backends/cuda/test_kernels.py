@@ -10,14 +10,14 @@ from benchmarks.gpu_check.matmuls import Coding, in_groups, random_weight
 from benchmarks.gpu_check.paged import PagedProblem
 from benchmarks.gpu_check.sampling import RECIPES, compare_picks_of
 from benchmarks.gpu_check.twins import MIXTRAL_LIKE, Twins, agree
+from lockstep.workers.backends.cuda.device import Interpreter
+from lockstep.workers.backends.cuda.kernels.fp8 import from_cache, to_cache
+from lockstep.workers.backends.cuda.kernels.jit import jit
+from lockstep.workers.backends.cuda.kernels.tiling import Heads, plan_attention
+from lockstep.workers.loading.tensors import dequantize
+from lockstep.workers.protocol.sampling import MAX_LOGIT_BIASES, MAX_LOGPROBS, SamplingParams
+from lockstep.workers.specs.model import Mixture
 from tests.workers.backends.cuda.offline import CHIPS
-from workers.backends.cuda.device import Interpreter
-from workers.backends.cuda.kernels.fp8 import from_cache, to_cache
-from workers.backends.cuda.kernels.jit import jit
-from workers.backends.cuda.kernels.tiling import Heads, plan_attention
-from workers.loading.tensors import dequantize
-from workers.models.spec import Mixture
-from workers.sampling import MAX_LOGIT_BIASES, MAX_LOGPROBS, SamplingParams
 
 pytestmark = [pytest.mark.triton]
 

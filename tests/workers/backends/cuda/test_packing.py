@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.gpu_check.matmuls import Coding, in_groups, random_weight
-from workers.backends.cuda import packing
+from lockstep.workers.backends.cuda import packing
 
 
 def pack(coding):

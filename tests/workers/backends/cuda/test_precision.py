@@ -4,7 +4,7 @@ from tests import oracle
 from tests.workers import outliers
 from tests.workers.accuracy import FLOAT32_TOLERANCE, SIXTEEN_BIT_TOLERANCE, measure, random_prompts
 from tests.workers.driving import LoneRank, request, worker_config
-from tests.workers.models.test_longrope import largest_error
+from tests.workers.specs.test_longrope import largest_error
 
 pytestmark = [pytest.mark.triton]
 

@@ -7,12 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.gpu_check.twins import LLAMA_LIKE, make_context
+from lockstep.workers.backends.cuda.forward import graph_sizes
+from lockstep.workers.backends.cuda.kernels.records import MERGE, TILE
+from lockstep.workers.backends.cuda.kernels.tiling import Heads, plan_attention
+from lockstep.workers.backends.cuda.step import LONGEST_DECODE, Layout, pack
+from lockstep.workers.batch import Batch
 from tests.workers.backends.cuda.offline import CHIPS
-from workers.backends.cuda.forward import graph_sizes
-from workers.backends.cuda.kernels.records import MERGE, TILE
-from workers.backends.cuda.kernels.tiling import Heads, plan_attention
-from workers.backends.cuda.step import LONGEST_DECODE, Layout, pack
-from workers.batch import Batch
 
 PLANS = st.builds(
     plan_attention,
@@ -97,7 +97,7 @@ def test_a_decode_spends_its_parts_within_the_window_and_shares_them_with_its_gu
     ("options", "largest"),
     [
         ({"max_num_seqs": 1}, 1),
-        ({"max_num_seqs": 20, "max_guesses": 4}, 100),
+        ({"max_num_seqs": 20, "max_draft_tokens": 4}, 100),
         ({"max_num_seqs": 900, "max_num_batched_tokens": 70}, 70),
     ],
 )

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from workers.backends.cuda.uploads import Uploader
+from lockstep.workers.backends.cuda.uploads import Uploader
 
 
 class LateDevice:

@@ -6,14 +6,14 @@ Neighbouring sequences that begin with the same blocks form bands together, and 
 
 from typing import Any
 
-from workers.backends.cpu.kernels import chunks, softmax
-from workers.backends.cpu.kernels.fixed_point import copy_as_words
-from workers.backends.cpu.kernels.pages import QUERY_LIMITS
-from workers.backends.cpu.native.attention_tiles import CHUNK, QUERIES, SCORES_STRIDE
-from workers.backends.cpu.native.compiler import subroutine
-from workers.backends.cpu.native.vectors import LANES, Pointer, at, padded, prefetch, record_at
-from workers.backends.cpu.native.waiting import increment
-from workers.backends.cpu.native.words import retyped
+from lockstep.workers.backends.cpu.kernels import chunks, softmax
+from lockstep.workers.backends.cpu.kernels.fixed_point import copy_as_words
+from lockstep.workers.backends.cpu.kernels.pages import QUERY_LIMITS
+from lockstep.workers.backends.cpu.native.attention_tiles import CHUNK, QUERIES, SCORES_STRIDE
+from lockstep.workers.backends.cpu.native.compiler import subroutine
+from lockstep.workers.backends.cpu.native.vectors import LANES, Pointer, at, padded, prefetch, record_at
+from lockstep.workers.backends.cpu.native.waiting import increment
+from lockstep.workers.backends.cpu.native.words import retyped
 
 _BAND = 16 * QUERIES
 LIST_WORDS = 3 * _BAND + chunks.LIST_WORDS

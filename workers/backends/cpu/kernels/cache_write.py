@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from workers.backends.cpu.kernels.fixed_point import copy_as_words
-from workers.backends.cpu.kernels.pages import KEY_LIMITS, VALUE_LIMITS
-from workers.backends.cpu.kernels.sharing import share
-from workers.backends.cpu.native.vectors import (
+from lockstep.workers.backends.cpu.kernels.fixed_point import copy_as_words
+from lockstep.workers.backends.cpu.kernels.pages import KEY_LIMITS, VALUE_LIMITS
+from lockstep.workers.backends.cpu.kernels.sharing import share
+from lockstep.workers.backends.cpu.native.vectors import (
     LANES,
     Pointer,
     at,
@@ -19,7 +19,7 @@ from workers.backends.cpu.native.vectors import (
     store,
     sum_lanes,
 )
-from workers.backends.cpu.native.words import is_fixed, retyped
+from lockstep.workers.backends.cpu.native.words import is_fixed, retyped
 
 
 def norm_heads(

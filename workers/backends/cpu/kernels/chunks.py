@@ -9,8 +9,8 @@ positions, which makes a query's result independent of the queries beside it.
 
 from typing import Any
 
-from workers.backends.cpu.kernels import softmax
-from workers.backends.cpu.native.attention_tiles import (
+from lockstep.workers.backends.cpu.kernels import softmax
+from lockstep.workers.backends.cpu.native.attention_tiles import (
     CHUNK,
     MOST_VECTORS,
     QUERIES,
@@ -19,9 +19,9 @@ from workers.backends.cpu.native.attention_tiles import (
     score_tile,
     value_tile,
 )
-from workers.backends.cpu.native.compiler import subroutine
-from workers.backends.cpu.native.vectors import LANES, Pointer, at, keep_bits, load, prefetch, splat, store
-from workers.backends.cpu.native.words import is_fixed, retyped
+from lockstep.workers.backends.cpu.native.compiler import subroutine
+from lockstep.workers.backends.cpu.native.vectors import LANES, Pointer, at, keep_bits, load, prefetch, splat, store
+from lockstep.workers.backends.cpu.native.words import is_fixed, retyped
 
 Stretch = tuple[Pointer, int, int, int]
 """A block table, a KV head, a first position and an end."""

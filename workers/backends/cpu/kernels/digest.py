@@ -1,6 +1,6 @@
-"""The digest of `workers.block_tables`."""
+"""The digest of `workers.protocol.block_tables`."""
 
-from workers.backends.cpu.native.vectors import Pointer, at
+from lockstep.workers.backends.cpu.native.vectors import Pointer, at
 
 
 def digest(

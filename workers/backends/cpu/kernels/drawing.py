@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from workers.backends.cpu.native.compiler import subroutine
-from workers.backends.cpu.native.exponentials import exp
-from workers.backends.cpu.native.vectors import (
+from lockstep.workers.backends.cpu.native.compiler import subroutine
+from lockstep.workers.backends.cpu.native.exponentials import exp
+from lockstep.workers.backends.cpu.native.vectors import (
     LANES,
     Pointer,
     any_at_least,
@@ -21,7 +21,7 @@ from workers.backends.cpu.native.vectors import (
     sum_lanes,
     where_at_least,
 )
-from workers.sampling import TOKEN_MIX
+from lockstep.workers.protocol.sampling import TOKEN_MIX
 
 _LOWEST = float(np.finfo(np.float32).min)
 _SMALLEST_WEIGHT_BITS, _ONE_BITS = 0x00800000, 0x3F800000

@@ -2,10 +2,10 @@
 
 import math
 
-from workers.backends.cpu.kernels.sharing import share
-from workers.backends.cpu.native.compiler import subroutine
-from workers.backends.cpu.native.exponentials import exp
-from workers.backends.cpu.native.vectors import LANES, Pointer, Vector, at, fma, load, maximum, splat, store
+from lockstep.workers.backends.cpu.kernels.sharing import share
+from lockstep.workers.backends.cpu.native.compiler import subroutine
+from lockstep.workers.backends.cpu.native.exponentials import exp
+from lockstep.workers.backends.cpu.native.vectors import LANES, Pointer, Vector, at, fma, load, maximum, splat, store
 
 ACTIVATIONS = ("silu", "gelu_tanh", "gelu", "relu")
 _SILU, _GELU_TANH, _GELU, _RELU = range(len(ACTIVATIONS))

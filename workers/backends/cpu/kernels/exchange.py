@@ -4,10 +4,10 @@
 A `matmul` can take the place of `post`, by writing to the same mailbox.
 """
 
-from workers.backends.cpu.kernels.sharing import share
-from workers.backends.cpu.native.vectors import LANES, Pointer, at, load, store
-from workers.backends.cpu.native.waiting import OK, current_core, increment, wait_for
-from workers.collectives.shared_memory import CORE, COUNTER_STRIDE
+from lockstep.workers.backends.cpu.kernels.sharing import share
+from lockstep.workers.backends.cpu.native.vectors import LANES, Pointer, at, load, store
+from lockstep.workers.backends.cpu.native.waiting import OK, current_core, increment, wait_for
+from lockstep.workers.collectives.shared_memory import CORE, COUNTER_STRIDE
 
 _SPINNING_NS = 200_000
 """Covers the usual lag between ranks. To yield to another program may lose the core for a whole time slice."""

@@ -4,9 +4,18 @@ import math
 
 import numpy as np
 
-from workers.backends.cpu.native.compiler import subroutine
-from workers.backends.cpu.native.vectors import LANES, Pointer, keep_first, load, max_lanes, maximum, splat, sum_lanes
-from workers.backends.cpu.native.words import is_fixed, put
+from lockstep.workers.backends.cpu.native.compiler import subroutine
+from lockstep.workers.backends.cpu.native.vectors import (
+    LANES,
+    Pointer,
+    keep_first,
+    load,
+    max_lanes,
+    maximum,
+    splat,
+    sum_lanes,
+)
+from lockstep.workers.backends.cpu.native.words import is_fixed, put
 
 LEAST_SQUARES = 1e-30
 ONE = np.float32(1)

@@ -4,10 +4,10 @@ A product may be of several matrices, one for each expert: each has a row of `la
 takes the rows up to its entry in `ends`. A plain matrix is a lone expert. `panels` only gives their format.
 """
 
-from workers.backends.cpu.kernels.fixed_point import ONE, choose_scale, limits
-from workers.backends.cpu.kernels.sharing import share
-from workers.backends.cpu.native.compiler import subroutine
-from workers.backends.cpu.native.formats import (
+from lockstep.workers.backends.cpu.kernels.fixed_point import ONE, choose_scale, limits
+from lockstep.workers.backends.cpu.kernels.sharing import share
+from lockstep.workers.backends.cpu.native.compiler import subroutine
+from lockstep.workers.backends.cpu.native.formats import (
     ADDRESS,
     END_LINE,
     FIRST_INPUT,
@@ -22,10 +22,10 @@ from workers.backends.cpu.native.formats import (
     SEGMENT_WORDS,
     SEGMENTS,
 )
-from workers.backends.cpu.native.host import FOLDS_PRODUCTS, PANEL_COLUMNS, TILE_ROWS
-from workers.backends.cpu.native.pairs import row_correction
-from workers.backends.cpu.native.tiles import add_column, panel_tile, pointer_to, prefetch, store_staged
-from workers.backends.cpu.native.vectors import LANES, Pointer, at, keep_first, load, splat
+from lockstep.workers.backends.cpu.native.host import FOLDS_PRODUCTS, PANEL_COLUMNS, TILE_ROWS
+from lockstep.workers.backends.cpu.native.pairs import row_correction
+from lockstep.workers.backends.cpu.native.tiles import add_column, panel_tile, pointer_to, prefetch, store_staged
+from lockstep.workers.backends.cpu.native.vectors import LANES, Pointer, at, keep_first, load, splat
 
 _JUST_AHEAD_BYTES = 6144
 _MOST_UNFOLDED_ROWS = 3 * TILE_ROWS

@@ -7,8 +7,8 @@ no sums across lanes. In fixed point a page ends with a float32 scale for each p
 
 import numpy as np
 
-from workers.backends.cpu.kernels.fixed_point import limits
-from workers.backends.cpu.native.attention_tiles import CHUNK
+from lockstep.workers.backends.cpu.kernels.fixed_point import limits
+from lockstep.workers.backends.cpu.native.attention_tiles import CHUNK
 
 LAYER = np.dtype(
     [

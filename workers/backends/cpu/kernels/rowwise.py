@@ -2,8 +2,8 @@
 
 import math
 
-from workers.backends.cpu.kernels.sharing import share
-from workers.backends.cpu.native.vectors import (
+from lockstep.workers.backends.cpu.kernels.sharing import share
+from lockstep.workers.backends.cpu.native.vectors import (
     LANES,
     Pointer,
     at,

@@ -1,12 +1,12 @@
-"""Sampling and scoring, as `workers.sampling` defines them."""
+"""Sampling and scoring, as `workers.protocol.sampling` defines them."""
 
 import math
 from typing import Any
 
-from workers.backends.cpu.kernels.drawing import bounds, sample, weigh
-from workers.backends.cpu.kernels.sharing import share
-from workers.backends.cpu.native.compiler import subroutine
-from workers.backends.cpu.native.vectors import (
+from lockstep.workers.backends.cpu.kernels.drawing import bounds, sample, weigh
+from lockstep.workers.backends.cpu.kernels.sharing import share
+from lockstep.workers.backends.cpu.native.compiler import subroutine
+from lockstep.workers.backends.cpu.native.vectors import (
     LANES,
     Pointer,
     all_finite,
@@ -18,7 +18,7 @@ from workers.backends.cpu.native.vectors import (
     record_at,
     store,
 )
-from workers.batch import NON_FINITE
+from lockstep.workers.batch import NON_FINITE
 
 _FLOAT_MAX = 3.4e38
 

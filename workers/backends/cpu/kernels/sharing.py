@@ -1,6 +1,6 @@
 """How threads divide a kernel's work."""
 
-from workers.backends.cpu.native.compiler import subroutine
+from lockstep.workers.backends.cpu.native.compiler import subroutine
 
 
 @subroutine

@@ -9,13 +9,13 @@ import math
 
 import numpy as np
 
-from workers.backends.cpu.kernels.elementwise import capped
-from workers.backends.cpu.kernels.fixed_point import LEAST_SQUARES, ONE
-from workers.backends.cpu.kernels.pages import WEIGHTS_NORM
-from workers.backends.cpu.native.attention_tiles import WEIGHTS_SCALE
-from workers.backends.cpu.native.compiler import subroutine
-from workers.backends.cpu.native.exponentials import exp2_negative, rough_exp2_negative
-from workers.backends.cpu.native.vectors import (
+from lockstep.workers.backends.cpu.kernels.elementwise import capped
+from lockstep.workers.backends.cpu.kernels.fixed_point import LEAST_SQUARES, ONE
+from lockstep.workers.backends.cpu.kernels.pages import WEIGHTS_NORM
+from lockstep.workers.backends.cpu.native.attention_tiles import WEIGHTS_SCALE
+from lockstep.workers.backends.cpu.native.compiler import subroutine
+from lockstep.workers.backends.cpu.native.exponentials import exp2_negative, rough_exp2_negative
+from lockstep.workers.backends.cpu.native.vectors import (
     LANES,
     Pointer,
     fma,
@@ -29,7 +29,7 @@ from workers.backends.cpu.native.vectors import (
     sum_lanes,
     where_at_least,
 )
-from workers.backends.cpu.native.words import put, retyped
+from lockstep.workers.backends.cpu.native.words import put, retyped
 
 _TOTALS, _PEAK, _PEAK_BEFORE, OUTPUT = range(0, 4 * LANES, LANES)
 LOG2_E = 1 / math.log(2)

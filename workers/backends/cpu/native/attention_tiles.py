@@ -11,9 +11,9 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from workers.backends.cpu.native.host import PANEL_COLUMNS
-from workers.backends.cpu.native.pairs import add_pair_products
-from workers.backends.cpu.native.vectors import (
+from lockstep.workers.backends.cpu.native.host import PANEL_COLUMNS
+from lockstep.workers.backends.cpu.native.pairs import add_pair_products
+from lockstep.workers.backends.cpu.native.vectors import (
     F32,
     FLOATS,
     I16,

@@ -17,12 +17,12 @@ from typing import Any, TypeVar
 import numba
 from filelock import FileLock
 
-from workers.cache_home import cache_home
+from lockstep.workers.cache_home import cache_home
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
-_OUR_IMPORT = re.compile(r"^from (workers[\w.]*) import (\(.*?\)|.*?$)", re.MULTILINE | re.DOTALL)
+_OUR_IMPORT = re.compile(r"^from (lockstep[\w.]*) import (\(.*?\)|.*?$)", re.MULTILINE | re.DOTALL)
 
 
 def subroutine(function: F) -> F:

@@ -3,7 +3,16 @@
 import math
 from typing import Any
 
-from workers.backends.cpu.native.vectors import FLOATS, INTS, VECTOR, constant, larger, multiply_add, primitive, smaller
+from lockstep.workers.backends.cpu.native.vectors import (
+    FLOATS,
+    INTS,
+    VECTOR,
+    constant,
+    larger,
+    multiply_add,
+    primitive,
+    smaller,
+)
 
 
 @primitive(VECTOR, VECTOR)

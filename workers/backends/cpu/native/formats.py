@@ -12,8 +12,8 @@ import numpy as np
 from llvmlite import ir
 from numba import from_dtype, types
 
-from workers.backends.cpu.native.host import CONVERTS_FLOAT16, QUANTIZED_TILE_ROWS, TILE_ROWS
-from workers.backends.cpu.native.vectors import F32, I16, I32, I64, constant, read, read_floats
+from lockstep.workers.backends.cpu.native.host import CONVERTS_FLOAT16, QUANTIZED_TILE_ROWS, TILE_ROWS
+from lockstep.workers.backends.cpu.native.vectors import F32, I16, I32, I64, constant, read, read_floats
 
 I8 = ir.IntType(8)
 

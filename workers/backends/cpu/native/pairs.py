@@ -11,8 +11,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from workers.backends.cpu.native.host import MULTIPLIES_PAIRS, PANEL_COLUMNS
-from workers.backends.cpu.native.vectors import (
+from lockstep.workers.backends.cpu.native.host import MULTIPLIES_PAIRS, PANEL_COLUMNS
+from lockstep.workers.backends.cpu.native.vectors import (
     F32,
     I16,
     I32,

@@ -17,9 +17,9 @@ from llvmlite import ir
 from numba import types
 from numpy.typing import NDArray
 
-from workers.backends.cpu.native.compiler import compile_kernel
-from workers.backends.cpu.native.vectors import I64, Pointer, at, primitive
-from workers.backends.cpu.native.waiting import (
+from lockstep.workers.backends.cpu.native.compiler import compile_kernel
+from lockstep.workers.backends.cpu.native.vectors import I64, Pointer, at, primitive
+from lockstep.workers.backends.cpu.native.waiting import (
     OK,
     STOPPED_BY_ABORT,
     TIMED_OUT,
@@ -29,8 +29,8 @@ from workers.backends.cpu.native.waiting import (
     make_patience,
     wait_for,
 )
-from workers.errors import CollectiveError
-from workers.watch import PROGRESS, Watch
+from lockstep.workers.errors import CollectiveError
+from lockstep.workers.watch import PROGRESS, Watch
 
 Argument = int | float | NDArray[Any]
 """An array arrives in a kernel as a pointer to its first element, and a float as a pointer to a float32."""

@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from workers.backends.cpu.native.formats import (
+from lockstep.workers.backends.cpu.native.formats import (
     END_LINE,
     FIRST_INPUT,
     FIRST_LINE,
@@ -23,9 +23,9 @@ from workers.backends.cpu.native.formats import (
     Panel,
     word,
 )
-from workers.backends.cpu.native.host import FOLDS_PRODUCTS, PANEL_COLUMNS, STREAMS_PAST_CACHES, TILE_ROWS
-from workers.backends.cpu.native.pairs import FOLD_LINES, add_folded_products, add_pair_products, folded_lines
-from workers.backends.cpu.native.vectors import (
+from lockstep.workers.backends.cpu.native.host import FOLDS_PRODUCTS, PANEL_COLUMNS, STREAMS_PAST_CACHES, TILE_ROWS
+from lockstep.workers.backends.cpu.native.pairs import FOLD_LINES, add_folded_products, add_pair_products, folded_lines
+from lockstep.workers.backends.cpu.native.vectors import (
     F32,
     I32,
     I64,
@@ -38,7 +38,7 @@ from workers.backends.cpu.native.vectors import (
     read,
     write,
 )
-from workers.backends.cpu.native.words import rounded
+from lockstep.workers.backends.cpu.native.words import rounded
 
 _INT = types.int64
 _HALF = PANEL_COLUMNS // 2

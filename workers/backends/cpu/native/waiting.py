@@ -9,9 +9,9 @@ from llvmlite import ir
 from numba import types
 from numpy.typing import NDArray
 
-from workers.backends.cpu.native.compiler import subroutine
-from workers.backends.cpu.native.vectors import I32, I64, Pointer, primitive
-from workers.watch import ABORTED, Watch
+from lockstep.workers.backends.cpu.native.compiler import subroutine
+from lockstep.workers.backends.cpu.native.vectors import I32, I64, Pointer, primitive
+from lockstep.workers.watch import ABORTED, Watch
 
 OK, STOPPED_BY_ABORT, TIMED_OUT = 0, 1, 2
 """What a wait, and so a kernel, returns."""

@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from workers.backends.cpu.native.vectors import I16, I32, I64, INTS, LANES, VECTOR, constant, primitive, write
+from lockstep.workers.backends.cpu.native.vectors import I16, I32, I64, INTS, LANES, VECTOR, constant, primitive, write
 
 _INT = types.int64
 

@@ -11,10 +11,10 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from workers.backends.cuda.kernels.fp8 import from_cache
-from workers.backends.cuda.kernels.jit import dot, jit, jit_varying, run_time_range
-from workers.backends.cuda.kernels.records import read_merge, read_tile
-from workers.backends.cuda.kernels.tiling import AttentionPlan, Tiling
+from lockstep.workers.backends.cuda.kernels.fp8 import from_cache
+from lockstep.workers.backends.cuda.kernels.jit import dot, jit, jit_varying, run_time_range
+from lockstep.workers.backends.cuda.kernels.records import read_merge, read_tile
+from lockstep.workers.backends.cuda.kernels.tiling import AttentionPlan, Tiling
 
 _NO_PEAK = tl.constexpr(-1e30)
 """Finite, so that a row that has seen no key yet never subtracts one infinity from another."""

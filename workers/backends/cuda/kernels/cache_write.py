@@ -5,14 +5,14 @@ from typing import NamedTuple
 import triton.language as tl
 from torch import Tensor
 
-from workers.backends.cuda.kernels.fp8 import scale_of, to_cache
-from workers.backends.cuda.kernels.jit import jit, jit_varying, power_of_two
-from workers.backends.cuda.kernels.records import read_token
-from workers.backends.reference.ops import QkvBias
+from lockstep.workers.backends.cuda.kernels.fp8 import scale_of, to_cache
+from lockstep.workers.backends.cuda.kernels.jit import jit, jit_varying, power_of_two
+from lockstep.workers.backends.cuda.kernels.records import read_token
+from lockstep.workers.backends.reference.ops import QkvBias
 
 
 class Rotations(NamedTuple):
-    """See `workers.models.rope.rotation_tables`."""
+    """See `workers.specs.rope.rotation_tables`."""
 
     table: Tensor
     first_rows: Tensor | None

@@ -12,9 +12,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from workers.backends.cuda.kernels.fp8 import from_cache
-from workers.backends.cuda.kernels.jit import ceil_div, jit, jit_varying
-from workers.quantization.grid import BITS, Kind
+from lockstep.workers.backends.cuda.kernels.fp8 import from_cache
+from lockstep.workers.backends.cuda.kernels.jit import ceil_div, jit, jit_varying
+from lockstep.workers.quantization.params import BITS, Kind
 
 GROUP_ALIGNMENT = 16
 _ALIGNMENT = tl.constexpr(GROUP_ALIGNMENT)
@@ -23,7 +23,7 @@ _OUTPUTS_AT_ONCE = 64
 
 @dataclass(frozen=True)
 class PackedMatrix:
-    """One matrix, or one for each expert. See `workers.quantization.grid` for what the numbers mean."""
+    """One matrix, or one for each expert. See `workers.quantization.params` for what the numbers mean."""
 
     kind: Kind
     inputs: int

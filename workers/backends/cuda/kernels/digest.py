@@ -1,13 +1,13 @@
 """Digesting the block tables where attention reads them, and voiding a step whose digest is wrong.
 
-The digest is that of `workers.block_tables`. Products of int64 wrap as those of uint64 do.
+The digest is that of `workers.protocol.block_tables`. Products of int64 wrap as those of uint64 do.
 """
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from workers.backends.cuda.kernels.jit import jit_varying, run_time_range
+from lockstep.workers.backends.cuda.kernels.jit import jit_varying, run_time_range
 
 _AT_ONCE = 1024
 

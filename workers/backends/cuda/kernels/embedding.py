@@ -3,9 +3,9 @@
 import triton.language as tl
 from torch import Tensor
 
-from workers.backends.cuda.kernels.codes import PackedMatrix
-from workers.backends.cuda.kernels.jit import ceil_div, jit
-from workers.backends.cuda.kernels.records import read_token
+from lockstep.workers.backends.cuda.kernels.codes import PackedMatrix
+from lockstep.workers.backends.cuda.kernels.jit import ceil_div, jit
+from lockstep.workers.backends.cuda.kernels.records import read_token
 
 _COLUMNS_AT_ONCE = 1024
 

@@ -2,8 +2,8 @@
 
 import triton.language as tl
 
-from workers.backends.cuda.kernels.jit import jit
-from workers.backends.reference.cache import FP8_LARGEST_EXPONENT, FP8_LEAST_SCALE
+from lockstep.workers.backends.cuda.kernels.jit import jit
+from lockstep.workers.backends.reference.cache import FP8_LARGEST_EXPONENT, FP8_LEAST_SCALE
 
 _SHRINK = tl.constexpr(2.0**-FP8_LARGEST_EXPONENT)
 _LEAST_SCALE = tl.constexpr(FP8_LEAST_SCALE)

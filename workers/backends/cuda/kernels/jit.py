@@ -11,7 +11,7 @@ Function = Callable[..., Any]
 
 def jit(function: Function, varying: tuple[str, ...] = ()) -> Any:
     if triton.knobs.runtime.interpret:
-        from workers.backends.cuda.kernels.interpreting import Interpreted
+        from lockstep.workers.backends.cuda.kernels.interpreting import Interpreted
 
         return Interpreted(function)
     return triton.jit(function, do_not_specialize=varying)

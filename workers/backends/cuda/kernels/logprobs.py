@@ -3,10 +3,10 @@
 import triton.language as tl
 from torch import Tensor
 
-from workers.backends.cuda.kernels.jit import jit, run_time_range
-from workers.backends.cuda.kernels.records import word_of, words_in
-from workers.backends.cuda.kernels.vocabulary import FLOAT_MAX, next_best, pass_options
-from workers.batch import LOGIT_ROW, PICK
+from lockstep.workers.backends.cuda.kernels.jit import jit, run_time_range
+from lockstep.workers.backends.cuda.kernels.records import word_of, words_in
+from lockstep.workers.backends.cuda.kernels.vocabulary import FLOAT_MAX, next_best, pass_options
+from lockstep.workers.batch import LOGIT_ROW, PICK
 
 _ROW_WORDS, _WANTED = tl.constexpr(words_in(LOGIT_ROW)), word_of(LOGIT_ROW, "logprobs")
 _PICK_WORDS = tl.constexpr(words_in(PICK))

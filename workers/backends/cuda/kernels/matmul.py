@@ -12,11 +12,11 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from workers.backends.cuda.kernels.codes import PackedMatrix, decode, group_of, group_stride, load_turn, unpack
-from workers.backends.cuda.kernels.jit import ceil_div, dot, jit_varying, power_of_two, run_time_range
-from workers.backends.cuda.kernels.routing import Routes, find_tile
-from workers.backends.cuda.kernels.tiling import Chip
-from workers.backends.reference.ops import Parameters
+from lockstep.workers.backends.cuda.kernels.codes import PackedMatrix, decode, group_of, group_stride, load_turn, unpack
+from lockstep.workers.backends.cuda.kernels.jit import ceil_div, dot, jit_varying, power_of_two, run_time_range
+from lockstep.workers.backends.cuda.kernels.routing import Routes, find_tile
+from lockstep.workers.backends.cuda.kernels.tiling import Chip
+from lockstep.workers.backends.reference.ops import Parameters
 
 Matrix = Parameters | PackedMatrix
 """Plain weights are [outputs, inputs], or [experts, outputs, inputs]."""

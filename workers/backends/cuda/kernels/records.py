@@ -7,7 +7,7 @@ that arrays of them can follow one another at the alignment that the kernels wer
 import numpy as np
 import triton.language as tl
 
-from workers.backends.cuda.kernels.jit import jit
+from lockstep.workers.backends.cuda.kernels.jit import jit
 
 
 def _record(*names: str) -> np.dtype[np.void]:

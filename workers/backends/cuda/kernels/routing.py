@@ -9,8 +9,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from workers.backends.cuda.kernels.jit import ceil_div, jit, jit_varying, power_of_two, run_time_range
-from workers.backends.cuda.kernels.vocabulary import FLOAT_MAX
+from lockstep.workers.backends.cuda.kernels.jit import ceil_div, jit, jit_varying, power_of_two, run_time_range
+from lockstep.workers.backends.cuda.kernels.vocabulary import FLOAT_MAX
 
 _AT_ONCE = 1024
 

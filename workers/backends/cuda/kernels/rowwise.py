@@ -4,8 +4,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from workers.backends.cuda.kernels.jit import ceil_div, jit, power_of_two
-from workers.models.spec import Activation
+from lockstep.workers.backends.cuda.kernels.jit import ceil_div, jit, power_of_two
+from lockstep.workers.specs.model import Activation
 
 _COLUMNS_AT_ONCE = 1024
 

@@ -1,4 +1,4 @@
-"""Sampling as `workers.sampling` defines it, with no sort and nothing asked of the host.
+"""Sampling as `workers.protocol.sampling` defines it, with no sort and nothing asked of the host.
 
 Top-p needs no cut-off. The race is run among all tokens; if those likelier than its winner already hold
 top-p of the mass, the winner is out, with all that are no likelier, and the rest race again on the same
@@ -9,18 +9,18 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from workers.backends.cuda.kernels.jit import jit, run_time_range
-from workers.backends.cuda.kernels.records import word_of, words_in
-from workers.backends.cuda.kernels.vocabulary import (
+from lockstep.workers.backends.cuda.kernels.jit import jit, run_time_range
+from lockstep.workers.backends.cuda.kernels.records import word_of, words_in
+from lockstep.workers.backends.cuda.kernels.vocabulary import (
     FLOAT_MAX,
     best_of_lanes,
     kth_highest,
     next_best,
     pass_options,
 )
-from workers.backends.host_slots import SLOT_PARAMS
-from workers.batch import LOGIT_ROW, NON_FINITE, PICK
-from workers.sampling import TOKEN_MIX
+from lockstep.workers.backends.host_slots import SLOT_PARAMS
+from lockstep.workers.batch import LOGIT_ROW, NON_FINITE, PICK
+from lockstep.workers.protocol.sampling import TOKEN_MIX
 
 _ROW_WORDS = tl.constexpr(words_in(LOGIT_ROW))
 _SLOT, _POSITION, _SCORED, _KEY, _MASKED = (

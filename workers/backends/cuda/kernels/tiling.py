@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from workers.backends.cuda.kernels.jit import ceil_div, power_of_two
+from lockstep.workers.backends.cuda.kernels.jit import ceil_div, power_of_two
 
 _DECODE_PROGRAMS_PER_MULTIPROCESSOR = 4
 _MOST_EXTRA_TILES = 128

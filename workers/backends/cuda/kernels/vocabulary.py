@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from workers.backends.cuda.kernels.jit import jit, power_of_two
+from lockstep.workers.backends.cuda.kernels.jit import jit, power_of_two
 
 FLOAT_MAX = tl.constexpr(3.4028234663852886e38)
 

@@ -5,13 +5,13 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from workers.backends.cpu.kernels import attention, cache_write, pages
-from workers.backends.cpu.native.program import Program, Team
-from workers.backends.cpu.native.vectors import padded
-from workers.batch import Batch
-from workers.block_tables import blocks_for
-from workers.cache_layout import first_block_seen
-from workers.watch import Watch
+from lockstep.workers.backends.cpu.kernels import attention, cache_write, pages
+from lockstep.workers.backends.cpu.native.program import Program, Team
+from lockstep.workers.backends.cpu.native.vectors import padded
+from lockstep.workers.batch import Batch
+from lockstep.workers.protocol.block_tables import blocks_for
+from lockstep.workers.protocol.cache_layout import first_block_seen
+from lockstep.workers.watch import Watch
 
 LENGTH, SLOTS, SCALE = 600, 8, 0.2
 KV_HEAD_OF = np.array([0, 1, 1, 1, 2, 2])

@@ -5,15 +5,22 @@ import pytest
 import torch
 import transformers
 
-from workers.backends.cpu.kernels import sampler
-from workers.backends.cpu.native.program import Program, Team
-from workers.backends.cpu.native.vectors import padded
-from workers.backends.host_slots import SLOT_PARAMS, write_params
-from workers.backends.reference.sampler import pick_rows
-from workers.batch import LOGIT_ROW, NON_FINITE, PACKED_LOGIT_ROW, PICK
-from workers.messages import Admission
-from workers.sampling import MAX_LOGPROBS, SamplingParams, position_key, position_keys, sequence_key, token_noise
-from workers.watch import Watch
+from lockstep.workers.backends.cpu.kernels import sampler
+from lockstep.workers.backends.cpu.native.program import Program, Team
+from lockstep.workers.backends.cpu.native.vectors import padded
+from lockstep.workers.backends.host_slots import SLOT_PARAMS, write_params
+from lockstep.workers.backends.reference.sampler import pick_rows
+from lockstep.workers.batch import LOGIT_ROW, NON_FINITE, PACKED_LOGIT_ROW, PICK
+from lockstep.workers.protocol.messages import Admission
+from lockstep.workers.protocol.sampling import (
+    MAX_LOGPROBS,
+    SamplingParams,
+    position_key,
+    position_keys,
+    sequence_key,
+    token_noise,
+)
+from lockstep.workers.watch import Watch
 
 PROMPT, OUTPUT = [1, 2, 2, 5], [5, 7, 7, 7, 0]
 POSITION = len(PROMPT + OUTPUT)

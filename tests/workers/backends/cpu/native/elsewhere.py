@@ -9,8 +9,8 @@ from pathlib import Path
 
 from numba.core import event
 
+from lockstep.workers.backends.cpu.native import compiler, host, program
 from tests.workers.driving import LoneRank
-from workers.backends.cpu.native import compiler, host, program
 
 
 def main(jobs_path, report_path):

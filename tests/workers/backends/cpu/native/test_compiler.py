@@ -11,7 +11,9 @@ import llvmlite.binding as llvm
 import pytest
 from numba.core.codegen import get_host_cpu_features
 
-import workers
+import lockstep
+from lockstep.workers.backends.cpu.kernels import attention
+from lockstep.workers.backends.cpu.native.compiler import made_from
 from tests import oracle
 from tests.workers.accuracy import (
     FLOAT32_TOLERANCE,
@@ -21,8 +23,6 @@ from tests.workers.accuracy import (
     scoring_requests,
 )
 from tests.workers.driving import worker_config
-from workers.backends.cpu.kernels import attention
-from workers.backends.cpu.native.compiler import made_from
 
 AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
 BASELINE = {"NUMBA_CPU_NAME": "generic"}
@@ -36,7 +36,7 @@ def run_elsewhere(folder, workers_to_run, target=NARROWER):
     (folder / "jobs").write_bytes(pickle.dumps([(worker, REQUESTS) for worker in workers_to_run]))
     subprocess.run(
         [sys.executable, "-m", "tests.workers.backends.cpu.native.elsewhere", folder / "jobs", folder / "report"],
-        cwd=Path(workers.__file__).parents[1],
+        cwd=Path(lockstep.__file__).parents[1],
         env=os.environ | target | {"XDG_CACHE_HOME": str(folder)},
         check=True,
     )
@@ -84,8 +84,14 @@ def test_a_second_process_compiles_nothing(first_run, folder, configs):
 
 
 def test_a_kernel_is_cached_under_all_that_it_is_made_from_and_no_other_kernel():
-    names = {name.removeprefix("workers.backends.cpu.") for name in made_from(attention.__name__)}
-    assert {"kernels.softmax", "kernels.elementwise", "native.vectors", "native.host", "workers.watch"} <= names
+    names = {name.removeprefix("lockstep.workers.backends.cpu.") for name in made_from(attention.__name__)}
+    assert {
+        "kernels.softmax",
+        "kernels.elementwise",
+        "native.vectors",
+        "native.host",
+        "lockstep.workers.watch",
+    } <= names
     assert "kernels.sampler" not in names
 
 

@@ -1,0 +1,1 @@
+"""Which blocks each sequence holds, and which prefixes can be reused."""

@@ -1,0 +1,98 @@
+"""The JSON that completions and chat both put around their choices."""
+
+import time
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import orjson
+
+from lockstep.cluster.ingress.apis.openai.fields import SharedFields
+from lockstep.cluster.ingress.inputs.processor import InputProcessor
+from lockstep.cluster.ingress.job import Delta, Job, Usage
+
+Json = dict[str, Any]
+
+
+class Reply(ABC):
+    """Words one job's deltas, as a whole body or as chunks."""
+
+    id_prefix: ClassVar[str]
+    body_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, job: Job, fields: SharedFields, intake: InputProcessor) -> None:
+        self.job = job
+        self.fields = fields
+        self._tokenizer = intake.tokenizer
+        self._head: Json = {
+            "id": f"{self.id_prefix}-{job.id}",
+            "object": self.chunk_object if fields.stream else self.body_object,
+            "created": int(time.time()),
+            "model": intake.config.served_model_names[0],
+        }
+
+    def body(self, deltas: list[Delta], usage: Usage) -> bytes:
+        return orjson.dumps(self._envelope(deltas) | {"usage": _usage(usage)})
+
+    def chunks(self, deltas: list[Delta], usage: Usage | None) -> bytes:
+        """Return an event for each delta that shows anything: many clients read one choice a chunk."""
+        events = []
+        for delta in deltas:
+            has_content = delta.text or delta.reasoning or delta.calls or delta.scores
+            if has_content or delta.is_first or delta.finish_reason or self.fields.return_token_ids:
+                chunk = self._envelope([delta])
+                if self.fields.stream_options.include_usage:
+                    chunk["usage"] = usage and _usage(usage)
+                events.append(event(chunk))
+        return b"".join(events)
+
+    def usage_chunk(self, usage: Usage) -> bytes:
+        return event(self._head | {"choices": [], "usage": _usage(usage)})
+
+    @abstractmethod
+    def _content(self, delta: Delta) -> Json:
+        """Return the fields of a choice that are this route's own."""
+
+    def _envelope(self, deltas: list[Delta]) -> Json:
+        return self._head | {"choices": [self._choice(delta) for delta in deltas]}
+
+    def _choice(self, delta: Delta) -> Json:
+        choice = {"index": delta.index, **self._content(delta), "finish_reason": delta.finish_reason}
+        if delta.finish_reason:
+            choice["stop_reason"] = delta.stop_reason
+        if self.fields.return_token_ids:
+            choice["token_ids"] = delta.tokens
+        return choice
+
+    def _prompt_logprobs(self, delta: Delta) -> list[Json | None]:
+        """Return vLLM's form. A token that is not among the likeliest has no known rank."""
+        tokens = self.job.prompts[delta.index // self.fields.n].tokens
+        positions: list[Json | None] = [None]
+        for token, logprobs in zip(tokens[1:], delta.prompt_scores, strict=True):
+            ranked = enumerate(zip(logprobs.top_ids, logprobs.top_logprobs, strict=True), start=1)
+            positions.append(
+                {
+                    str(id_): {"logprob": logprob, "rank": rank, "decoded_token": self._token_name(id_)}
+                    for rank, (id_, logprob) in [(None, (token, logprobs.logprob)), *ranked]
+                }
+            )
+        return positions
+
+    def _token_name(self, token: int) -> str:
+        return f"token_id:{token}" if self.fields.return_tokens_as_token_ids else self._tokenizer.spell(token)[0]
+
+
+def event(data: Json) -> bytes:
+    return b"data: %b\n\n" % orjson.dumps(data)
+
+
+def _usage(usage: Usage) -> Json:
+    counts: Json = {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }
+    if usage.reasoning_tokens:
+        counts["completion_tokens_details"] = {"reasoning_tokens": usage.reasoning_tokens}
+    return counts

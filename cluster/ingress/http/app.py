@@ -1,0 +1,102 @@
+"""The HTTP application: its routes, and the layers that every request passes through."""
+
+import importlib.metadata
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
+
+from lockstep.cluster.ingress.config import IngressConfig
+from lockstep.cluster.ingress.errors import ApiError
+from lockstep.cluster.ingress.http.auth import RequireApiKey
+from lockstep.cluster.ingress.http.model_routes import add_model_routes
+from lockstep.cluster.ingress.http.monitoring import PAGE_FILES, add_monitoring_routes
+from lockstep.cluster.ingress.http.openapi.routes import DOCS_PATH, add_description_routes
+from lockstep.cluster.ingress.http.origins import RefuseOtherOrigins
+from lockstep.cluster.ingress.http.request_log import RequestLog
+from lockstep.cluster.ingress.http.root_path import StripRootPath, as_prefix
+from lockstep.cluster.ingress.http.sending import error_response, json_response
+from lockstep.cluster.ingress.inputs.preparer import Preparer
+from lockstep.cluster.router.interface import TokenSource
+
+
+def create_app(
+    config: IngressConfig, source: TokenSource, *, proxy_sends_id: bool = False, preparer: Preparer | None = None
+) -> FastAPI:
+    """Build the app. Without a `preparer` to share, this makes one, which can block for seconds.
+
+    Serve gives each request an `x-request-id` and adds it to the response. `proxy_sends_id` avoids a second.
+    """
+
+    class Layered(FastAPI):
+        def build_middleware_stack(self) -> ASGIApp:
+            """These go outside the layer that answers a bug, so that its answer gets their headers too."""
+            inner = _with_cors(RefuseOtherOrigins(super().build_middleware_stack(), config), config)
+            logged = RequestLog(inner, source.courier, writes_lines=config.log_requests, proxy_sends_id=proxy_sends_id)
+            return StripRootPath(logged, config.root_path)
+
+    app = Layered(title="Lockstep", version=_version(), openapi_url=None, redirect_slashes=False)
+    add_model_routes(app, preparer or Preparer(config), source)
+    _add_status_routes(app, source)
+    add_monitoring_routes(app, config, source)
+    for kind in (ApiError, HTTPException, Exception):
+        app.add_exception_handler(kind, _answer_error)
+    open_paths = {"/health", "/ready", DOCS_PATH, *PAGE_FILES, *(["/metrics"] if config.public_metrics else [])}
+    add_description_routes(app, as_prefix(config.root_path), open_paths if config.api_keys else None)
+    if config.api_keys:
+        app.add_middleware(RequireApiKey, keys=config.api_keys, open_paths=open_paths)
+    return app
+
+
+def _with_cors(app: ASGIApp, config: IngressConfig) -> ASGIApp:
+    """It stands before the key check, since a browser sends its preflight without the key."""
+    if not config.allowed_origins:
+        return app
+    return CORSMiddleware(
+        app,
+        allow_origins=config.allowed_origins,
+        allow_methods=config.allowed_methods,
+        allow_headers=config.allowed_headers,
+        allow_credentials=config.allow_credentials,
+        expose_headers=["x-request-id", "request-id", "retry-after"],
+    )
+
+
+def _add_status_routes(app: FastAPI, source: TokenSource) -> None:
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        if not source.healthy:
+            raise ApiError("No group is serving, loading or recovering.", status=503, code="unavailable")
+        return json_response({"status": "ok"})
+
+    @app.api_route("/ready", methods=["GET", "HEAD"])
+    async def ready() -> Response:
+        if not source.ready:
+            raise ApiError("No group can take a request now. Try again.", status=503, code="unavailable")
+        return json_response({"status": "ok"})
+
+    @app.get("/version")
+    async def version() -> Response:
+        return json_response({"version": app.version})
+
+    @app.get("/cluster")
+    async def cluster() -> Response:
+        return json_response(source.describe())
+
+
+async def _answer_error(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    if isinstance(error, HTTPException):
+        message = f"{error.detail}: {request.method} {path[:200]!r}."
+        response = error_response(ApiError(message, status=error.status_code), path)
+        response.headers.update(error.headers or {})
+        return response
+    return error_response(error if isinstance(error, ApiError) else ApiError.internal(), path)
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("lockstep-serve")
+    except importlib.metadata.PackageNotFoundError:
+        return "0+source"  # A checkout that was never installed has no version.

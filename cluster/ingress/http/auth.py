@@ -1,0 +1,56 @@
+"""API keys: every request needs one, unless its path is listed as open. Each key is a tenant with caches of its own."""
+
+import hashlib
+import hmac
+from collections.abc import Mapping, Sequence
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from lockstep.cluster.ingress.config import key_digest
+from lockstep.cluster.ingress.errors import ApiError
+from lockstep.cluster.ingress.http.sending import error_response
+
+_SCOPE_KEY = "lockstep.tenant"
+
+
+class ApiKeys:
+    """The keys that a request may bring, over HTTP or gRPC. How long a check takes says nothing of them."""
+
+    def __init__(self, keys: Sequence[str | bytes]) -> None:
+        # Digests are all of one length, so the time that a comparison takes hides a key's length too.
+        self._digests = [key if isinstance(key, bytes) else key_digest(key.encode()) for key in keys]
+
+    def check(self, headers: Mapping[bytes, bytes]) -> str:
+        """Return the tenant of the key in OpenAI's header or in Anthropic's, or raise `ApiError`.
+
+        Header names are in lower case. A tenant is 32 characters that depend only on the key, and do not reveal it.
+        """
+        scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
+        offered = (bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""))
+        digests = map(key_digest, offered)
+        matches = [ours for theirs in digests for ours in self._digests if hmac.compare_digest(theirs, ours)]
+        if not matches:
+            message = "The API key is missing or wrong. Send the header `Authorization: Bearer <key>`."
+            raise ApiError(message, status=401, code="invalid_api_key")
+        return hashlib.blake2b(matches[0], digest_size=16, person=b"tenant").hexdigest()
+
+
+class RequireApiKey:
+    """ASGI middleware. It stands before routing, so a new route is closed until it is listed."""
+
+    def __init__(self, app: ASGIApp, keys: Sequence[str | bytes], open_paths: set[str]) -> None:
+        self._app, self._keys, self._open_paths = app, ApiKeys(keys), open_paths
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            if scope["type"] != "lifespan" and scope["path"] not in self._open_paths:
+                scope[_SCOPE_KEY] = self._keys.check(dict(scope["headers"]))
+        except ApiError as error:
+            await error_response(error, scope["path"])(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
+
+
+def tenant_of(scope: Scope) -> str:
+    """Return the tenant of the request's key, or "" on a server without keys."""
+    return str(scope.get(_SCOPE_KEY, ""))

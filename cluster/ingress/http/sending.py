@@ -1,0 +1,93 @@
+"""Sends a reply or an error over HTTP, and stops the work when the client goes away."""
+
+import asyncio
+import logging
+
+import orjson
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from lockstep.cluster.ingress.apis.error_shapes import anthropic_error, is_anthropic_route, openai_error
+from lockstep.cluster.ingress.errors import ApiError
+from lockstep.cluster.ingress.http.event_stream import EventStream
+from lockstep.cluster.ingress.outputs.formatter import Json, ResponseFormatter
+from lockstep.cluster.ingress.outputs.generation import Generation
+
+logger = logging.getLogger("lockstep.ingress")
+
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+def json_response(content: Json, status: int = 200) -> Response:
+    return Response(orjson.dumps(content), status, media_type="application/json")
+
+
+def error_response(error: ApiError, path: str = "") -> Response:
+    """Return `error` in the shape that the clients of `path` read."""
+    shape = anthropic_error if is_anthropic_route(path) else openai_error
+    response = json_response(shape(error), error.status)
+    response.headers.update(_ERROR_HEADERS.get(error.status, {}))
+    return response
+
+
+class GeneratedResponse(Response):
+    """Runs a generation for as long as its client listens. Nothing starts until this is sent."""
+
+    def __init__(self, generation: Generation, wording: ResponseFormatter, keep_alive_s: float) -> None:
+        super().__init__()
+        self._generation = generation
+        self._wording = wording
+        self._keep_alive_s = keep_alive_s
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            with self._generation:
+                sending = self._stream(send) if self._wording.is_streamed else self._whole(scope, receive, send)
+                work, watch = asyncio.create_task(sending), asyncio.create_task(_disconnect(receive))
+                try:
+                    await asyncio.wait((work, watch), return_when=asyncio.FIRST_COMPLETED)
+                finally:
+                    work.cancel()
+                    watch.cancel()
+                if work.done():
+                    work.result()
+        except ApiError as error:
+            await error_response(error, scope["path"])(scope, receive, send)
+
+    async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        deltas, usage = await self._generation.read_all(), self._generation.usage()
+        if deltas[0].scores or deltas[0].prompt_scores:
+            # ResponseFormatter the logprobs of many long prompts takes seconds.
+            body = await asyncio.to_thread(self._wording.body, deltas, usage)
+        else:
+            body = self._wording.body(deltas, usage)
+        await Response(body, media_type="application/json")(scope, receive, send)
+
+    async def _stream(self, send: Send) -> None:
+        stream = EventStream(send, self._keep_alive_s)
+        with stream:
+            try:
+                ending = await self._stream_all_but_the_end(stream)
+            except Exception as error:
+                if not stream.has_started:
+                    raise
+                if not isinstance(error, ApiError):
+                    logger.exception("request %s met a bug", self._wording.job.id)
+                    self._generation.error = ApiError.internal()
+                ending = self._wording.failure(error if isinstance(error, ApiError) else ApiError.internal())
+            await stream.write(ending, is_last=True)
+
+    async def _stream_all_but_the_end(self, stream: EventStream) -> bytes:
+        """Return the last events unsent, so that they can share a write with the end of the body."""
+        generation, wording = self._generation, self._wording
+        while True:
+            events = wording.events(await generation.read(), generation.usage)
+            if generation.is_finished:
+                return events + wording.ending(generation.usage())
+            if events:
+                await stream.write(events)
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -1,0 +1,175 @@
+"""Words a conversation as the served model's prompt, and says what the reply to it may hold."""
+
+import re
+import reprlib
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from lockstep.cluster.ingress.config import IngressConfig
+from lockstep.cluster.ingress.conversation import Call, Conversation, Message, NamedTool, Tool
+from lockstep.cluster.ingress.errors import ApiError
+from lockstep.cluster.ingress.inputs.body import JsonReader, TooManyItemsError
+from lockstep.cluster.ingress.inputs.chat_template import RESERVED_VARIABLES, ChatTemplate
+from lockstep.cluster.ingress.inputs.tool_prompting import ToolPrompting
+from lockstep.cluster.ingress.tools.formats import END_THINK, THINK, CallFormat, Layout
+from lockstep.cluster.text.tokenizer import Tokenizer
+
+MAX_TOOLS = 512
+_TOOL_NAME = re.compile(r'[^\[\]{}"\\\s\x00-\x1f]{1,256}')
+
+
+@dataclass(frozen=True)
+class Rendered:
+    text: str
+    template: ChatTemplate
+    """Only its `encode` can read `text`."""
+    layout: Layout
+    tools: list[Tool]
+    """Those that may be called."""
+
+
+class Prompter:
+    def __init__(self, config: IngressConfig, tokenizer: Tokenizer) -> None:
+        self._config = config
+        plain = config.chat_template or tokenizer.chat_template
+        for_tools = config.chat_template or tokenizer.tool_template or plain
+        by_source = {
+            source: ToolPrompting(ChatTemplate(source, tokenizer), config.tool_call_parser)
+            for source in {plain, for_tools}
+            if source
+        }
+        self._plain, self._for_tools = by_source.get(plain or ""), by_source.get(for_tools or "")
+
+    def template(self, *, has_tools: bool = False) -> ChatTemplate:
+        return self._prompting(has_tools).template
+
+    def takes_effort(self, has_tools: bool) -> bool:
+        """Whether the template can be told to reason."""
+        source = self.template(has_tools=has_tools).source
+        return "reasoning_effort" in source or "enable_thinking" in source
+
+    def render(self, conversation: Conversation) -> Rendered:
+        _refuse_conflicts(conversation)
+        callable_tools = self._callable_tools(conversation)
+        prompting = self._prompting(bool(callable_tools))
+        template, continues = prompting.template, conversation.continue_final_message
+        reader = JsonReader(self._config.max_json_depth, self._config.max_json_items)
+        messages, described = [_for_template(one, prompting.format, reader) for one in conversation.messages], None
+        if conversation.tools or prompting.fits_every_chat:
+            messages, described = prompting.fit(messages, list(conversation.tools) if callable_tools else [])
+        text = template.render(
+            messages,
+            dict(conversation.template_variables),
+            add_generation_prompt=conversation.add_generation_prompt is not False and not continues,
+            continue_final_message=continues,
+            tools=described,
+        )
+        layout = Layout(
+            thinking=self._thinking(conversation, template, text),
+            format=prompting.format,
+            tool_names=frozenset(tool.name for tool in callable_tools),
+            must_call=conversation.tool_choice not in ("auto", "none"),
+            parallel_calls=conversation.parallel_calls and not isinstance(conversation.tool_choice, NamedTool),
+        )
+        return Rendered(text, template, layout, callable_tools)
+
+    def _prompting(self, has_tools: bool) -> ToolPrompting:
+        if (prompting := self._for_tools if has_tools else self._plain) is None:
+            raise ApiError(
+                "This model has no chat template. Start the server with --chat-template FILE, or use /v1/completions.",
+                param="messages",
+            )
+        return prompting
+
+    def _callable_tools(self, conversation: Conversation) -> list[Tool]:
+        tools, choice = _by_name(conversation), conversation.tool_choice
+        if isinstance(choice, NamedTool):
+            if choice.name not in tools:
+                message = f"`tool_choice` names {reprlib.repr(choice.name)}, which is not among `tools`."
+                raise ApiError(message, param="tool_choice")
+            return [tools[choice.name]]
+        if choice == "required" and not tools:
+            raise ApiError("`tool_choice` requires a call, but there are no `tools`.", param="tool_choice")
+        if choice == "auto" and tools and not self._config.enable_auto_tool_choice:
+            message = "`tool_choice` cannot be auto without --enable-auto-tool-choice. Require a tool, or name one."
+            raise ApiError(message, param="tool_choice")
+        return [] if choice == "none" else list(tools.values())
+
+    def _thinking(
+        self, conversation: Conversation, template: ChatTemplate, prompt: str
+    ) -> Literal["never", "maybe", "begun"]:
+        parser = self._config.reasoning_parser
+        if parser == "none" or (parser == "auto" and "think>" not in template.source):
+            return "never"
+        if conversation.continue_final_message and (begun := conversation.messages[-1].content.strip()):
+            return "begun" if begun.startswith(THINK) and END_THINK not in begun else "never"
+        ending = prompt[-64:].rstrip()
+        return "begun" if ending.endswith(THINK) else "never" if ending.endswith(END_THINK) else "maybe"
+
+
+def _refuse_conflicts(conversation: Conversation) -> None:
+    if not conversation.messages:
+        raise ApiError(f"`{conversation.field}` is empty. Send at least one message.", param=conversation.field)
+    if conversation.add_generation_prompt and conversation.continue_final_message:
+        message = "`add_generation_prompt` starts a new message, so `continue_final_message` cannot be set too."
+        raise ApiError(message, param="continue_final_message")
+    if reserved := RESERVED_VARIABLES.intersection(conversation.template_variables):
+        message = f"`chat_template_kwargs` cannot set {min(reserved)!r}. Use the field of that name."
+        raise ApiError(message, param="chat_template_kwargs")
+
+
+def _by_name(conversation: Conversation) -> dict[str, Tool]:
+    if len(conversation.tools) > MAX_TOOLS:
+        raise ApiError(f"There are {len(conversation.tools)} tools, and the limit is {MAX_TOOLS}.", param="tools")
+    tools = {}
+    for tool in conversation.tools:
+        if not _TOOL_NAME.fullmatch(tool.name):
+            raise ApiError(
+                f"A tool cannot be named {reprlib.repr(tool.name)}. "
+                "Use 1 to 256 characters, with no spaces, brackets, quotes or backslashes.",
+                param="tools",
+            )
+        if tool.name in tools:
+            raise ApiError(f"Two tools are named {reprlib.repr(tool.name)}. Rename one.", param="tools")
+        tools[tool.name] = tool
+    return tools
+
+
+def _for_template(message: Message, format_: CallFormat, reader: JsonReader) -> dict[str, Any]:
+    """Templates test for keys, join `content` to strings and expect arguments to be objects."""
+    calls = [
+        _without_nulls(
+            id=format_.fit_id(call.id),
+            type="function",
+            function={"name": call.name, "arguments": _arguments(call, reader)},
+        )
+        for call in message.calls
+    ]
+    role = "tool" if message.role == "function" else message.role
+    return _without_nulls(
+        role=role,
+        content=message.content,
+        name=message.name,
+        reasoning_content=message.reasoning,
+        tool_call_id=format_.fit_id(message.call_id) if role == "tool" else message.call_id,
+        tool_calls=calls or None,
+    )
+
+
+def _without_nulls(**values: Any) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _arguments(call: Call, reader: JsonReader) -> dict[str, Any]:
+    if isinstance(call.arguments, dict):
+        return call.arguments
+    if not call.arguments:
+        return {}
+    if isinstance(call.arguments, str):
+        try:
+            return reader.parse_object(call.arguments.encode())
+        except TooManyItemsError:
+            raise
+        except ApiError:
+            pass  # A model wrote this, and the client must replay it. Refusing would end the conversation for good.
+    return {"arguments": call.arguments}

@@ -1,0 +1,121 @@
+"""Puts tools, past calls and their results into a prompt, however little its template knows of them."""
+
+from itertools import groupby
+from typing import Any
+
+from lockstep.cluster.ingress.conversation import Tool
+from lockstep.cluster.ingress.errors import ApiError
+from lockstep.cluster.ingress.inputs.chat_template import ChatTemplate, Message
+from lockstep.cluster.ingress.tools.formats import HERMES, choose_format, to_json
+
+_PROBE = "probe4817"
+"""Nine letters and digits, so that it can also be an id."""
+_QUESTION: Message = {"role": "user", "content": "?"}
+
+
+class ToolPrompting:
+    """What the template can do is found by trying it. What it cannot is spelt out in the messages."""
+
+    def __init__(self, template: ChatTemplate, parser: str) -> None:
+        self.template = template
+        known = choose_format(parser, template.source)
+        self.format = known or HERMES
+        # A template would ask for calls in its own format, which is of no use if that cannot be read.
+        self._shows_tools = known is not None and self._shows([_QUESTION], _PROBE)
+        self._shows_calls = known is not None and self._shows(_exchange(calls=1), "f")
+        self._shows_parallel_calls = self._shows(_exchange(calls=2), "f")
+        self._shows_system = self._shows([{"role": "system", "content": _PROBE}, _QUESTION], None)
+        self.fits_every_chat = self._shows_calls or not self._shows(_exchange(calls=1, result=_PROBE, last=""), None)
+        """Otherwise a chat that offers no tools is the template's to word, as it has a way to show results."""
+
+    def fit(self, messages: list[Message], tools: list[Tool]) -> tuple[list[Message], list[dict[str, Any]] | None]:
+        """Return the messages and tools to render."""
+        if not self._shows_calls:
+            messages = self._with_calls_as_text(messages)
+        elif not self._shows_parallel_calls:
+            messages = _one_call_a_turn(messages)
+        described = [_describe(tool) for tool in tools]
+        if described and not self._shows_tools:
+            return self._with_instructions(messages, described), None
+        return messages, described or None
+
+    def _shows(self, messages: list[Message], tool_name: str | None) -> bool:
+        tools = [_describe(Tool(tool_name))] if tool_name else None
+        try:
+            return _PROBE in self.template.render(
+                messages, {}, add_generation_prompt=True, continue_final_message=False, tools=tools
+            )
+        except ApiError:
+            return False
+
+    def _with_calls_as_text(self, messages: list[Message]) -> list[Message]:
+        """Results share a turn with the user's words beside them: many templates insist that speakers alternate."""
+        plain: list[Message] = []
+        for _, group in groupby(messages, lambda message: message["role"] in ("tool", "user")):
+            run = list(group)
+            if any(message["role"] == "tool" for message in run):
+                plain.append({"role": "user", "content": "\n".join(map(_in_users_turn, run))})
+            else:
+                plain += map(self._calls_in_content, run)
+        return plain
+
+    def _calls_in_content(self, message: Message) -> Message:
+        if "tool_calls" not in message:
+            return message
+        calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"]]
+        content = "\n".join(filter(None, [message["content"], self.format.write(calls)]))
+        return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": content}
+
+    def _with_instructions(self, messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
+        listed = "\n".join(to_json(tool["function"]) for tool in tools)
+        example = self.format.write([("TOOL_NAME", {"ARGUMENT_NAME": "VALUE"})])
+        text = f"You can call these tools:\n{listed}\n\nTo call one, write:\n{example}\nIf none helps, answer directly."
+        if not self._shows_system:
+            at = next((nth for nth, message in enumerate(messages) if message["role"] == "user"), 0)
+            told = messages[at] | {"content": f"{text}\n\n{messages[at]['content']}"}
+            return [*messages[:at], told, *messages[at + 1 :]]
+        first, *rest = messages
+        if first["role"] in ("system", "developer"):
+            return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
+        return [{"role": "system", "content": text}, *messages]
+
+
+def _in_users_turn(message: Message) -> str:
+    content: str = message["content"]
+    return f"<tool_response>\n{content}\n</tool_response>" if message["role"] == "tool" else content
+
+
+def _describe(tool: Tool) -> dict[str, Any]:
+    """Templates take every key for granted."""
+    parameters = tool.parameters or {"type": "object", "properties": {}}
+    function = {"name": tool.name, "description": tool.description or "", "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def _exchange(calls: int, *, last: str = _PROBE, result: str = "!") -> list[Message]:
+    """Return a conversation with `last` in the arguments of its last call."""
+    ids = [f"{nth:09}" for nth in range(calls)]
+    made = [
+        {"id": id_, "type": "function", "function": {"name": "f", "arguments": {"a": last if id_ == ids[-1] else ""}}}
+        for id_ in ids
+    ]
+    results = [{"role": "tool", "content": result, "tool_call_id": id_} for id_ in ids]
+    return [_QUESTION, {"role": "assistant", "content": "", "tool_calls": made}, *results]
+
+
+def _one_call_a_turn(messages: list[Message]) -> list[Message]:
+    """Give each call after a turn's first a turn of its own, just before its result if it has one."""
+    turns: list[Message] = []
+    waiting: dict[object, Message] = {}
+    for message in messages:
+        if message["role"] != "tool":
+            turns += waiting.values()
+            waiting.clear()
+        elif turn := waiting.pop(message.get("tool_call_id"), None):
+            turns.append(turn)
+        calls = message.get("tool_calls", [])
+        turns.append(message | {"tool_calls": calls[:1]} if calls else message)
+        for nth, call in enumerate(calls[1:]):
+            key = call["id"] if call.get("id") and call["id"] not in waiting else nth
+            waiting[key] = {"role": "assistant", "content": "", "tool_calls": [call]}
+    return [*turns, *waiting.values()]

@@ -1,0 +1,1 @@
+"""From the engine's tokens to the stream of `Delta`s that every API reads."""

@@ -1,0 +1,145 @@
+"""One sequence of a job: the engine's outputs in, deltas out."""
+
+from dataclasses import replace
+
+from lockstep.cluster.ingress.job import Delta, Job, Score
+from lockstep.cluster.ingress.tools.parser import ReplyParser
+from lockstep.cluster.protocol.request import FinishReason, Output, Request
+from lockstep.cluster.text.detokenizer import Detokenizer
+from lockstep.cluster.text.stop_strings import StopStrings
+from lockstep.cluster.text.tokenizer import Tokenizer
+from lockstep.workers.protocol.sampling import Logprobs
+
+
+class Choice:
+    """It works token by token, so nothing that it yields depends on how tokens were batched."""
+
+    def __init__(self, job: Job, index: int, tokenizer: Tokenizer) -> None:
+        options = job.options
+        self._job = job
+        self._index = index
+        self._prompt = prompt = job.prompts[index // options.n]
+        self._detokenizer = Detokenizer(
+            tokenizer,
+            follows_text=prompt.has_text,
+            skip_special_tokens=options.skip_special_tokens,
+            never_skipped=job.marker_tokens,
+        )
+        self._stops = (
+            StopStrings(options.stop, include_stop=options.include_stop_str_in_output) if options.stop else None
+        )
+        self._parser = ReplyParser(job.layout) if job.layout.markers else None
+        self._is_scored = job.logprobs is not None
+        self._is_first = True
+        self._stop_reason: str | int | None = None
+
+        # What the next delta will carry.
+        self._pieces = [prompt.echo.text] if prompt.echo else []
+        self._tokens: list[int] = []
+        self._scores = [Score(prompt.tokens[0], 0, None)] if prompt.echo and self._is_scored else []
+        self._prompt_scores: list[Logprobs] = []
+
+        self._offset = len(prompt.echo.text) if prompt.echo else 0
+        self._scores_prompt = (bool(self._scores) or job.prompt_logprobs is not None) and len(prompt.tokens) > 1
+        self.finish_reason: FinishReason | None = None if prompt.max_tokens or self._scores_prompt else "length"
+        """Set from the start if there is nothing to generate or score."""
+        self.completion_tokens = 0
+        self.reasoning_tokens = 0
+        self.cached_tokens = 0
+
+    def request(self) -> Request:
+        job, prompt = self._job, self._prompt
+        return Request(
+            id=f"{job.id}-{self._index}",
+            tokens=prompt.tokens,
+            prompt_len=len(prompt.tokens),
+            max_tokens=prompt.max_tokens,
+            sampling=replace(prompt.sampling, choice=self._index % job.options.n),
+            stop_token_ids=job.sorted_stop_token_ids,
+            cache_salt=job.options.cache_salt,
+            score_from=1 if self._scores_prompt else None,
+            priority=job.options.priority,
+            grammar=job.grammar,
+        )
+
+    def take(self, output: Output) -> None:
+        """Add an output's tokens, up to the first that ends the choice."""
+        self.cached_tokens = max(self.cached_tokens, output.cached_tokens)
+        job, prompt, logprobs = self._job, self._prompt, output.logprobs
+        for nth, token in enumerate(output.tokens):
+            position = output.position + nth
+            if position < len(prompt.tokens):
+                assert logprobs, "prompt tokens are reported only when they are scored"
+                if prompt.echo and job.logprobs is not None:
+                    self._scores.append(Score(token, prompt.echo.offsets[position], _top(logprobs[nth], job.logprobs)))
+                if job.prompt_logprobs is not None:
+                    self._prompt_scores.append(_top(logprobs[nth], job.prompt_logprobs))
+                continue
+            if logprobs and job.logprobs is not None:
+                self._scores.append(Score(token, self._offset, _top(logprobs[nth], job.logprobs)))
+            self._add_token(token)
+            if self.finish_reason:
+                return
+        if output.finish_reason:
+            self._finish(output.finish_reason)
+
+    def drain(self) -> Delta:
+        """Return all that was gained since the last call."""
+        text, scores = "".join(self._pieces), self._scores if self._is_scored else None
+        delta = Delta(self._index, self._is_first, text, self._tokens, scores, self.finish_reason, self._stop_reason)
+        if self._parser:
+            delta.reasoning, delta.text, delta.calls = self._parser.drain()
+            if self.finish_reason == "stop" and self._parser.has_whole_calls:
+                delta.finish_reason = "tool_calls"
+        if self._prompt_scores:
+            delta.prompt_scores, self._prompt_scores = self._prompt_scores, []
+        self._is_first, self._pieces, self._tokens, self._scores = False, [], [], []
+        return delta
+
+    def _add_token(self, token: int) -> None:
+        self._tokens.append(token)
+        self.completion_tokens += 1
+        if token not in self._job.stop_token_ids:
+            was_reasoning = self._parser and self._parser.is_reasoning
+            self._add_text(self._detokenizer.push(token))
+            if was_reasoning or (self._parser and self._parser.is_reasoning):
+                self.reasoning_tokens += 1
+            if self.finish_reason and self._parser:
+                self._parser.finish()
+            return
+        options = self._job.options
+        if token in options.stop_token_ids:
+            self._stop_reason = token
+        if options.include_stop_str_in_output:
+            self._add_text(self._detokenizer.push(token))
+        self._finish("stop")
+
+    def _add_text(self, text: str) -> None:
+        self._offset += len(text)
+        if self._stops is None or self.completion_tokens <= self._job.options.min_tokens:
+            self._release(text)
+        elif not self._stops.found:
+            self._release(self._stops.push(text))
+            if self._stops.found:
+                self.finish_reason, self._stop_reason = "stop", self._stops.found
+
+    def _release(self, text: str) -> None:
+        if self._parser:
+            self._parser.push(text)
+        else:
+            self._pieces.append(text)
+
+    def _finish(self, reason: FinishReason) -> None:
+        self._add_text(self._detokenizer.flush())
+        if self._stops:
+            self._release(self._stops.flush())
+        if self._parser:
+            self._parser.finish()
+        self.finish_reason = self.finish_reason or reason
+
+
+def _top(logprobs: Logprobs, count: int) -> Logprobs:
+    """The engine reports as many alternatives for the prompt as for the reply, whichever wants more."""
+    if len(logprobs.top_ids) <= count:
+        return logprobs
+    return Logprobs(logprobs.logprob, logprobs.top_ids[:count], logprobs.top_logprobs[:count])

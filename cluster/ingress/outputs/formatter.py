@@ -1,0 +1,41 @@
+"""What an HTTP protocol must be able to say about a job. `sending` decides when it is said."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import orjson
+
+from lockstep.cluster.ingress.errors import ApiError
+from lockstep.cluster.ingress.job import Delta, Job, Usage
+
+Json = dict[str, Any]
+
+
+class ResponseFormatter(ABC):
+    """It words one job once: with `body`, or with `events` and then one of the two endings."""
+
+    def __init__(self, job: Job, *, is_streamed: bool) -> None:
+        self.job = job
+        self.is_streamed = is_streamed
+
+    @abstractmethod
+    def body(self, deltas: list[Delta], usage: Usage) -> bytes:
+        """Return the whole reply, from one delta for each choice."""
+
+    @abstractmethod
+    def events(self, deltas: list[Delta], count_usage: Callable[[], Usage]) -> bytes:
+        """Return the events, if any, that show `deltas`. This runs for every step of every stream."""
+
+    @abstractmethod
+    def ending(self, usage: Usage) -> bytes:
+        """Return the events that close a stream whose choices have all finished."""
+
+    @abstractmethod
+    def failure(self, error: ApiError) -> bytes:
+        """Return the events that close a stream that has failed, perhaps before any other event."""
+
+
+def named_event(data: Json) -> bytes:
+    """Return an event that is named for its `type`, as those of the Responses and Messages APIs are."""
+    return b"event: %b\ndata: %b\n\n" % (data["type"].encode(), orjson.dumps(data))

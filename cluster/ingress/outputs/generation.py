@@ -1,0 +1,128 @@
+"""A job while it runs: the one event stream that every protocol reads."""
+
+import time
+from dataclasses import replace
+
+from lockstep.cluster.ingress.errors import ApiError
+from lockstep.cluster.ingress.job import Delta, Job, Usage
+from lockstep.cluster.ingress.outputs.choice import Choice
+from lockstep.cluster.metrics.request_meter import RequestMeter
+from lockstep.cluster.protocol.request import Request
+from lockstep.cluster.router.interface import RefusedError, TokenSource, TokenStream
+from lockstep.cluster.text.tokenizer import Tokenizer
+
+
+class Generation:
+    """Entering starts the sequences, and leaving frees whatever is left of them, however that comes about.
+
+    Every failure, a refusal to start included, is an `ApiError`.
+    """
+
+    def __init__(
+        self, job: Job, tokenizer: Tokenizer, source: TokenSource, arrived: float | None = None, tenant: str = ""
+    ) -> None:
+        """Latencies count from `arrived`, on the monotonic clock, or else from now. `tenant` is the API key's."""
+        self._job = job
+        # A server's tenants are all of one length, so no salt that a client chooses can spell another tenant's.
+        self._cache_salt = tenant + job.options.cache_salt
+        self._source = source
+        self._choices = [Choice(job, index, tokenizer) for index in range(len(job.prompts) * job.options.n)]
+        self._running: dict[str, Choice] = {}
+        # The choices with something to report: a set that keeps its order.
+        self._changed = dict.fromkeys(choice for choice in self._choices if choice.finish_reason)
+        self._stream: TokenStream | None = None
+        self._requests: dict[str, Request] = {}
+        self.error: ApiError | None = None
+        self.meter = RequestMeter(source.courier, time.monotonic() if arrived is None else arrived)
+
+    def __enter__(self) -> None:
+        unfinished = [choice for choice in self._choices if not choice.finish_reason]
+        requests = {choice: replace(choice.request(), cache_salt=self._cache_salt) for choice in unfinished}
+        self._running = {request.id: choice for choice, request in requests.items()}
+        self._requests = {request.id: request for request in requests.values()}
+        if requests:
+            try:
+                self._stream = self._source.open(list(requests.values()))
+            except RefusedError as refusal:
+                self.error = ApiError.from_engine(refusal.error)
+                raise self.error from None
+            self.meter.groups = self._stream.groups
+
+    def __exit__(self, *_: object) -> None:
+        if self._stream is None:
+            return
+        self._stream.close()
+        for request_id in self._running:
+            self.meter.cut_short(request_id, failed=self.error is not None)
+        if not self._running:
+            lengths = [choice.completion_tokens for choice in self._choices]
+            self.meter.answered(next(iter(self._requests)), lengths, self._job.options.n)
+
+    @property
+    def finish_reasons(self) -> list[str]:
+        return sorted({choice.finish_reason for choice in self._choices if choice.finish_reason})
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether every delta has been read."""
+        return not (self._running or self._changed)
+
+    async def read(self) -> list[Delta]:
+        """Wait for progress, and return the deltas of the choices that made some.
+
+        A choice may have two, in order. What came before a failure is returned first, and the next call raises.
+        """
+        while self._running and not self._changed:
+            await self._advance()
+        deltas = [delta for choice in self._changed for delta in _in_order(choice.drain())]
+        self._changed.clear()
+        return deltas
+
+    async def read_all(self) -> list[Delta]:
+        """Wait for the end, and return each choice whole."""
+        while self._running:
+            await self._advance()
+        self._changed.clear()
+        return [choice.drain() for choice in self._choices]
+
+    def usage(self) -> Usage:
+        """Count each prompt once, however many choices it has."""
+        return Usage(
+            prompt_tokens=sum(len(prompt.tokens) for prompt in self._job.prompts),
+            cached_tokens=sum(choice.cached_tokens for choice in self._choices[:: self._job.options.n]),
+            completion_tokens=sum(choice.completion_tokens for choice in self._choices),
+            reasoning_tokens=sum(choice.reasoning_tokens for choice in self._choices),
+        )
+
+    async def _advance(self) -> None:
+        if self.error:
+            raise self.error
+        assert self._stream is not None, "a generation is read only after it is entered"
+        outputs = await self._stream.read()
+        assert outputs, "the stream ended before its sequences did"
+        for output in outputs:
+            if (choice := self._running.get(output.id)) is None:
+                continue  # It was already on its way when a stop string ended its choice.
+            if output.tokens or output.finish_reason:
+                had_tokens = choice.completion_tokens
+                choice.take(output)
+                if not had_tokens and choice.completion_tokens:
+                    self.meter.began(output.id)
+                self._changed[choice] = None
+            if choice.finish_reason:
+                del self._running[output.id]
+                self.meter.finished(self._requests[output.id], choice.finish_reason, choice.completion_tokens)
+                if not output.is_last:
+                    self._stream.cancel(output.id)
+            elif output.error:
+                self.error = ApiError.from_engine(output.error)
+                self._stream.close()
+                return
+
+
+def _in_order(delta: Delta) -> tuple[Delta, ...]:
+    """A delta's text is read before its calls, so the end of a call that came before the text goes ahead alone."""
+    if not (delta.text and delta.calls and delta.calls[0].id is None):
+        return (delta,)
+    ending, delta.calls = delta.calls[:1], delta.calls[1:]
+    return Delta(delta.index, False, "", [], None if delta.scores is None else [], None, None, calls=ending), delta

@@ -1,1 +1,0 @@
-"""Text to tokens and back, with no knowledge of any protocol."""

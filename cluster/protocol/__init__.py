@@ -1,0 +1,1 @@
+"""What ingresses, controllers and engines say to each other, and the channel that carries it."""

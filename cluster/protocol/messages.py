@@ -1,0 +1,114 @@
+"""What an ingress and a controller say to each other, over one channel for all of their requests."""
+
+from typing import Literal
+
+from lockstep.cluster.engine.recovery.health import Incident, State
+from lockstep.cluster.metrics.tally import Tally
+from lockstep.cluster.protocol.request import Output, Request
+from lockstep.workers.protocol.connection import Endpoint
+from lockstep.workers.protocol.messages import BackendName, KernelFailure
+from lockstep.workers.protocol.wire import message
+
+
+@message
+class GroupRecord:
+    """How to find one controller, and how to end it if it freezes."""
+
+    id: str
+    endpoint: Endpoint
+    weights: str
+    """A request moves only between groups with the same weights."""
+    actor_name: str
+    node_id: str
+    pid: int
+    started_at: float
+
+
+@message
+class Submit:
+    """From the ingress: the sequences of one client request."""
+
+    requests: list[Request]
+    prefix_keys: list[int] | None = None
+    """Of the first prompt, if the ingress had a choice of groups. See `cluster.router.placement`."""
+
+
+@message
+class PrefixSeen:
+    """From the controller: the `prefix_keys` that another ingress submitted."""
+
+    prefix_keys: list[int]
+
+
+@message
+class Cancel:
+    request_ids: list[str]
+
+
+@message
+class Heartbeat:
+    """From the ingress. When they stop, the controller aborts that ingress's requests."""
+
+    counts: Tally | None = None
+    """To be added to the controller's."""
+    lost_groups: list[str] | None = None
+
+
+@message
+class AskMetrics:
+    """From the ingress. Answered by a `Snapshot` with the same ticket."""
+
+    ticket: int
+
+
+@message
+class Snapshot:
+    ticket: int
+    tally: Tally
+    max_model_len: int
+    """As configured, so that the buckets that depend on it never change."""
+    cache_config: dict[str, str]
+
+
+@message
+class Outputs:
+    """From the controller: all that one step gave this ingress's requests."""
+
+    outputs: list[Output]
+
+
+@message
+class RankStatus:
+    rank: int
+    pid: int
+    node: str
+    device: str | None
+    """None until the rank has loaded."""
+    table_digest: str
+    threads: int | None
+    weight_bytes: int | None
+
+
+@message
+class GroupStatus:
+    """The controller's heartbeat, and one entry of `/cluster`."""
+
+    id: str
+    state: State | Literal["draining", "stopping", "lost"]
+    epoch: int
+    recoveries: int
+    controller_pid: int
+    collective: str
+    max_model_len: int
+    kv_blocks_total: int
+    kv_blocks_in_use: int
+    running: int
+    waiting: int
+    steps: int
+    preemptions: int
+    spares: int
+    ranks: list[RankStatus]
+    incidents: list[Incident]
+    backend: BackendName
+    failed_kernels: list[KernelFailure]
+    """What failed the start-up check. If anything did, `backend` is `reference`."""

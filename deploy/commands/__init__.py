@@ -1,0 +1,1 @@
+"""The `lockstep` command and its subcommands."""

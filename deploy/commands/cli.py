@@ -1,0 +1,214 @@
+"""The `lockstep` command. Each subcommand imports its code after the flags pass, so that a mistake shows at once."""
+
+import argparse
+import math
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from lockstep.cluster.logs import configure_logging
+from lockstep.deploy.config.setting_types import Count
+from lockstep.deploy.config.settings import Settings, flag_of, make_settings, read_settings_file
+from lockstep.deploy.config.vllm_flags import HARMLESS, UNSUPPORTED, without_vllm_flags
+from lockstep.deploy.errors import ServeError, SettingsError
+from lockstep.workers.errors import ModelError
+
+_SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "data_parallel_size": ["-dp"], "quantization": ["-q"]}
+
+Flags = dict[str, Any]
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    configure_logging()
+    try:
+        command, flags = _parse(sys.argv[1:] if arguments is None else arguments)
+        return command(flags)
+    except (SettingsError, ModelError) as error:
+        print(f"lockstep: {error}", file=sys.stderr)
+        return 2
+    except ServeError as error:
+        print(f"lockstep: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # As after `| head`. Python would complain when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+
+
+def parse_settings(arguments: Sequence[str]) -> Settings:
+    """Return the settings of a `serve` command line."""
+    return _settings(_parse(arguments)[1])
+
+
+def _serve(flags: Flags) -> int:
+    settings = _settings(flags)
+    from lockstep.deploy.commands.serve import serve
+
+    serve(settings)
+    return 0
+
+
+def _batch(flags: Flags) -> int:
+    from lockstep.deploy.commands.batch.run import BatchOptions, Remote, run_batch
+    from lockstep.deploy.commands.clients.server import find_server
+
+    options = BatchOptions(**{field.name: flags.pop(field.name) for field in fields(BatchOptions)})
+    if (url := flags.pop("url")) is None:
+        return run_batch(options, _settings(flags))
+    model, keys = flags.pop("model", None), flags.pop("api_key", [None])
+    if flags:
+        names = ", ".join(map(flag_of, flags))
+        raise SettingsError(f"{names} cannot change the running server at --url: leave out one or the other")
+    if len(keys) > 1:
+        raise SettingsError(f"--api-key has {len(keys)} values, but --url takes one: put MODEL before it")
+    return run_batch(options, Remote(find_server(url, keys[0]), model))
+
+
+def _plan(flags: Flags) -> int:
+    gpu_bytes, as_json = flags.pop("gpu_memory"), flags.pop("json")
+    settings = _settings(flags)
+    from lockstep.deploy.commands.plan import plan
+
+    plan(settings, gpu_bytes, as_json=as_json)
+    return 0
+
+
+def _status(flags: Flags) -> int:
+    from lockstep.deploy.commands.clients.server import find_server
+    from lockstep.deploy.commands.clients.status import status
+
+    return status(find_server(flags["url"], flags["api_key"]), watch=flags["watch"], interval_s=flags["interval"])
+
+
+def _chat(flags: Flags) -> int:
+    from lockstep.deploy.commands.clients.chat import ChatOptions, chat
+    from lockstep.deploy.commands.clients.server import find_server
+
+    server = find_server(flags.pop("url"), flags.pop("api_key"))
+    return chat(server, ChatOptions(**flags))
+
+
+def _settings(flags: Flags) -> Settings:
+    """Flags outrank the `--config` file, which outranks the environment."""
+    files = flags.pop("config", [])
+    if len(files) > 1:
+        raise SettingsError(f"--config is given {len(files)} times: put the settings in one file")
+    from_file = read_settings_file(Path(files[0]).expanduser()) if files else {}
+    return make_settings(without_vllm_flags(from_file | flags))
+
+
+def _parse(arguments: Sequence[str]) -> tuple[Callable[[Flags], int], Flags]:
+    parser = argparse.ArgumentParser(prog="lockstep", description="A tensor-parallel LLM server on Ray.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, text, command, adders in (
+        ("serve", "serve a model", _serve, [_add_settings]),
+        ("batch", "answer a file of requests in OpenAI's Batch format", _batch, [_add_batch_flags, _add_settings]),
+        ("plan", "show what each rank would hold, and whether it fits", _plan, [_add_plan_flags, _add_settings]),
+        ("status", "show a server's groups, ranks, speed and incidents", _status, [_add_server, _add_status_flags]),
+        ("chat", "talk to a server's model", _chat, [_add_server, _add_chat_flags]),
+    ):
+        subparser = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        subparser.set_defaults(command=command)
+        for add in adders:
+            add(subparser)
+    flags = vars(parser.parse_args([_with_dashes(argument) for argument in arguments]))
+    if (model := flags.pop("MODEL", None)) is not None:
+        flags["model"] = model
+    return flags.pop("command"), flags
+
+
+def _add_settings(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("MODEL", nargs="?", help="a Hugging Face name or a folder")
+    add = parser.add_argument_group("settings", argument_default=argparse.SUPPRESS).add_argument
+    add("--config", action="append", metavar="FILE", help="A YAML file of these settings.")
+    for name, field in Settings.model_fields.items():
+        text = (field.description or "").replace("`", "").replace("%", "%%")
+        if not field.is_required() and field.default not in (None, []):
+            text += f" [{field.default}]"
+        how: dict[str, Any] = {"metavar": "X"}
+        if field.default == []:
+            how |= {"nargs": "+", "action": "extend"}
+        elif field.annotation is bool:
+            how = {"action": argparse.BooleanOptionalAction}
+        add(flag_of(name), *_SHORT_FLAGS.get(name, []), help=text, **how)
+    for name in HARMLESS | UNSUPPORTED:
+        how = {"action": "store_true"} if name.startswith(("enable", "disable", "trust", "async")) else {}
+        add(flag_of(name), *_SHORT_FLAGS.get(name, []), help=argparse.SUPPRESS, **how)
+
+
+def _add_batch_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-i", "--input-file", required=True, metavar="IN", help="A path or URL of requests, one on each line.")
+    text = "A path or URL for the replies. If it has some, resume."
+    add("-o", "--output-file", required=True, metavar="OUT", help=text)
+    add("--url", help="Use this running server instead of loading MODEL.")
+    text = "Requests in flight. [128 with --url, else twice --max-num-seqs for each group]"
+    add("--concurrency", type=_count, metavar="N", help=text)
+    add("--priority", type=int, default=100, metavar="N", help="For lines that set none. Lower runs first. [100]")
+    text = "Seconds to keep trying while the server or the output's store is away. [600]"
+    add("--retry-timeout", type=_seconds, default=600.0, metavar="S", help=text)
+    text = "Seconds to wait for one reply from --url before asking again. [3600]"
+    add("--request-timeout", type=_seconds, default=3600.0, metavar="S", help=text)
+
+
+def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
+    text = "The memory of each GPU, such as 24GiB. The default is this machine's GPUs, or else its host."
+    parser.add_argument("--gpu-memory", type=_memory, metavar="SIZE", help=text)
+    parser.add_argument("--json", action="store_true", help="Print the plan as JSON.")
+
+
+def _add_server(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--url", default="http://127.0.0.1:8000", help="The server. [%(default)s]")
+    parser.add_argument("--api-key", metavar="KEY", help="Also read from LOCKSTEP_API_KEY or VLLM_API_KEY.")
+
+
+def _add_status_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--watch", action="store_true", help="Keep showing it until Ctrl-C.")
+    parser.add_argument("--interval", type=_seconds, default=1.0, metavar="S", help="Seconds between readings. [1]")
+
+
+def _add_chat_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", "--model-name", metavar="NAME", help="The default is the server's first.")
+    add("--system-prompt", metavar="TEXT", help="Opens the conversation.")
+    add("--max-tokens", type=_count, metavar="N", help="The longest reply. The default is all that fits.")
+    add("--temperature", type=float, metavar="X", help="The default is the server's.")
+    add("-q", "--quick", metavar="MESSAGE", help="Send this one message, print the reply and exit.")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"it must be a whole number from 1 up, not {text!r}")
+    return int(text)
+
+
+def _memory(text: str) -> int:
+    try:
+        size: int = TypeAdapter(Count).validate_python(text)
+    except (ValueError, OverflowError):
+        size = 0
+    if size < 2**20:  # A bare 24 would be bytes.
+        raise argparse.ArgumentTypeError(f"it must be a size with a unit, such as 24GiB, not {text!r}")
+    return size
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"it must be a number of seconds above 0, not {text!r}")
+
+
+def _with_dashes(argument: str) -> str:
+    """vLLM also takes --max_model_len."""
+    flag, equals, value = argument.partition("=")
+    return flag.replace("_", "-") + equals + value if flag.startswith("--") else argument

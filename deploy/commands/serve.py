@@ -1,0 +1,129 @@
+"""`lockstep serve`: check, deploy, stay in the foreground, and take everything down again."""
+
+import asyncio
+import logging
+import os
+import re
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+from lockstep.deploy.config.server import CPU_RANKS, Model, configure_server, inspect_model
+from lockstep.deploy.config.settings import Settings
+from lockstep.deploy.errors import ServeError, SettingsError
+from lockstep.deploy.runtime.keyless import warn_if_open
+from lockstep.deploy.runtime.listening import check_grpc, check_ports, describe_address, serve_options, settle_tls
+from lockstep.deploy.runtime.local_ray import grpc_environment, listening_environment, local_ray, proxy_environment
+
+logger = logging.getLogger("lockstep")
+
+
+def serve(settings: Settings) -> None:
+    """Return after SIGTERM, once running requests have finished. Ctrl-C does not wait for them."""
+    began = time.monotonic()
+    address = settings.cluster_address
+    private = address is None
+    settings = settle_tls(settings)
+    check_grpc(settings)
+    warn_if_open(settings, settings.host)
+    if private:
+        check_ports(settings)
+        os.environ.update(listening_environment(settings, os.environ))
+    model = inspect_model(settings, download_weights=private)
+    if private:
+        cluster = local_ray(_cpus_needed(settings), preload="lockstep.deploy.app")
+    else:
+        from lockstep.deploy.runtime.joined_ray import joined_ray
+
+        cluster = joined_ray(str(address), settings)
+    _on_signals(_stop)
+    with cluster:
+        try:
+            _on_signals(_stop)  # Ray has put in a handler of its own.
+            asyncio.run(_attend(_deploy(settings, model, private), settings, began))
+        finally:
+            _on_signals(signal.SIG_IGN)
+
+
+async def _attend(ingress: Any, settings: Settings, began: float) -> None:
+    """Announce the server and wait for a signal. Serve's handle needs an event loop that keeps running."""
+    from lockstep.deploy.runtime.custodian import drain
+
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    loop = asyncio.get_running_loop()
+    _on_signals(lambda number, _: loop.call_soon_threadsafe(signals.put_nowait, number))
+    announcing = asyncio.create_task(_announce(ingress, settings, began))
+    if await signals.get() == signal.SIGINT:
+        return
+    announcing.cancel()
+    logger.info("draining for up to %g s; Ctrl-C stops at once", settings.shutdown_timeout)
+    draining = asyncio.create_task(drain(ingress, settings.shutdown_timeout))
+    draining.add_done_callback(lambda _: signals.put_nowait(signal.SIGINT))
+    while await signals.get() != signal.SIGINT:
+        continue
+
+
+def _stop(number: int, _: FrameType | None) -> None:
+    """Give up starting. Further signals are ignored, so that none cuts the cleaning up short."""
+    _on_signals(signal.SIG_IGN)
+    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(0)
+
+
+def _on_signals(handler: Callable[[int, FrameType | None], object] | signal.Handlers) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, handler)
+
+
+def _deploy(settings: Settings, model: Model, private: bool) -> Any:
+    import ray.serve
+
+    from lockstep.deploy.app import APPLICATION, bind
+    from lockstep.deploy.runtime.ray_driver import count_gpus
+
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    gpus = count_gpus()
+    blueprint = configure_server(settings, model, gpus, one_host=private)
+    ranks = blueprint.group.size * settings.data_parallel_size
+    if private and blueprint.group.worker.device == "cuda" and ranks > gpus:
+        raise SettingsError(f"{ranks} ranks need {ranks} GPUs, but this machine has {gpus}")
+    variables = proxy_environment(os.environ) | grpc_environment(settings, os.environ)
+    try:
+        ray.serve.start(
+            **serve_options(settings),
+            logging_config={"enable_access_log": False, "log_level": "WARNING"},
+            controller_options=None if private else {"runtime_env": {"env_vars": variables}},
+        )
+        return ray.serve.run(bind(settings, model, blueprint), name=APPLICATION)
+    except (RuntimeError, TimeoutError, ray.exceptions.RayError, ray.serve.exceptions.RayServeException) as error:
+        raise ServeError(f"could not start: {_last_cause(_deployment_failure() or str(error))}") from error
+
+
+def _deployment_failure() -> str | None:
+    """Serve's own error names only the deployment. What its replica raised is in the status."""
+    import ray.serve
+
+    from lockstep.deploy.app import APPLICATION
+
+    with suppress(KeyError, ray.exceptions.RayError):
+        deployments = ray.serve.status().applications[APPLICATION].deployments.values()
+        return next((each.message for each in deployments if each.status == "DEPLOY_FAILED"), None)
+    return None
+
+
+async def _announce(ingress: Any, settings: Settings, began: float) -> None:
+    await ingress.wait_until_ready.remote()
+    logger.info("serving %s at %s after %.1f s", settings.model, describe_address(settings), time.monotonic() - began)
+
+
+def _cpus_needed(settings: Settings) -> int:
+    ranks = CPU_RANKS if settings.tensor_parallel_size == "auto" else settings.tensor_parallel_size
+    return ranks * settings.most_groups * (settings.threads_per_rank or 1)
+
+
+def _last_cause(error: str) -> str:
+    """Serve wraps a replica's error in tracebacks. Return what the last one says."""
+    lines = re.findall(r"^[\w.]*(?:Error|Exception): (.+)$", error, re.MULTILINE)
+    return str(lines[-1] if lines else error)

@@ -1,0 +1,1 @@
+"""From flags, files and variables to the checked description of a server."""

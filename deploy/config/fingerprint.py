@@ -1,0 +1,65 @@
+"""What a server's replies depend on. Batch outputs store this, so no value may ever be worked out differently."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lockstep.deploy.config.settings import Settings
+from lockstep.workers.loading.hub import fetch_description
+from lockstep.workers.loading.schemes import own_mode
+
+if TYPE_CHECKING:
+    from lockstep.deploy.config.server import Model
+
+REPLY_SETTINGS = frozenset(
+    {"dtype", "kv_cache_dtype", "deterministic", "seed", "runner_cls"}
+    | {"enable_auto_tool_choice", "tool_call_parser", "reasoning_parser"}
+)
+"""The fingerprint has their values. It has other settings, such as --chat-template, by what they resolve to."""
+ROUNDING_SETTINGS = frozenset({"device", "backend", "tensor_parallel_size", "collective"})
+"""They change the order of sums, which counts only under --deterministic."""
+
+_TOKENIZER_FILES = (
+    *("tokenizer*.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "merges.txt", "chat_template.*", "additional_chat_templates/*"),
+)
+_GENERATION_FILE = "generation_config.json"
+
+
+def take_fingerprint(settings: Settings, model: "Model", weights: str) -> dict[str, str]:
+    """`weights` is what `identify_weights` says, or `dummy`. Any client can read the result."""
+    folder, tokenizer_folder = fetch_description(model.source), fetch_description(model.tokenizer)
+    tokenizer_files = sorted(path for pattern in _TOKENIZER_FILES for path in tokenizer_folder.glob(pattern))
+    found = {
+        "weights": f"dummy-{_digest(_read(folder / 'config.json'))}" if weights == "dummy" else weights,
+        "tokenizer": _digest(*map(_read, tokenizer_files)),
+        "chat_template": model.chat_template and _digest(model.chat_template.encode("utf-8", "surrogatepass")),
+        "generation_config": _digest_generation_config(folder, model.generation_config),
+        "quantization": own_mode(model.spec, settings.quantization),
+        "max_model_len": str(model.max_model_len),
+    }
+    return {name: value for name, value in found.items() if value} | _other_settings(settings)
+
+
+def _other_settings(settings: Settings) -> dict[str, str]:
+    """Leave out defaults, so that rows from before a setting existed match a run that does not use it."""
+    names = REPLY_SETTINGS | ROUNDING_SETTINGS if settings.deterministic else REPLY_SETTINGS
+    values = settings.model_dump(mode="json", include=set(names), exclude_defaults=True)
+    return {name: each if isinstance(each, str) else json.dumps(each) for name, each in values.items()}
+
+
+def _digest_generation_config(model_folder: Path, choice: str) -> str:
+    """The model's own file gives the end tokens, whichever gives the sampling defaults."""
+    own = _read(model_folder / _GENERATION_FILE)
+    if choice == "vllm":
+        return _digest(own, b"")
+    return _digest(own, own if choice == "auto" else _read(Path(choice) / _GENERATION_FILE))
+
+
+def _read(path: Path) -> bytes:
+    return path.read_bytes() if path.is_file() else b""
+
+
+def _digest(*contents: bytes) -> str:
+    return hashlib.sha256(b"".join(hashlib.sha256(content).digest() for content in contents)).hexdigest()[:12]

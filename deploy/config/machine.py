@@ -1,0 +1,51 @@
+"""The memory of this machine's GPUs and host, found without starting Ray or importing torch."""
+
+import os
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from lockstep.cluster.group.config import GroupConfig
+from lockstep.workers.planning.fit import Fit
+from lockstep.workers.resources import available_memory_bytes
+from lockstep.workers.specs.model import ModelSpec
+
+_QUERY = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+
+
+class Gpus(NamedTuple):
+    number: int
+    memory_bytes: int | None
+    """Of the largest; None if the driver does not say."""
+
+
+def local_gpus() -> Gpus:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible in ("", "-1"):
+        return Gpus(0, None)
+    try:
+        lines = subprocess.run(_QUERY, capture_output=True, text=True, timeout=20, check=True).stdout.splitlines()
+    except (OSError, subprocess.SubprocessError):
+        return Gpus(len(list(Path("/dev").glob("nvidia[0-9]*"))), None)
+    known = bool(lines) and all(line.strip().isdecimal() for line in lines)
+    number = min(len(lines), len(visible.split(","))) if visible else len(lines)
+    return Gpus(number, max(map(int, lines)) * 2**20 if known else None)
+
+
+def fit_here(spec: ModelSpec, group: GroupConfig, gpu_bytes: int | None, groups: int = 1) -> Fit | None:
+    """Place `groups` groups on GPUs of that size, or in this host's free memory. None if the size is not known."""
+    if group.worker.device == "cpu":
+        free = available_memory_bytes()
+        return Fit(spec, group.worker, group.size, free, groups, group.num_blocks_override)
+    return Fit(spec, group.worker, group.size, gpu_bytes, None, group.num_blocks_override) if gpu_bytes else None
+
+
+def require_local_room(spec: ModelSpec, group: GroupConfig, gpus: Gpus, groups: int) -> None:
+    """Raise `ModelError` if this machine surely cannot hold the weights."""
+    fit = fit_here(spec, group, gpus.memory_bytes, groups)
+    if fit is not None:
+        swap = psutil.swap_memory().free if group.worker.device == "cpu" else 0
+        replace(fit, memory_bytes=fit.memory_bytes + swap).require_room()

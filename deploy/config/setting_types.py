@@ -1,0 +1,80 @@
+"""The kinds of value that settings have, and how each is read from a flag's text."""
+
+import json
+import math
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_settings import NoDecode
+
+from lockstep.cluster.engine.config import Speculation
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*([kKmMgG])(i?)B?")
+
+
+def _read_json(text: str) -> object:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise ValueError(f"it must be JSON ({error})") from None
+
+
+def _as_list(value: object) -> object:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _as_json_list(value: object) -> object:
+    """vLLM takes these lists as one argument in JSON."""
+    values = _as_list(value)
+    if isinstance(values, list) and len(values) == 1 and str(values[0]).lstrip().startswith("["):
+        return _read_json(values[0])
+    return values
+
+
+def _as_speculation(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    return None if value.lower() in ("none", "false") else _read_json(value)
+
+
+def _as_count(value: object) -> object:
+    """Read 8k as 8,000 and 8K as 8,192, as vLLM does; also 8KB and 8KiB."""
+    if isinstance(value, str) and (match := _SIZE.fullmatch(value.strip())):
+        number, unit, binary = match.groups()
+        base = 1024 if binary or (unit.isupper() and not value.endswith("B")) else 1000
+        return int(float(number) * base ** ("kmg".index(unit.lower()) + 1))
+    return value
+
+
+Count = Annotated[int, BeforeValidator(_as_count), Field(ge=1)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Names = Annotated[list[str], NoDecode, BeforeValidator(_as_list)]
+JsonNames = Annotated[list[str], NoDecode, BeforeValidator(_as_json_list)]
+CountOrZero = Annotated[int, BeforeValidator(_as_count), Field(ge=0)]
+
+
+class SpeculativeConfig(BaseModel):
+    """The keys that vLLM has for prompt lookup."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    method: Literal["ngram"]
+    num_speculative_tokens: Annotated[int, Field(ge=1, le=64)] = Speculation.tokens
+    prompt_lookup_min: Count | None = None
+    prompt_lookup_max: Count | None = None
+    disable_by_batch_size: Annotated[int, Field(ge=1)] = Speculation.max_sequences
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if (self.prompt_lookup_min or 0) > (self.prompt_lookup_max or math.inf):
+            raise ValueError("prompt_lookup_min is above prompt_lookup_max")
+        return self
+
+    def settle(self) -> Speculation:
+        longest = self.prompt_lookup_max or max(Speculation.longest_match, self.prompt_lookup_min or 0)
+        shortest = self.prompt_lookup_min or min(Speculation.shortest_match, longest)
+        return Speculation(self.num_speculative_tokens, shortest, longest, self.disable_by_batch_size)
+
+
+OptionalSpeculation = Annotated[SpeculativeConfig | None, NoDecode, BeforeValidator(_as_speculation)]

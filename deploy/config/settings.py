@@ -1,0 +1,327 @@
+"""Every setting, once: for flags, YAML files, `LOCKSTEP_*` variables and the Serve application builder."""
+
+import io
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from lockstep.deploy.config.setting_types import Count, CountOrZero, JsonNames, Names, OptionalSpeculation, Seconds
+from lockstep.deploy.errors import SettingsError
+
+ENV_PREFIX = "LOCKSTEP_"
+LOOPBACK = {"127.0.0.1", "localhost", "::1"}
+
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
+
+class Settings(BaseSettings):
+    """A field's docstring is its help text."""
+
+    model_config = SettingsConfigDict(
+        env_prefix=ENV_PREFIX,
+        env_ignore_empty=True,
+        extra="forbid",
+        use_attribute_docstrings=True,
+        hide_input_in_errors=True,
+    )
+
+    model: str
+    """A Hugging Face name or a folder."""
+    revision: str | None = None
+    """The hub branch, tag or commit. It is pinned to a commit at start."""
+    tokenizer: str | None = None
+    """A name or folder to take the tokenizer from instead."""
+    download_dir: str | None = None
+    """Where hub files are kept, instead of the Hugging Face cache."""
+    load_format: Literal["auto", "safetensors", "pt", "dummy"] = "auto"
+    """`auto` takes safetensors, or else PyTorch's `.bin` files. `dummy` makes up random weights, for measuring."""
+    quantization: str | None = None
+    """`int8` or `int4` packs a 16-bit checkpoint as it loads. A quantized checkpoint needs no flag."""
+    served_model_name: Names = []
+    """The names that requests may use. The default is the model's."""
+    chat_template: str | None = None
+    """A Jinja file, or the template itself, to use instead of the model's."""
+    enable_auto_tool_choice: bool = True
+    """Let the model choose whether to call a tool."""
+    tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral"] = "auto"
+    """How the model writes tool calls. `auto` tells from the chat template."""
+    reasoning_parser: Literal["auto", "none", "deepseek_r1", "qwen3"] = "auto"
+    """How the model marks its reasoning. `auto` tells from the chat template."""
+    generation_config: str = "auto"
+    """Where sampling defaults come from: `auto` (the checkpoint), `vllm` (neutral values) or a folder."""
+    seed: int | None = None
+    """Seeds the seeds of requests that bring none."""
+
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    port: Annotated[int, Field(ge=1, le=65535)] = 8000
+    """The HTTP port."""
+    grpc_port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    """The gRPC port. Without it there is no gRPC."""
+    root_path: str = ""
+    """The path prefix that a proxy in front serves the routes under."""
+    ssl_certfile: str | None = None
+    """A PEM certificate chain. With it the HTTP port speaks only TLS, through a slower proxy. gRPC is then local."""
+    ssl_keyfile: str | None = None
+    """The certificate's PEM key, if it is not in the same file."""
+    allowed_origins: JsonNames = []
+    """The origins whose pages may call the API from a browser, or `*`."""
+    allowed_methods: JsonNames = []
+    """The methods that those pages may use. The default is all."""
+    allowed_headers: JsonNames = []
+    """The headers that those pages may send. The default is all."""
+    allow_credentials: bool = False
+    """Let those pages send cookies and client certificates."""
+    api_key: Names = Field(default=[], repr=False)
+    """Keys, one of which every request needs. Also read from `VLLM_API_KEY`."""
+    api_key_file: str | None = None
+    """A file of such keys, one on each line. Unlike a flag, it shows in no list of processes or jobs."""
+    allow_keyless: bool = False
+    """Let an update that has no key replace a server that has one."""
+    api_server_count: Count = 1
+    """Ingresses. One stays on the Ray head; several are spread over the nodes."""
+    public_metrics: bool = False
+    """Let `/metrics` be read without a key."""
+    metrics_prefix: Annotated[str, Field(pattern=r"^([A-Za-z_][A-Za-z0-9_:]*)?$")] = "lockstep:"
+    """What the metrics' names start with. `vllm:` feeds dashboards that were made for vLLM."""
+    disable_log_requests: bool = False
+    """Do not log a line for each request."""
+    address: str | None = None
+    """The Ray cluster to join. The default is `RAY_ADDRESS`, or else a private local one."""
+
+    tensor_parallel_size: Annotated[int, Field(ge=1)] | Literal["auto"] = 1
+    """Ranks in a group, up to the number of query heads. `auto` is every GPU, or two CPU ranks."""
+    data_parallel_size: Count = 1
+    """Groups, each with a whole copy of the model."""
+    max_data_parallel_size: Count | None = None
+    """The most groups that load may add up to. The default is no autoscaling."""
+    upscale_delay: Seconds = 30.0
+    """Seconds that the groups must be too few before one is added."""
+    downscale_delay: Seconds = 600.0
+    """Seconds that the groups must be too many before one is removed."""
+    update_surge: bool = True
+    """In a rolling update, start a new group before an old one stops. That needs room for one more."""
+    routing: Literal["prefix", "round_robin"] = "prefix"
+    """`prefix` sends a request to the least busy group, favouring one that has its prompt cached."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes GPUs if the cluster has any."""
+    backend: Literal["auto", "cpu", "cuda", "reference"] = "auto"
+    """The kernels. `auto` is the device's own; `reference` is plain PyTorch."""
+    collective: Literal["auto", "gloo"] = "auto"
+    """`auto` is NCCL on GPUs, shared memory between CPU ranks of one node, and gloo between nodes."""
+    threads_per_rank: Count | None = None
+    """CPU threads, and Ray CPUs reserved, for each rank. The default shares out the node's cores."""
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """`auto` keeps weights, and nearly every family's KV cache, in 16 bits."""
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    """`fp8` halves the KV cache on GPUs."""
+    enforce_eager: bool = False
+    """Do not use CUDA graphs."""
+    deterministic: bool = False
+    """On GPUs, make results independent of the batch. On CPUs they always are."""
+
+    max_model_len: Annotated[Count, Field(ge=2)] | None = None
+    """The context, in tokens. The default is the model's."""
+    disable_sliding_window: bool = False
+    """Cap the context at the model's attention window, if it has one."""
+    max_num_seqs: Count = 256
+    """The most sequences that run at once in a group."""
+    max_num_batched_tokens: Count | None = None
+    """The most tokens in one step. The default is 512 on CPUs and 8192 on GPUs."""
+    long_prefill_token_threshold: CountOrZero | None = None
+    """The most prompt tokens in a step that streams wait for; 0 is no limit. The default is a quarter of a step."""
+    speculative_config: OptionalSpeculation = None
+    """Guess tokens from earlier text, as in `{"method": "ngram"}`. The output stays the same."""
+    stream_period: Annotated[float, Field(ge=0, le=1)] = 0.05
+    """The fewest seconds between a stream's chunks: faster tokens share one. The first and the last never wait."""
+    block_size: Count = 16
+    """Tokens in a KV block."""
+    num_gpu_blocks_override: Count | None = None
+    """The number of KV blocks, on any device."""
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.9
+    """The share of each GPU's memory to use."""
+    kv_cache_memory_bytes: Count | None = None
+    """The size of each rank's KV cache. On CPUs the default is at most 4 GiB."""
+    enable_prefix_caching: bool = True
+    """Reuse the KV blocks of prompts that start alike."""
+
+    step_timeout: Seconds = 30.0
+    """Seconds without progress after which a rank counts as frozen."""
+    controller_timeout: Annotated[Seconds, Field(ge=1)] = 10.0
+    """Seconds without a heartbeat after which a controller counts as lost."""
+    recovery_timeout: Seconds = 300.0
+    """Seconds that requests wait for a recovery before they get a 503."""
+    placement_timeout: Seconds = 300.0
+    """Seconds to wait for the cluster to have room for the ranks."""
+    load_timeout: Seconds = 3600.0
+    """Seconds that downloading and loading may take."""
+    shutdown_timeout: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 120.0
+    """Seconds that running requests get to finish after SIGTERM, or on a group that is being removed."""
+    spare_workers: Annotated[int, Field(ge=0)] = 0
+    """Warm processes in each group, ready to take a dead rank's place."""
+    min_tensor_parallel_size: Count | None = None
+    """The fewest ranks to re-shard over while there is no room for a replacement."""
+    reshard_delay: Seconds = 20.0
+    """Seconds to wait before re-sharding over fewer ranks, or over more once they are back."""
+
+    max_body_bytes: Count = 32 * 2**20
+    """The largest request body."""
+    max_json_depth: Count = 128
+    """The deepest nesting in a request body."""
+    max_json_items: Count = 2**18
+    """The most arrays, objects and strings in a request body."""
+    max_messages: Count = 2**14
+    """The most messages in one chat."""
+    max_sequences_per_request: Count = 2048
+    """The most prompts times `n` in one request."""
+    max_prompt_tokens_per_request: Count = 2**21
+    """The most prompt tokens times `n` in one request. One whole context is always allowed."""
+    max_waiting_seqs: Count = 8192
+    """The most sequences that may wait in a group; more get a 429."""
+    max_unread_bytes: Count = 16 * 2**20
+    """The most output that a slow client may leave unread."""
+
+    runner_cls: str = "lockstep.workers.rank.runner:Runner"
+    """For Lockstep's own tests: the class that runs steps on a rank."""
+
+    @field_validator("port", mode="before")
+    @classmethod
+    def _ignore_service_link(cls, value: object) -> object:
+        """Kubernetes sets LOCKSTEP_PORT=tcp://... in every pod beside a Service named lockstep."""
+        return cls.model_fields["port"].default if str(value).startswith("tcp://") else value
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _accept_dtype_aliases(cls, value: object) -> object:
+        return _DTYPE_ALIASES.get(str(value), value)
+
+    @model_validator(mode="after")
+    def _settle_api_key(self) -> Self:
+        """An empty key is most often a secret that failed to arrive, and must not open the server unseen."""
+        if self.api_key_file is not None:
+            if "api_key" in self.model_fields_set:
+                raise ValueError(f"--api-key-file is given, and so is --api-key or {ENV_PREFIX}API_KEY: give one")
+            self.api_key = _read_keys(Path(self.api_key_file).expanduser())
+        elif "api_key" in self.model_fields_set:
+            if not self.api_key or not all(key.strip() for key in self.api_key):
+                raise ValueError("--api-key is blank: give it a value or leave it out")
+        elif empty := sorted(read_environment().keys() & {"api_key", "api_key_file"}):
+            raise ValueError(f"{ENV_PREFIX}{empty[0].upper()} is empty: give it a value or unset it")
+        elif (key := os.environ.get("VLLM_API_KEY")) is not None:
+            if not key.strip():
+                raise ValueError("VLLM_API_KEY is empty: give it a value or unset it")
+            self.api_key = [key]
+        return self
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        size, fewest = self.tensor_parallel_size, self.min_tensor_parallel_size
+        if fewest is not None and size != "auto" and fewest > size:
+            raise ValueError(f"--min-tensor-parallel-size is {fewest}, above --tensor-parallel-size, which is {size}")
+        if self.most_groups < self.data_parallel_size:
+            groups = self.data_parallel_size
+            raise ValueError(f"--max-data-parallel-size is {self.most_groups}, below --data-parallel-size, {groups}")
+        return self
+
+    @property
+    def cluster_address(self) -> str | None:
+        """The Ray cluster to join, if any. A Ray job sets the variable."""
+        address = self.address or os.environ.get("RAY_ADDRESS")
+        return None if address in ("", "local") else address
+
+    @property
+    def most_groups(self) -> int:
+        return self.max_data_parallel_size or self.data_parallel_size
+
+
+def _read_keys(path: Path) -> list[str]:
+    """No error quotes the file."""
+    try:
+        lines = [line.strip() for line in path.read_text("utf-8-sig").splitlines()]
+    except OSError as error:
+        raise ValueError(f"--api-key-file: cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise ValueError(f"--api-key-file: {path} is not UTF-8 text: save it as UTF-8") from None
+    keys = {number: line for number, line in enumerate(lines, 1) if line and not line.startswith("#")}
+    if not keys:
+        raise ValueError(f"--api-key-file: {path} holds no key: put one on each line")
+    if bad := [number for number, key in keys.items() if " " in key or not key.isprintable()]:
+        raise ValueError(f"--api-key-file: line {bad[0]} of {path} has a space or a control character: give only a key")
+    return list(keys.values())
+
+
+def flag_of(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def make_settings(values: dict[str, Any]) -> Settings:
+    """Validate `values`, which outrank the environment, or raise `SettingsError`."""
+    try:
+        return Settings(**values)
+    except ValidationError as error:
+        problems: dict[str, str] = {}
+        for problem in error.errors():
+            name = str(problem["loc"][0]) if problem["loc"] else ""
+            text = problem["msg"].removeprefix("Value error, ")
+            if problem["type"] == "extra_forbidden":
+                text = "there is no such setting"
+            elif problem["type"] == "string_type":
+                text = "this must be text: give it a value, in quotes"
+            elif name and name != "api_key" and problem["type"] != "missing":
+                text += f", not {problem['input']!r}"
+            if name == "speculative_config" and len(problem["loc"]) > 1:
+                text = f"{problem['loc'][1]}: {text}"
+            problems.setdefault(name, f"{flag_of(name)}: {text}" if name else text)
+        raise SettingsError("; ".join(problems.values())) from None
+
+
+def read_environment() -> dict[str, str]:
+    """Return every `LOCKSTEP_*` variable by field name, in any case, as `Settings` matches them."""
+    variables = {name.upper(): value for name, value in os.environ.items()}
+    return {name.removeprefix(ENV_PREFIX).lower(): variables[name] for name in variables if name.startswith(ENV_PREFIX)}
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves each value as the text that a flag would bring. YAML reads the key 0123 as 83, and `no` as false."""
+
+
+for _kind in ("bool", "float", "int", "timestamp", "value"):
+    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda _, node: node.value)
+
+
+def read_settings_file(path: Path) -> dict[str, Any]:
+    """Read YAML whose keys are flags or field names. The parser takes UTF-8 or UTF-16, with any line ends."""
+    try:
+        data = path.read_bytes()
+        # Given a stream and not bytes, the parser's errors do not quote the line, which may hold a key.
+        tree = yaml.compose(io.BytesIO(data), _TextLoader)
+        names = [field_of(str(key.value)) for key, _ in tree.value] if isinstance(tree, yaml.MappingNode) else []
+        values = (tree and _TextLoader("").construct_document(tree)) or {}
+    except OSError as error:
+        raise SettingsError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.reader.ReaderError as error:
+        raise SettingsError(
+            f"{path} is not UTF-8 or UTF-16 text at offset {error.position}: save it as UTF-8"
+        ) from None
+    except yaml.YAMLError as error:
+        reason = " ".join(str(error).split()).replace('in "<file>", ', "at ")
+        if "\N{NO-BREAK SPACE}".encode() in data:
+            reason += ". It has no-break spaces, as text from a web page may: type them again as plain ones"
+        raise SettingsError(f"{path} is not valid YAML: {reason}") from None
+    if not isinstance(values, dict):
+        raise SettingsError(f"{path} must hold lines of the form `setting: value`")
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise SettingsError(f"{path} sets {repeated[0]} twice")
+    values = {field_of(str(key)): value for key, value in values.items()}
+    for name in ("api-key", "api-key-file"):
+        if values.get(field_of(name), "") is None:
+            raise SettingsError(f"{path} leaves {name} blank: give it a value, in quotes, or remove the line")
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def field_of(flag: str) -> str:
+    return flag.lstrip("-").replace("-", "_")

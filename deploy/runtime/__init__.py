@@ -1,0 +1,1 @@
+"""Where a server runs: a private or a joined Ray, signals, and listening."""

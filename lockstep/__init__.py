@@ -1,0 +1,1 @@
+"""Lockstep: a tensor-parallel LLM server on Ray whose streams survive the loss of a rank."""

@@ -1,0 +1,211 @@
+"""The controller's shell with no I/O: it calls the real engine as `cluster.controller` does, a little each turn."""
+
+from collections import Counter
+from random import Random
+
+from lockstep.cluster.engine.engine import Engine
+from lockstep.cluster.engine.scheduler import Scheduler
+from lockstep.cluster.engine.sequence import Sequence
+from lockstep.cluster.protocol.faults import Fault, root_cause
+from lockstep.cluster.protocol.request import Output, Request
+from lockstep.workers.protocol.block_tables import NULL_BLOCK
+from lockstep.workers.protocol.messages import StepResult
+from tests.simulator.group import Group
+from tests.simulator.model import mask_after
+from tests.simulator.queue_referee import QueueReferee
+from tests.simulator.referee import Referee
+from tests.simulator.scenario import Injection, Scenario
+
+_TURN_S = 0.05
+_STEP_TIMEOUT_S = 30.0
+_FLAKES_AT_MOST = 12
+"""Faults must stop at last, so that the end of every request can be demanded."""
+
+
+class Controller:
+    """Forms a group, serves with it, winds it up, and forms the next."""
+
+    def __init__(self, scenario: Scenario, rng: Random, referee: Referee, tally: Counter[str]) -> None:
+        self._scenario, self._rng, self._referee, self._tally = scenario, rng, referee, tally
+        self.engine = Engine(scenario.config)
+        self.outputs: list[Output] = []
+        """On their way to the ingress."""
+        self._now = self._ready_at = 0.0
+        self._requests: dict[str, Request] = {}
+        self._group: Group | None = None
+        self._undiagnosed: list[Fault] = []
+        self._unmasked: dict[Sequence, None] = {}
+        self._late_results: list[StepResult] = []
+        self._world_size, self._num_blocks = scenario.world_size, scenario.num_blocks
+        self._flaky_ranks: set[int] = set()
+        self._flakes_left = _FLAKES_AT_MOST
+        self._was_unhealthy = False
+        self.queue = QueueReferee(tally)
+        self.engine.next_epoch()
+
+    @property
+    def idle(self) -> bool:
+        """Whether it is ready, with nothing in flight or on its way."""
+        quiet = self._group is not None and not self._group.faults and not self._group.steps_in_flight
+        return quiet and self.engine.recovery.state == "ready" and not self.outputs
+
+    def submit(self, requests: list[Request]) -> None:
+        self._requests.update((request.id, request) for request in requests)
+        waiting = self.engine.waiting + len(requests)
+        self.queue.see_arrivals(requests)
+        self.engine.add(requests)
+        self._pump(waiting)
+
+    def cancel(self, request_id: str) -> None:
+        if self._group is not None and int(request_id) in self._group.in_flight:
+            self._tally["aborts with a step in flight"] += 1
+            self._referee.see_withdrawal(self._requests[request_id])
+        self.queue.see_end(request_id)
+        self.engine.abort(request_id)
+        self._pump()
+
+    def turn(self) -> None:
+        self._now += _TURN_S
+        if self._group is not None:
+            self._serve(self._group)
+        elif self._rng.random() < 0.5:
+            if self._undiagnosed:
+                self._diagnose()
+            else:
+                self._form()
+        if self._late_results and self._rng.random() < 0.05:
+            self._tally["late results"] += 1
+            self.engine.commit(self._late_results.pop(), self._now)
+        self._make_masks()
+        self.engine.tick(self._now)
+        self._pump()
+
+    def inject(self, injection: Injection) -> None:
+        rank, group = self._rng.randrange(self._world_size), self._group
+        if injection == "flaky_device":
+            self._flaky_ranks.add(rank)
+        elif injection == "lose_node":
+            self._world_size = max(1, self._world_size - 1)
+            self._num_blocks = max(
+                self._scenario.demand.blocks(2), self._rng.randint(self._num_blocks // 3, self._num_blocks)
+            )
+            self._break(Fault("died", "its node was lost", rank))
+        elif injection == "outage":
+            if group is None and not self._undiagnosed:
+                self._pass_time(2 * self._scenario.config.recovery_timeout_s)
+                self._break(Fault("no_room", "no room"))
+        elif injection in ("kill", "freeze"):
+            self._break(Fault("died" if injection == "kill" else "frozen", injection, rank))
+        elif group is not None and injection == "corrupt_table":
+            group.corrupt_table()
+        elif group is not None:
+            group.next_symptom = "raised" if injection == "exception" else "out_of_memory"
+
+    def _break(self, fault: Fault) -> None:
+        if self._group is not None:
+            if not self._group.faults:
+                self._group.fail(fault.kind, fault.rank)
+        elif not self._undiagnosed:
+            self._end_epoch([fault])
+
+    def _form(self) -> None:
+        config = self._scenario.config
+        self._group = Group(self._scenario, self._rng, self._world_size, self._num_blocks)
+        self._referee.context = self._scenario.demand.context(self._num_blocks, config.max_model_len)
+        self.engine.begin_epoch(self._num_blocks, self._scenario.windows, self._scenario.rope_switch)
+
+    def _serve(self, group: Group) -> None:
+        # A fault takes a while to be seen, and until then results arrive and plans go out.
+        if group.faults and self._rng.random() < 0.5:
+            if root_cause(group.faults).kind == "frozen":
+                self._pass_time(_STEP_TIMEOUT_S)
+            self._end_epoch(group.faults)
+            return
+        if self._rng.random() < 0.8:
+            group.compute(self._flaky_ranks if self._flakes_left > 0 else set())
+        if (result := group.receive()) is not None:
+            self._tally["steps"] += 1
+            self.engine.commit(result, self._now)
+        elif self._num_blocks < self._scenario.num_blocks and not group.faults and self._rng.random() < 0.02:
+            self._grow()
+
+    def _make_masks(self) -> None:
+        for sequence in [sequence for sequence in self._unmasked if self._rng.random() < 0.6]:
+            del self._unmasked[sequence]
+            self.engine.give_mask(sequence, mask_after(sequence.tokens))
+
+    def _grow(self) -> None:
+        if self.engine.recovery.state == "ready":
+            self._tally["groups grown back"] += 1
+            self._world_size, self._num_blocks = self._scenario.world_size, self._scenario.num_blocks
+            self._disband()
+            self.engine.suspend(self._now)
+            self.engine.next_epoch()
+
+    def _end_epoch(self, faults: list[Fault]) -> None:
+        self._tally[f"epochs ended: {root_cause(faults).kind}"] += 1
+        self._flakes_left -= root_cause(faults).kind == "device"
+        self._referee.see_failure(self._group)
+        self._disband()
+        self._undiagnosed = faults
+        self.engine.end_epoch(self._now)
+
+    def _disband(self) -> None:
+        if self._group is not None:
+            self._late_results += [result for results in self._group.travelling for result in results]
+        self._group = None
+
+    def _diagnose(self) -> None:
+        remedy = self.engine.diagnose(self._undiagnosed, self._now)
+        self._undiagnosed = []
+        self._flaky_ranks -= remedy.retire_ranks
+        self._tally["devices retired"] += len(remedy.retire_ranks)
+        self._tally["whole-group restarts"] += remedy.restart_group
+        self._pump()
+        self._pass_time(remedy.wait_s)
+        self.engine.next_epoch()
+
+    def _pass_time(self, duration_s: float) -> None:
+        self._now += duration_s
+        self.engine.tick(self._now)
+        self._pump()
+
+    def _pump(self, waiting: int = 0) -> None:
+        state = self.engine.recovery.state
+        self._ready_at = self._now if state == "ready" else self._ready_at
+        if state == "unhealthy" and not self._was_unhealthy:
+            self._tally["spells unhealthy"] += 1
+            self._referee.see_unhealthy(down_s=self._now - self._ready_at)
+        self._was_unhealthy = state == "unhealthy"
+        outputs = self.engine.take_outputs()
+        for output in outputs:
+            if output.error is not None:
+                self.queue.see_end(output.id)
+        if self._group is not None and self.engine.scheduler is not None:
+            self._feed(self._group, self.engine.scheduler)
+        for output in outputs:
+            if output.error is not None:
+                request = self._requests[output.id]
+                self._referee.see_error(request, output.error, unhealthy=state == "unhealthy", waiting=waiting)
+            self.outputs.append(output)
+
+    def _feed(self, group: Group, scheduler: Scheduler) -> None:
+        preemptions = scheduler.preemptions
+        give_up = scheduler.masks.is_owed and len(scheduler.in_flight) == 1 and self._rng.random() < 0.3
+        while True:
+            if (masks := scheduler.masks.pay(give_up=give_up)) is not None:
+                self._tally["masks in time"] += len(masks.masks)
+                self._tally["masks too late"] += give_up and sum(c.lease.withdrawn for c in scheduler.in_flight[0])
+                group.send_masks(masks)
+            if (plan := self.engine.plan()) is None:
+                break
+            give_up = False
+            self._tally["guesses"] += len(plan.guesses or ())
+            self._tally["blocks dropped from a table"] += int((plan.table_edits[:, 3] == NULL_BLOCK).sum())
+            group.broadcast(plan)
+            for admission in plan.admissions:
+                self.queue.see_start(str(admission.sampling.seed))
+        self._unmasked.update(dict.fromkeys(scheduler.masks.take_wanted()))
+        self._tally["preemptions"] += scheduler.preemptions - preemptions
+        if not group.steps_in_flight and not self._unmasked:
+            assert scheduler.pool.in_use == 0, f"{scheduler.pool.in_use} blocks have leaked"

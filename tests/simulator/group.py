@@ -1,0 +1,133 @@
+"""One epoch's ranks, the connections to them, and all the ways in which they fail."""
+
+from collections import deque
+from collections.abc import Set
+from random import Random
+from typing import Literal
+
+from lockstep.cluster.protocol.faults import Fault, FaultKind
+from lockstep.workers.errors import DigestMismatchError
+from lockstep.workers.protocol import wire
+from lockstep.workers.protocol.messages import StepMasks, StepPlan, StepResult
+from tests.simulator.rank import Rank
+from tests.simulator.scenario import Scenario
+
+Symptom = Literal["raised", "died", "frozen", "device", "out_of_memory"]
+
+_SYMPTOMS: dict[str, Symptom] = {
+    "raises": "raised",
+    "kills": "died",
+    "hangs": "frozen",
+    "breaks_device": "device",
+    "exhausts_memory": "out_of_memory",
+}
+_FLAKE_RATE = 0.4
+
+
+class Group:
+    """Collectives hold the ranks in step, so all compute a plan or none does. Their results travel separately."""
+
+    def __init__(self, scenario: Scenario, rng: Random, world_size: int, num_blocks: int) -> None:
+        self._scenario, self._rng = scenario, rng
+        self.ranks = [
+            Rank(scenario.config, num_blocks, scenario.poisons, scenario.windows, scenario.rope_switch)
+            for _ in range(world_size)
+        ]
+        self.faults: list[Fault] = []
+        self.culprit: int | None = None
+        """The seed of the poison request that caused `faults`, if one did."""
+        self.oversized = False
+        """Whether a step that was too large caused them."""
+        self.next_symptom: Symptom | None = None
+        """To strike one rank in the next step."""
+        self.travelling: list[deque[StepResult]] = [deque() for _ in self.ranks]
+        self._arrived: list[deque[StepResult]] = [deque() for _ in self.ranks]
+        self._queued: deque[tuple[StepPlan, dict[int, range]]] = deque()
+        self._masks: dict[int, dict[int, bytes]] = {}
+        self._unanswered: deque[Set[int]] = deque()
+        self._seed_in_slot: dict[int, int] = {}
+        self._corrupted: set[int] = set()
+
+    @property
+    def in_flight(self) -> set[int]:
+        """The seeds of the sequences in the steps that the controller has no result for."""
+        return {seed for seeds in self._unanswered for seed in seeds}
+
+    @property
+    def steps_in_flight(self) -> int:
+        return len(self._unanswered)
+
+    def send_masks(self, masks: StepMasks) -> None:
+        plan, _ = self._queued[-1]
+        assert plan.masked and plan.step == masks.step, "masks must be the next command after their plan"
+        self._masks[masks.step] = masks.masks
+
+    def broadcast(self, plan: StepPlan) -> None:
+        if self._scenario.over_wire:
+            plan = wire.decode(wire.encode(plan)[wire.HEADER.size :])
+        self._seed_in_slot.update((admission.slot, admission.sampling.seed) for admission in plan.admissions)
+        chunks = zip(plan.slots.tolist(), plan.starts.tolist(), plan.counts.tolist(), strict=True)
+        positions = {self._seed_in_slot[slot]: range(start, start + count) for slot, start, count in chunks}
+        assert 0 < sum(map(len, positions.values())) <= self._scenario.config.max_num_batched_tokens
+        self._queued.append((plan, positions))
+        self._unanswered.append(positions.keys())
+
+    def compute(self, flaky_ranks: Set[int]) -> None:
+        """Run the oldest plan that has not been run, if there is one."""
+        if self.faults or not self._queued:
+            return
+        if self._queued[0][0].masked and self._queued[0][0].step not in self._masks:
+            return
+        plan, positions = self._queued.popleft()
+        self._break_step(positions, flaky_ranks)
+        for index, rank in enumerate(self.ranks):
+            if self.faults:
+                return
+            try:
+                self.travelling[index].append(rank.run(plan, self._masks.get(plan.step)))
+            except DigestMismatchError as error:
+                assert index in self._corrupted, f"rank {index}: {error}"
+                self.fail("digest", index)
+
+    def receive(self) -> StepResult | None:
+        """Let some results arrive, and return the oldest step's once every rank has given it."""
+        for travelling, arrived in zip(self.travelling, self._arrived, strict=True):
+            if travelling and self._rng.random() < 0.8:
+                arrived.append(travelling.popleft())
+        if not all(self._arrived):
+            return None
+        first, *others = (arrived.popleft() for arrived in self._arrived)
+        assert all(other == first for other in others), f"the ranks disagree at step {first.step}"
+        self._unanswered.popleft()
+        return wire.decode(wire.encode(first)[wire.HEADER.size :]) if self._scenario.over_wire else first
+
+    def corrupt_table(self) -> None:
+        """Change one entry in use. The digest must catch it before a token depends on it."""
+        rank = self._rng.randrange(len(self.ranks))
+        array = self.ranks[rank].tables.array
+        if entries := array.reshape(-1).nonzero()[0].tolist():
+            array.flat[self._rng.choice(entries)] -= 1
+            self._corrupted.add(rank)
+
+    def fail(self, kind: FaultKind, rank: int | None) -> None:
+        """Break one rank, or all. The others see only a broken collective, and may be the first to say so."""
+        for index in range(len(self.ranks)):
+            own = rank is None or index == rank % len(self.ranks)
+            self.faults.append(Fault(kind, kind, index) if own else Fault("collective", "a peer has gone", index))
+        self._rng.shuffle(self.faults)
+
+    def _break_step(self, positions: dict[int, range], flaky_ranks: Set[int]) -> None:
+        if self.next_symptom is not None:
+            return self.fail(self.next_symptom, self._rng.randrange(len(self.ranks)))
+        for rank in sorted(flaky_ranks):
+            if self._rng.random() < _FLAKE_RATE:
+                return self.fail("device", rank)
+        if sum(map(len, positions.values())) > self._scenario.tokens_that_fit:
+            self.oversized = True
+            return self.fail("out_of_memory", None)
+        for seed, computed in positions.items():
+            poison = self._scenario.poisons.get(seed)
+            if poison is not None and poison.kind in _SYMPTOMS and poison.position in computed:
+                self.culprit = seed
+                return self.fail(_SYMPTOMS[poison.kind], poison.rank)
+        return None

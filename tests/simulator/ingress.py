@@ -1,0 +1,79 @@
+"""The router's part, over the real `Progress`, and the clients that check each token that it passes on."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from lockstep.cluster.protocol.request import Output, Request
+from lockstep.cluster.router.progress import Progress
+from lockstep.workers.protocol.sampling import Logprobs
+from tests.simulator.controller import Controller
+from tests.simulator.model import Answer, fault_free
+from tests.simulator.scenario import Scenario
+
+
+@dataclass
+class _Stream:
+    progress: Progress
+    expected: Answer
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[Logprobs] = field(default_factory=list)
+
+
+class Ingress:
+    def __init__(self, scenario: Scenario, controller: Controller, tally: Counter[str]) -> None:
+        self._scenario, self._controller, self._tally = scenario, controller, tally
+        self.streams: dict[str, _Stream] = {}
+        self._parked: list[str] = []
+        self._cancelled: set[str] = set()
+
+    def open(self, requests: list[Request]) -> None:
+        self._tally["requests"] += len(requests)
+        for request in requests:
+            self.streams[request.id] = _Stream(
+                Progress(request), fault_free(request, self._scenario.windows, self._scenario.rope_switch)
+            )
+        self._controller.submit(requests)
+
+    def cancel(self, request_id: str) -> None:
+        if self.streams.pop(request_id, None) is not None:
+            self._tally["ended: cancelled"] += 1
+            self._cancelled.add(request_id)
+            self._controller.cancel(request_id)
+
+    def move_to(self, controller: Controller) -> None:
+        """Give up the last controller, and whatever it had sent that had not arrived."""
+        self._controller, self._parked = controller, list(self.streams)
+
+    def turn(self) -> None:
+        outputs, self._controller.outputs = self._controller.outputs, []
+        for output in outputs:
+            if output.id not in self._cancelled:
+                self._receive(output)
+        if self._parked and self._controller.engine.recovery.state == "ready":
+            parked = [stream.progress for request_id, stream in self.streams.items() if request_id in self._parked]
+            self._parked = []
+            self._controller.queue.see_arrivals([progress.remainder() for progress in parked])
+            for progress in sorted(parked, key=lambda progress: progress.place):
+                self._tally["resumptions"] += 1
+                self._controller.submit([progress.remainder()])
+
+    def _receive(self, output: Output) -> None:
+        assert output.id in self.streams and output.id not in self._parked, f"{output} came after the end"
+        stream = self.streams[output.id]
+        if output.error is not None and output.error.kind == "unavailable":
+            self._parked.append(output.id)
+            return
+        assert stream.progress.accept(output) is not None, f"{output} leaves a gap or repeats"
+        self._tally["right guesses"] += output.position >= stream.progress.request.prompt_len and len(output.tokens) > 1
+        stream.tokens += output.tokens
+        stream.logprobs += output.logprobs or []
+        expected, count = stream.expected, len(stream.tokens)
+        assert stream.tokens == expected.tokens[:count], f"request {output.id} got {stream.tokens}, not {expected}"
+        assert stream.logprobs == expected.logprobs[:count], f"request {output.id} got the wrong logprobs"
+        if output.finish_reason is not None:
+            assert Answer(stream.tokens, stream.logprobs, output.finish_reason) == expected, f"{output} is too early"
+            assert int(output.id) not in self._scenario.poisons, f"poison request {output.id} finished"
+        if output.is_last:
+            self._tally[f"ended: {output.error.kind if output.error else output.finish_reason}"] += 1
+            self._tally["prefix cache hits"] += output.cached_tokens > 0
+            del self.streams[output.id]

@@ -1,0 +1,103 @@
+"""A rank that knows only what plans tell it, and reads its KV cache only through its own block tables."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from lockstep.cluster.engine.config import EngineConfig
+from lockstep.workers.batch import NON_FINITE
+from lockstep.workers.errors import DigestMismatchError
+from lockstep.workers.protocol.block_tables import BlockTables, blocks_for
+from lockstep.workers.protocol.cache_layout import NO_WINDOWS, Windows
+from lockstep.workers.protocol.messages import Admission, StepPlan, StepResult
+from lockstep.workers.protocol.sampling import Logprobs, until_wrong_guess
+from lockstep.workers.specs.rope import first_rotation_row
+from tests.simulator.model import NAN, Poison, attend, first_seen, logits_of, logprobs_of, sample
+
+
+@dataclass
+class _Slot:
+    admission: Admission
+    tokens: list[int]
+    poison: Poison | None
+
+
+class Rank:
+    """One epoch of one rank. `poisons` are keyed by sampling seed, as a rank is not told request ids."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        num_blocks: int,
+        poisons: Mapping[int, Poison],
+        windows: Windows = NO_WINDOWS,
+        rope_switch: int | None = None,
+    ) -> None:
+        width = blocks_for(config.max_model_len, config.block_size)
+        self.tables = BlockTables(len(windows), config.max_num_seqs, width)
+        self._block_size, self._poisons, self._windows = config.block_size, poisons, windows
+        self._rope_switch = rope_switch
+        self._kv = [NAN] * ((num_blocks + 1) * config.block_size)
+        self._slots: dict[int, _Slot] = {}
+
+    def run(self, plan: StepPlan, masks: Mapping[int, bytes] | None = None) -> StepResult:
+        """Compute one step, or raise `DigestMismatchError`."""
+        for admission in plan.admissions:
+            self.tables.clear(admission.slot)
+            poison = self._poisons.get(admission.sampling.seed)
+            self._slots[admission.slot] = _Slot(admission, admission.tokens.tolist(), poison)
+        self.tables.edit(plan.table_edits)
+        slots, starts, ends = plan.slots.tolist(), plan.starts.tolist(), (plan.starts + plan.counts).tolist()
+        digest = self.tables.digest(plan.slots, blocks_for(max(ends), self._block_size))
+        if digest != plan.digest:
+            raise DigestMismatchError(f"at step {plan.step} its block tables differ from the controller's")
+        guesses = plan.guesses or {}
+        for index, guess in guesses.items():
+            self._slots[slots[index]].tokens[starts[index] + 1 :] = guess
+        # Every write comes before any read of logits, so two sequences that write one block spoil each other.
+        addresses = [self._write(*chunk) for chunk in zip(slots, starts, ends, strict=True)]
+        result = StepResult(plan.epoch, plan.step, digest, [], {}, [])
+        for index, samples in enumerate(plan.samples.tolist()):
+            slot = self._slots[slots[index]]
+            last = ends[index] if samples else min(ends[index], len(slot.admission.tokens) - 1)
+            positions, mask = range(starts[index] + 1, last + 1), (masks or {}).get(index)
+            tokens, logprobs = self._pick(slot, addresses[index], positions, mask)
+            if index in guesses:
+                tokens = until_wrong_guess(tokens, guesses[index])
+            result.tokens.append(tokens)
+            if NON_FINITE in tokens:
+                result.non_finite.append(index)
+            elif tokens and slot.admission.sampling.logprobs is not None:
+                result.logprobs[index] = logprobs[: len(tokens)]
+        return result
+
+    def _write(self, slot_index: int, start: int, end: int) -> list[dict[int, int]]:
+        """Compute KV entries from `start` to `end`, and return where each group has those of each position."""
+        slot, size, written = self._slots[slot_index], self._block_size, []
+        spoilt_at = slot.poison.position if slot.poison and slot.poison.kind == "non_finite" else None
+        rope = first_rotation_row(self._rope_switch, len(slot.admission.tokens))
+        for table, window in zip(self.tables.array[:, slot_index].tolist(), self._windows, strict=True):
+            first = first_seen(start, window)
+            addresses = {position: table[position // size] * size + position % size for position in range(first, end)}
+            context = [self._kv[addresses[position]] for position in range(first, start)]
+            for position in range(start, end):
+                seen = context[first_seen(position, window) - first :]
+                context.append(NAN if position == spoilt_at else attend(seen, slot.tokens[position], rope))
+                assert addresses[position] >= size, "the null block is being written"
+                self._kv[addresses[position]] = context[-1]
+            written.append(addresses)
+        return written
+
+    def _pick(
+        self, slot: _Slot, written: list[dict[int, int]], positions: range, mask: bytes | None
+    ) -> tuple[list[int], list[Logprobs]]:
+        """Report those of `positions` that are scored or sampled."""
+        admitted = len(slot.admission.tokens)
+        tokens, logprobs = [], []
+        for position in range(max(positions.start, slot.admission.score_from or admitted), positions.stop):
+            logits = logits_of([self._kv[addresses[position - 1]] for addresses in written])
+            if position >= admitted:
+                assert position <= len(slot.tokens), f"position {position} is sampled out of turn"
+                slot.tokens[position:] = [sample(logits, slot.admission.sampling, position, mask)]
+            tokens.append(NON_FINITE if logits == NAN else slot.tokens[position])
+            logprobs.append(logprobs_of(logits, tokens[-1]))
+        return tokens, logprobs

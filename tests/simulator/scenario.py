@@ -1,0 +1,132 @@
+"""What one seed stands for: the settings, the requests, and the faults to come."""
+
+from dataclasses import dataclass, replace
+from random import Random
+from typing import Literal, get_args
+
+from lockstep.cluster.engine.config import EngineConfig, Speculation
+from lockstep.cluster.protocol.request import Grammar, Request
+from lockstep.workers.protocol.cache_layout import NO_WINDOWS, BlockDemand, Windows
+from lockstep.workers.protocol.sampling import SamplingParams
+from tests.simulator.model import VOCAB_SIZE, Poison, PoisonKind
+
+Injection = Literal[
+    "kill",
+    "freeze",
+    "corrupt_table",
+    "exception",
+    "out_of_memory",
+    "flaky_device",
+    "lose_node",
+    "outage",
+    "lose_controller",
+]
+
+
+@dataclass(frozen=True)
+class Client:
+    """One API call: a request for each of its choices, whose ids are their sampling seeds."""
+
+    arrives_at: int
+    leaves_at: int | None
+    """Both count the simulation's turns."""
+    requests: list[Request]
+
+
+@dataclass(frozen=True)
+class Scenario:
+    config: EngineConfig
+    demand: BlockDemand
+    num_blocks: int
+    world_size: int
+    tokens_that_fit: int
+    """A larger step runs out of memory."""
+    over_wire: bool
+    clients: list[Client]
+    poisons: dict[int, Poison]
+    """By sampling seed."""
+    injections: list[Injection]
+    injection_rate: float
+    """The chance, at each turn, of the next injection."""
+    rope_switch: int | None
+
+    @property
+    def windows(self) -> Windows:
+        return self.demand.windows
+
+
+def draw_scenario(rng: Random) -> Scenario:
+    """Each seed turns on only some faults, as a mix of all would hide the bugs that need a quiet moment."""
+    config = EngineConfig(
+        max_model_len=rng.randint(8, 40),
+        block_size=rng.choice([1, 2, 3, 4, 8]),
+        max_num_seqs=rng.choice([1, 2, 3, 4, 8, 8]),
+        max_num_batched_tokens=rng.choice([3, 5, 8, 16, 64]),
+        enable_prefix_caching=rng.random() < 0.85,
+        max_waiting_seqs=rng.choice([4, 100, 100, 100]),
+        recovery_timeout_s=100,
+        prompt_tokens_beside_streams=rng.choice([0, 0, 2, 4]),
+        speculation=rng.choice([None, Speculation(rng.randint(1, 6), 1, 3)]),
+    )
+    window = rng.randint(2, 12)
+    windows = rng.choice([NO_WINDOWS, NO_WINDOWS, NO_WINDOWS, (window,), (window, None), (None, window, window, 5)])
+    demand = BlockDemand(windows, config.block_size, config.max_num_batched_tokens)
+    world_size = rng.choice([1, 2, 2, 3])
+    poison_rate, poisons = rng.choice([0, 0, 0.1, 0.3]), dict[int, Poison]()
+    clients = _draw_clients(rng, config.max_model_len)
+    for client in clients:
+        for index, request in enumerate(client.requests):
+            if rng.random() < poison_rate:
+                client.requests[index], poisons[request.sampling.seed] = _poisoned(rng, request, world_size)
+    kinds = rng.sample(get_args(Injection), rng.randint(1, 5))
+    return Scenario(
+        config=config,
+        demand=demand,
+        num_blocks=int(demand.blocks(config.max_model_len) * rng.choice([1, 1, 1.5, 2, 8])),
+        world_size=world_size,
+        tokens_that_fit=rng.randint(1, 12) if rng.random() < 0.1 else config.max_num_batched_tokens,
+        over_wire=rng.random() < 0.2,
+        clients=clients,
+        poisons=poisons,
+        injections=rng.choices(kinds, k=rng.choice([0, 1, 2, 4, 8, 16])),
+        injection_rate=rng.choice([0.01, 0.03, 0.1, 0.3]),
+        rope_switch=rng.choice([None, None, rng.randrange(2, config.max_model_len)]),
+    )
+
+
+def _draw_clients(rng: Random, max_model_len: int) -> list[Client]:
+    stems = [rng.choices(range(VOCAB_SIZE), k=max_model_len) for _ in range(2)]
+    span, leaving_rate = rng.choice([1, 30, 200]), rng.choice([0, 0.1, 0.4])
+    grammar_rate = rng.choice([0, 0, 0.5])
+    priorities = rng.choice([[0], [-1, 0, 5]])
+    clients, seed = [], 1  # The canary's seed is 0.
+    for _ in range(rng.randint(1, 9)):
+        prompt_len = rng.randint(2, max_model_len - 1)
+        shared = rng.choice([prompt_len, rng.randint(0, prompt_len)])
+        prompt = rng.choice(stems)[:shared] + rng.choices(range(VOCAB_SIZE), k=prompt_len - shared)
+        score_from = rng.randint(1, prompt_len - 1) if rng.random() < 0.2 else None
+        max_tokens = 0 if score_from and rng.random() < 0.5 else rng.randint(1, min(16, max_model_len - prompt_len))
+        logprobs = 0 if score_from or rng.random() < 0.5 else None
+        stops, salt = rng.sample(range(VOCAB_SIZE), rng.choice([0, 0, 8])), rng.choice(["", "", "", "salt"])
+        temperature, grammar = rng.choice([0, 1]), Grammar("toy", []) if rng.random() < grammar_rate else None
+        requests, priority = [], rng.choice(priorities)
+        for _ in range(rng.choice([1, 1, 1, 3])):
+            sampling = SamplingParams(temperature, seed=seed, logprobs=logprobs)
+            request = Request(str(seed), prompt, prompt_len, max_tokens, sampling, stops, salt, score_from)
+            requests.append(replace(request, grammar=grammar, priority=priority))
+            seed += 1
+        arrives_at = rng.randrange(span)
+        clients.append(
+            Client(arrives_at, arrives_at + rng.randint(1, 80) if rng.random() < leaving_rate else None, requests)
+        )
+    return clients
+
+
+def _poisoned(rng: Random, request: Request, world_size: int) -> tuple[Request, Poison]:
+    """Make a request that must compute a chosen position: no stop comes before it, and no cache holds it."""
+    position = rng.randrange(request.prompt_len + request.max_tokens - 1)
+    tokens = list(request.tokens)
+    if position < len(tokens):
+        tokens[position] = VOCAB_SIZE + request.sampling.seed
+    poison = Poison(rng.choice(get_args(PoisonKind)), position, rng.choice([None, rng.randrange(world_size)]))
+    return replace(request, tokens=tokens, stop_token_ids=[]), poison

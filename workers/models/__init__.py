@@ -1,1 +1,0 @@
-"""What a model is, and the one decoder that every family runs as."""

@@ -1,0 +1,54 @@
+"""Block tables as one flat array, and the digest that shows two copies of them to be equal.
+
+The digest is a sum of block numbers times odd multipliers, modulo 2**64. So any one wrong entry changes
+it, the controller can keep it up edit by edit, and a rank gets it from its array with one product.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lockstep.workers.protocol.sampling import mix64
+
+NULL_BLOCK = 0
+"""Fills the unused part of a table. No sequence is ever given it."""
+
+DIGEST_MASK = 2**64 - 1
+
+
+def blocks_for(tokens: int, block_size: int) -> int:
+    return -(-tokens // block_size)
+
+
+def slot_multipliers(groups: int, slots: int) -> NDArray[np.uint64]:
+    """Return [groups, slots]."""
+    return _odd_words(2**32, groups * slots).reshape(groups, slots)
+
+
+def index_multipliers(width: int) -> NDArray[np.uint64]:
+    return _odd_words(0, width)
+
+
+def _odd_words(first: int, count: int) -> NDArray[np.uint64]:
+    return mix64(np.arange(first, first + count, dtype=np.uint64)) | np.uint64(1)
+
+
+class BlockTables:
+    """A rank's tables in host memory. `array` [cache groups, slots, width] is what attention reads."""
+
+    def __init__(self, groups: int, slots: int, width: int) -> None:
+        self.array = np.full((groups, slots, width), NULL_BLOCK, np.int32)
+        self.by_slot = slot_multipliers(groups, slots)
+        self.by_index = index_multipliers(width)
+
+    def clear(self, slot: int) -> None:
+        self.array[:, slot] = NULL_BLOCK
+
+    def edit(self, edits: NDArray[np.int32]) -> None:
+        if len(edits):
+            groups, slots, indexes, blocks = edits.T
+            self.array[groups, slots, indexes] = blocks
+
+    def digest(self, slots: NDArray[np.int32], width: int) -> int:
+        """Digest the tables of `slots`, of which a step reads no more than the first `width` entries."""
+        rows = self.array[:, slots, :width].astype(np.uint64) @ self.by_index[:width]
+        return int(np.vdot(rows, self.by_slot[:, slots]))

@@ -1,0 +1,88 @@
+"""What a matrix's codes mean. Every format is decoded to this one form, and back ends know no other."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Kind = Literal["int4", "int8", "fp8"]
+
+BITS: dict[Kind, int] = {"int4": 4, "int8": 8, "fp8": 8}
+SCALE_DTYPES: dict[Kind, np.dtype[Any]] = {
+    "int4": np.dtype(np.float16),
+    "int8": np.dtype(np.float32),
+    "fp8": np.dtype(np.float32),
+}
+
+
+def _e4m3_values() -> NDArray[np.float32]:
+    exponent, mantissa = np.divmod(np.arange(128), 8)
+    magnitudes = np.where(exponent == 0, mantissa * 2.0**-9, (8 + mantissa) * 2.0 ** (exponent - 10))
+    magnitudes[-1] = np.nan
+    return np.concatenate([magnitudes, -magnitudes]).astype(np.float32)
+
+
+FP8_VALUES = _e4m3_values()
+"""The value of each byte in E4M3 without infinities, which torch calls `float8_e4m3fn`."""
+
+
+class Runs(NamedTuple):
+    """A matrix's inputs, arranged so that each group is one run."""
+
+    order: NDArray[np.int32] | None
+    """The input column at each place; None if the columns are in that order already."""
+    edges: NDArray[np.int32]
+    """[groups + 1]: group g has the places from `edges[g]` up to `edges[g + 1]`."""
+
+
+@dataclass(frozen=True, eq=False)
+class QuantParams:
+    """With g = groups[i], the weight at [o, i] is:
+
+    - `(codes[o, i] - zeros[o, g]) * scales[o, g]` for integers, whose codes are unsigned;
+    - `FP8_VALUES[codes[o, i]] * scales[o, g]` for fp8.
+    """
+
+    kind: Kind
+    scales: NDArray[Any]
+    """[outputs, groups], in `SCALE_DTYPES[kind]`."""
+    zeros: NDArray[np.uint8] | None
+    """[outputs, groups]. None stands for `midpoint` everywhere."""
+    groups: NDArray[np.int32]
+    """[inputs]. Groups count from 0 in each slice and none is empty.
+
+    They differ in size where a shard's edge cuts one, and are scattered under activation order.
+    """
+
+    @property
+    def midpoint(self) -> int:
+        return 0 if self.kind == "fp8" else 1 << (BITS[self.kind] - 1)
+
+    def zero_points(self) -> NDArray[np.uint8]:
+        return np.full(self.scales.shape, self.midpoint, np.uint8) if self.zeros is None else self.zeros
+
+    def runs(self) -> Runs:
+        edges = np.concatenate([[0], np.bincount(self.groups).cumsum()]).astype(np.int32)
+        in_order = bool((np.diff(self.groups) >= 0).all())
+        return Runs(None if in_order else np.argsort(self.groups, kind="stable").astype(np.int32), edges)
+
+    def take(self, rows: slice | NDArray[Any]) -> "QuantParams":
+        """Return the grid of some of the outputs."""
+        return QuantParams(self.kind, self.scales[rows], None if self.zeros is None else self.zeros[rows], self.groups)
+
+    def decode(self, codes: NDArray[np.uint8]) -> NDArray[np.float32]:
+        values = FP8_VALUES[codes] if self.kind == "fp8" else codes.astype(np.float32)
+        values -= self.midpoint if self.zeros is None else self.zeros.take(self.groups, axis=1)
+        values *= self.scales.astype(np.float32).take(self.groups, axis=1)
+        return values
+
+
+def join_grids(grids: list[QuantParams]) -> QuantParams | None:
+    """Return the grid of the matrices' outputs one after another, or None if they differ in kind or grouping."""
+    first = grids[0]
+    if any(grid.kind != first.kind or not np.array_equal(grid.groups, first.groups) for grid in grids):
+        return None
+    symmetric = all(grid.zeros is None for grid in grids)
+    zeros = None if symmetric else np.concatenate([grid.zero_points() for grid in grids])
+    return QuantParams(first.kind, np.concatenate([grid.scales for grid in grids]), zeros, first.groups)

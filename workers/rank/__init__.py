@@ -1,0 +1,1 @@
+"""A rank's process: its two threads, and its side of a step."""

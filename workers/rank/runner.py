@@ -1,0 +1,172 @@
+"""One rank's side of a step: apply the plan, check the tables, run the model, and report the tokens."""
+
+import operator
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from lockstep.workers.backends import BACKENDS
+from lockstep.workers.backends.interface import Backend, PendingPicks, RankContext
+from lockstep.workers.batch import LOGIT_ROW, NON_FINITE, PACKED_LOGIT_ROW, Batch, LogitRows
+from lockstep.workers.errors import DigestMismatchError
+from lockstep.workers.kernel_check.launch import check_kernels
+from lockstep.workers.loading.hub import fetch_description, fetch_weights
+from lockstep.workers.loading.opening import open_weights
+from lockstep.workers.planning.precision import check_cache_dtype
+from lockstep.workers.planning.rank_check import require_rank_room
+from lockstep.workers.protocol.block_tables import blocks_for
+from lockstep.workers.protocol.messages import (
+    Admission,
+    KernelFailure,
+    Placement,
+    Progress,
+    StepPlan,
+    StepResult,
+    WorkerConfig,
+)
+from lockstep.workers.protocol.sampling import Logprobs, position_key, sequence_key, until_wrong_guess
+from lockstep.workers.rank.masking import Masking
+from lockstep.workers.specs.families import read_spec
+from lockstep.workers.watch import Watch
+
+
+class _Slot(NamedTuple):
+    known: int
+    score_from: int
+    logprobs: int
+    key: int
+
+
+class ForwardedStep(NamedTuple):
+    """A step whose tokens have yet to be picked."""
+
+    plan: StepPlan
+    digest: int
+
+
+@dataclass(frozen=True)
+class LaunchedStep:
+    """A step that the device may still be running."""
+
+    plan: StepPlan
+    digest: int
+    rows: LogitRows
+    rows_per_sequence: list[int]
+    picks: PendingPicks
+
+
+class Runner:
+    """Runs plans on one shard. It does no I/O once loaded.
+
+    A step keeps to plain integers. On a CPU the weights have just passed through every cache, and then each
+    different call into NumPy costs as much as a dozen sequences do here.
+    """
+
+    def __init__(
+        self,
+        config: WorkerConfig,
+        placement: Placement,
+        watch: Watch,
+        report: Callable[[Progress], None] = lambda _: None,
+    ) -> None:
+        self.context = context = _context(config, placement, watch)
+        self.backend = self._load_backend(report)
+        self._slots: dict[int, _Slot] = {}
+        self._masking = Masking(config.max_num_seqs, context.spec.vocab_size)
+
+    @classmethod
+    def warm(cls, config: WorkerConfig) -> None:
+        if config.load_format != "dummy":
+            fetch_weights(config.model, config.load_format)
+        _backend_class(config).warm(_context(config, Placement(threads=1), Watch()))
+
+    @classmethod
+    def check_kernels(cls, config: WorkerConfig, placement: Placement) -> list[KernelFailure]:
+        return check_kernels(_context(config, placement, Watch()))
+
+    def launch(self, plan: StepPlan) -> LaunchedStep:
+        return self.pick(self.forward(plan), {})
+
+    def forward(self, plan: StepPlan) -> ForwardedStep:
+        for admission in plan.admissions:
+            self._admit(admission)
+        for index, guess in (plan.guesses or {}).items():
+            self.backend.write_tokens(int(plan.slots[index]), int(plan.starts[index]) + 1, np.array(guess, np.int32))
+        self.backend.edit_tables(plan.table_edits)
+        longest = max(map(operator.add, plan.starts.tolist(), plan.counts.tolist()))
+        digest = self.backend.digest_tables(plan.slots, blocks_for(longest, self.context.config.block_size))
+        if digest != plan.digest:
+            raise DigestMismatchError(
+                f"at step {plan.step} its block tables digest to {digest:016x}, not {plan.digest:016x}"
+            )
+        self.backend.forward(Batch.of(plan.slots, plan.starts, plan.counts))
+        return ForwardedStep(plan, digest)
+
+    def pick(self, step: ForwardedStep, grammar_masks: Mapping[int, bytes]) -> LaunchedStep:
+        rows, rows_per_sequence = self._logit_rows(step.plan)
+        masks = self._masking.apply(rows, rows_per_sequence, grammar_masks)
+        return LaunchedStep(step.plan, step.digest, rows, rows_per_sequence, self.backend.pick(rows, masks))
+
+    def finish(self, step: LaunchedStep) -> StepResult:
+        picks = step.picks.wait()
+        picked, wanted = picks["token"].tolist(), step.rows["logprobs"].tolist()
+        result = StepResult(step.plan.epoch, step.plan.step, step.digest, [], {}, [])
+        first, guesses = 0, step.plan.guesses or {}
+        for index, count in enumerate(step.rows_per_sequence):
+            tokens = picked[first : first + count]
+            if index in guesses:
+                tokens = until_wrong_guess(tokens, guesses[index])
+            result.tokens.append(tokens)
+            if NON_FINITE in tokens:
+                result.non_finite.append(index)
+            elif count and wanted[first] >= 0 and self.context.placement.rank == 0:
+                result.logprobs[index] = [_logprobs(pick, wanted[first]) for pick in picks[first : first + len(tokens)]]
+            first += count
+        return result
+
+    def _load_backend(self, report: Callable[[Progress], None]) -> Backend:
+        context, config = self.context, self.context.config
+        check_cache_dtype(context.spec, config.kv_cache_dtype)
+        require_rank_room(context.spec, config, context.placement)
+        weights = open_weights(config, context.spec, context.shard, context.threads, report)
+        return _backend_class(config)(replace(context, spec=weights.spec), weights)
+
+    def _admit(self, admission: Admission) -> None:
+        known, logprobs = len(admission.tokens), admission.sampling.logprobs
+        logprobs = -1 if logprobs is None else min(logprobs, self.context.spec.vocab_size)
+        key = int(sequence_key(admission.sampling))
+        self._slots[admission.slot] = _Slot(known, admission.score_from or known, logprobs, key)
+        self._masking.admit(admission)
+        self.backend.admit(admission)
+
+    def _logit_rows(self, plan: StepPlan) -> tuple[LogitRows, list[int]]:
+        """List the rows that predict a prompt token to be scored or a token to be sampled."""
+        packed, rows_per_sequence, row, pack = bytearray(), [], -1, PACKED_LOGIT_ROW.pack
+        runs = zip(plan.slots.tolist(), plan.starts.tolist(), plan.counts.tolist(), plan.samples.tolist(), strict=True)
+        for slot, start, count, samples in runs:
+            known, score_from, logprobs, key = self._slots[slot]
+            end = start + count + 1
+            positions = range(score_from if score_from > start else start + 1, end if samples else min(end, known))
+            for position in positions:
+                scored = position < known
+                noise = 0 if scored else position_key(key, position)
+                packed += pack(row + position - start, slot, position, scored, logprobs, noise, 0)
+            rows_per_sequence.append(len(positions))
+            row += count
+        return np.ndarray(len(packed) // LOGIT_ROW.itemsize, LOGIT_ROW, packed), rows_per_sequence
+
+
+def _context(config: WorkerConfig, placement: Placement, watch: Watch) -> RankContext:
+    return RankContext(config, placement, read_spec(fetch_description(config.model)), watch)
+
+
+def _backend_class(config: WorkerConfig) -> type[Backend]:
+    backend_class: type[Backend] = pkgutil.resolve_name(BACKENDS[config.backend])
+    return backend_class
+
+
+def _logprobs(pick: np.void, count: int) -> Logprobs:
+    return Logprobs(float(pick["logprob"]), pick["top_ids"][:count].tolist(), pick["top_logprobs"][:count].tolist())

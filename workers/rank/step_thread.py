@@ -1,0 +1,199 @@
+"""A rank's step thread: it obeys its controller's commands, in order."""
+
+import logging
+import pkgutil
+import time
+from typing import Any
+
+from lockstep.workers.backends.interface import RankContext
+from lockstep.workers.collectives.interface import Collective
+from lockstep.workers.collectives.shared_memory import new_segment_path
+from lockstep.workers.errors import AbortedError, CollectiveError, DeviceError, DigestMismatchError, ModelError
+from lockstep.workers.protocol.connection import Connection
+from lockstep.workers.protocol.messages import (
+    Done,
+    Failed,
+    FailureKind,
+    Host,
+    Hosting,
+    Join,
+    KernelsFailed,
+    Leave,
+    Left,
+    Load,
+    Loaded,
+    Progress,
+    StepMasks,
+    StepPlan,
+    Warm,
+)
+from lockstep.workers.rank.control_thread import Control
+from lockstep.workers.rank.runner import ForwardedStep, LaunchedStep, Runner
+
+logger = logging.getLogger("lockstep.rank")
+
+_KINDS: dict[type[Exception], FailureKind] = {
+    AbortedError: "aborted",
+    CollectiveError: "collective",
+    DeviceError: "device",
+    DigestMismatchError: "digest",
+    MemoryError: "out_of_memory",
+    ModelError: "refused",
+}
+_PROGRESS_INTERVAL_S = 0.5
+_DEVICE_POLL_S = 0.001
+_IDLE_S = 0.02
+
+
+class Rank:
+    def __init__(self, steps: Connection, control: Control) -> None:
+        self._steps, self._control = steps, control
+        self._runner: Runner | None = None
+        self._collective: Collective | None = None
+        self._store: object = None
+        self._epoch: int | None = None
+        self._unpicked: ForwardedStep | None = None
+        self._running: LaunchedStep | None = None
+        self._reported_at = 0.0
+
+    def serve(self) -> None:
+        """Run until the connection closes."""
+        while True:
+            if self._running is None and self._epoch is not None and not self._steps.wait_readable(_IDLE_S):
+                self._do_chores()
+            # While the device works on one step, the next plan is taken as soon as it comes.
+            busy = self._running is not None and not self._steps.wait_readable(_DEVICE_POLL_S)
+            command = None if busy else self._steps.receive()
+            try:
+                if command is not None:
+                    self._obey(command)
+                if self._running is not None and self._running.picks.done():
+                    self._finish_step(None)
+            except Exception as error:
+                self._epoch = self._running = None
+                failure = _describe(error)
+                self._steps.send(failure)  # First: if the controller has hung up, this raises, and nothing is wrong.
+                if failure.kind in ("raised", "device"):
+                    logger.exception("a command failed")
+                if isinstance(command, Leave):
+                    return  # A process that cannot leave one epoch is of no use to the next.
+
+    def _do_chores(self) -> None:
+        assert self._runner is not None
+        for _ in self._runner.backend.chores():
+            if self._steps.wait_readable(0):
+                return
+
+    def _obey(self, command: Any) -> None:
+        match command:
+            case StepPlan() if command.epoch == self._epoch:
+                assert self._runner is not None
+                self._control.step = command.step
+                if command.masked:
+                    self._unpicked = self._runner.forward(command)
+                    self._finish_step(None)  # The masks depend on its result.
+                else:
+                    self._finish_step(self._runner.launch(command))
+            case StepMasks() if command.epoch == self._epoch:
+                assert self._runner is not None and self._unpicked and self._unpicked.plan.step == command.step
+                self._finish_step(self._runner.pick(self._unpicked, command.masks))
+            case Warm():
+                _runner_class(command.config.runner_cls).warm(command.config)
+                self._steps.send(Done())
+            case Load():
+                self._steps.send(self._load(command))
+            case Host():
+                self._steps.send(Hosting(self._host(command)))
+            case Join():
+                self._join(command)
+                self._steps.send(Done())
+            case Leave():
+                self._leave()
+                self._steps.send(Left(command.epoch))
+
+    def _finish_step(self, following: LaunchedStep | None) -> None:
+        step, self._running = self._running, following
+        if step is not None:
+            assert self._runner is not None
+            self._steps.send(self._runner.finish(step))
+
+    def _load(self, command: Load) -> Loaded | KernelsFailed:
+        if self._runner is not None:
+            self._runner.backend.close()
+            self._runner = None
+        runner_class = _runner_class(command.config.runner_cls)
+        if failures := runner_class.check_kernels(command.config, command.placement):
+            return KernelsFailed(failures)
+        self._runner = runner = runner_class(command.config, command.placement, self._control.watch, self._report)
+        backend, context = runner.backend, runner.context
+        windows, room = list(context.spec.cache.windows), backend.kv_blocks_room()
+        return Loaded(backend.device, context.threads, backend.weight_bytes, room, windows, context.rope_switch)
+
+    def _report(self, progress: Progress) -> None:
+        if time.monotonic() - self._reported_at > _PROGRESS_INTERVAL_S:
+            self._reported_at = time.monotonic()
+            self._steps.send(progress)
+
+    def _host(self, command: Host) -> str:
+        if command.collective == "shm":
+            return new_segment_path()
+        from lockstep.workers.collectives.distributed import host_store
+
+        self._store, address = host_store(command.own_host)
+        return address
+
+    def _join(self, command: Join) -> None:
+        assert self._runner is not None
+        self._control.enter(command.epoch)
+        if self._runner.context.placement.world_size > 1:
+            self._collective = self._connect(self._runner.context, command)
+        self._runner.backend.join(self._collective, command.num_blocks)
+        self._epoch = command.epoch
+
+    def _connect(self, context: RankContext, command: Join) -> Collective:
+        if command.collective == "shm":
+            from lockstep.workers.backends.cpu.backend import CpuBackend
+
+            return CpuBackend.attach(context, command.address)
+        import torch
+
+        from lockstep.workers.collectives.distributed import DistributedCollective
+
+        on_gpu = command.collective == "nccl"
+        return DistributedCollective(
+            address=command.address,
+            own_host=command.own_host,
+            rank=context.placement.rank,
+            world_size=context.placement.world_size,
+            device=torch.device("cuda", context.placement.device_index) if on_gpu else torch.device("cpu"),
+            watch=context.watch,
+            timeout_s=context.config.collective_timeout_s,
+            deterministic=context.config.deterministic,
+        )
+
+    def _leave(self) -> None:
+        self._epoch = self._running = None
+        if self._runner is not None:
+            self._runner.backend.leave()
+        if self._collective is not None:
+            self._collective.close()
+        self._collective = self._store = None
+        self._control.enter(None)
+
+
+def _runner_class(name: str) -> type[Runner]:
+    runner_class: type[Runner] = pkgutil.resolve_name(name)
+    return runner_class
+
+
+def _describe(error: Exception) -> Failed:
+    for error_class, kind in _KINDS.items():
+        if isinstance(error, error_class):
+            return Failed(kind, str(error) or type(error).__name__)
+    # torch's classes are told by name, as a CPU rank may never import it.
+    name, text = type(error).__name__, str(error).partition("\n")[0]
+    if name == "OutOfMemoryError":
+        return Failed("out_of_memory", text)
+    if name == "DistBackendError":
+        return Failed("collective", text)
+    return Failed("device" if name == "AcceleratorError" or "CUDA error" in text else "raised", f"{name}: {text}")

@@ -1,0 +1,1 @@
+"""What a model is, read from its config: its layers, its weights, and how they shard."""

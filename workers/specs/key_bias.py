@@ -1,0 +1,42 @@
+"""Keeping attention accurate when keys have a large bias, as Qwen2's do.
+
+A bias of 300 leaves bfloat16 no bits for the part of a key that depends on the token. So the bias is added in float32,
+inside attention, and its steady part is taken off each rotated key before the key is rounded. That lowers all of a
+query's scores by one amount, which the softmax ignores.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lockstep.workers.errors import ModelError
+from lockstep.workers.specs.model import ModelSpec
+from lockstep.workers.specs.sharding import Shard
+
+_STEADY_RADIANS = 1 / 4096
+"""A pair that turns by less than this at each position stays near its bias through most prompts."""
+_FP8_ROUNDING = 0.026
+"""The root mean square of e4m3's relative error."""
+_LARGEST_SCORE_ERROR = 0.5
+"""fp8 moves the scores of a model with no such bias by about 0.1."""
+
+
+def steady_share(spec: ModelSpec) -> NDArray[np.float32]:
+    """Return [head size]: the share of each value's bias that is taken off the rotated key."""
+    turning = np.tile(np.array(spec.rope_frequencies) < _STEADY_RADIANS, 2) * spec.rope_scale
+    return np.concatenate([turning, np.ones(spec.head_size - len(turning))], dtype=np.float32)
+
+
+def check_fp8_cache(spec: ModelSpec, shard: Shard, bias: NDArray[np.float32], layer: int, context: int) -> None:
+    """Raise `ModelError` if what stays of the keys' bias is too large for fp8. `bias` is the rank's, of all three."""
+    frequencies = np.array(spec.rope_frequencies)
+    pairs, heads = len(frequencies), bias.reshape(-1, spec.head_size)
+    sizes = np.hypot(heads[:, :pairs], heads[:, pairs : 2 * pairs])
+    queries, keys = sizes[: len(shard.heads)], sizes[len(shard.heads) :][list(shard.kv_head_of)]
+    staying = np.where(frequencies < _STEADY_RADIANS, np.minimum(frequencies * context, 2), 1)
+    error = _FP8_ROUNDING * spec.score_scale * np.linalg.norm(staying * keys * (queries + 1), axis=1).max()
+    if error > _LARGEST_SCORE_ERROR:
+        raise ModelError(
+            f"--kv-cache-dtype fp8 cannot hold this model's keys: their bias reaches {keys.max():.0f} in layer "
+            f"{layer}, so rounding would move attention scores by about {error:.1f}, and the limit is "
+            f"{_LARGEST_SCORE_ERROR}. Drop the flag"
+        )
