@@ -27,7 +27,8 @@ from lockstep.workers.loading.shard_reader import DummyWeights
 from lockstep.workers.loading.tensors import stack
 from lockstep.workers.planning.precision import caches_fixed_point
 from lockstep.workers.protocol.block_tables import blocks_for
-from lockstep.workers.protocol.messages import Placement, WorkerConfig
+from lockstep.workers.protocol.config import WorkerConfig
+from lockstep.workers.protocol.messages import Placement
 from lockstep.workers.specs.families import read_spec
 from lockstep.workers.watch import Watch
 

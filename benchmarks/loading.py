@@ -22,7 +22,8 @@ from benchmarks.memory import memory_bytes
 from lockstep.workers.loading.checkpoint import INDEX_FILE
 from lockstep.workers.loading.dummy import DummyWeights
 from lockstep.workers.loading.hub import pin
-from lockstep.workers.protocol.messages import Placement, WorkerConfig
+from lockstep.workers.protocol.config import WorkerConfig
+from lockstep.workers.protocol.messages import Placement
 from lockstep.workers.rank.runner import Runner
 from lockstep.workers.specs.families import FAMILIES, read_spec
 from lockstep.workers.specs.sharding import layers_with, plan_shards, slice_weights

@@ -17,7 +17,7 @@ from lockstep.cluster.group.config import GroupConfig
 from lockstep.cluster.protocol.request import Request
 from lockstep.workers.errors import ModelError
 from lockstep.workers.loading.hub import fetch_description, pin
-from lockstep.workers.protocol.messages import WorkerConfig
+from lockstep.workers.protocol.config import WorkerConfig
 from lockstep.workers.protocol.sampling import SamplingParams
 
 _TEXT = Path(__file__).parent / "texts" / "opticks.txt"

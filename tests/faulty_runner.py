@@ -48,11 +48,11 @@ class FaultyRunner(Runner):
                 self.context.watch.advance()
         return super().forward(plan)
 
-    def pick(self, step, masks):
-        step = super().pick(step, masks)
+    def sample(self, step, masks):
+        step = super().sample(step, masks)
         for cue, slot in zip(self.cues(step.plan), step.plan.slots, strict=True):
             if cue == NOT_FINITE:
-                step.picks.wait()["token"][step.rows["slot"] == slot] = NON_FINITE
+                step.samples.wait()["token"][step.rows["slot"] == slot] = NON_FINITE
         return step
 
     def cues(self, plan):

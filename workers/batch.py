@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from lockstep.workers.protocol.sampling import MAX_LOGPROBS
 
 NON_FINITE = -1
-"""The token of a pick whose logits were not all finite."""
+"""The token of a sample whose logits were not all finite."""
 
 LOGIT_ROW = np.dtype(
     [
@@ -26,7 +26,7 @@ LOGIT_ROW = np.dtype(
 PACKED_LOGIT_ROW = struct.Struct("=5iQi")
 """The same fields, with the key as one word."""
 
-PICK = np.dtype(
+SAMPLE = np.dtype(
     [
         ("token", np.int32),
         ("logprob", np.float32),
@@ -36,7 +36,7 @@ PICK = np.dtype(
 )
 
 LogitRows = NDArray[np.void]
-Picks = NDArray[np.void]
+Samples = NDArray[np.void]
 Masks = NDArray[np.uint32]
 """[masks, vocabulary / 32 rounded up]. Token t may be sampled if bit t % 32 of word t // 32 is set; one always is."""
 

@@ -10,9 +10,10 @@ import numpy as np
 
 from lockstep.workers.backends.host_slots import HostSlots
 from lockstep.workers.backends.interface import RankContext
-from lockstep.workers.batch import PICK, Batch, LogitRows, Masks, Picks
+from lockstep.workers.batch import SAMPLE, Batch, LogitRows, Masks, Samples
 from lockstep.workers.collectives.interface import Collective
-from lockstep.workers.protocol.messages import KernelFailure, Placement, WorkerConfig
+from lockstep.workers.protocol.config import WorkerConfig
+from lockstep.workers.protocol.messages import KernelFailure, Placement
 from lockstep.workers.rank.runner import Runner
 
 STEP_VARIABLE = "SIMULATED_STEP_S"
@@ -30,17 +31,17 @@ def save_config(folder: Path, positions: int) -> Path:
 
 
 @dataclass(frozen=True)
-class _DuePicks:
-    picks: Picks
+class _DueSamples:
+    samples: Samples
     due_at: float
 
     def done(self) -> bool:
         return time.monotonic() >= self.due_at
 
-    def wait(self) -> Picks:
+    def wait(self) -> Samples:
         if not self.done():
             time.sleep(max(0, self.due_at - time.monotonic()))
-        return self.picks
+        return self.samples
 
 
 class SimulatedDevice(HostSlots):
@@ -75,10 +76,10 @@ class SimulatedDevice(HostSlots):
         self._context.watch.advance()
         self._free_at = max(self._free_at, time.monotonic()) + self._step_s
 
-    def pick(self, rows: LogitRows, masks: Masks | None = None) -> _DuePicks:
-        picks = np.zeros(len(rows), PICK)
-        picks["token"] = _ORDINARY_TOKENS.start + rows["key"][:, 0] % len(_ORDINARY_TOKENS)
-        return _DuePicks(picks, self._free_at)
+    def sample(self, rows: LogitRows, masks: Masks | None = None) -> _DueSamples:
+        samples = np.zeros(len(rows), SAMPLE)
+        samples["token"] = _ORDINARY_TOKENS.start + rows["key"][:, 0] % len(_ORDINARY_TOKENS)
+        return _DueSamples(samples, self._free_at)
 
 
 class SimulatedRunner(Runner):

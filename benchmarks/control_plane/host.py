@@ -16,7 +16,8 @@ from lockstep.cluster.garbage import calm_collector
 from lockstep.cluster.protocol.request import Request
 from lockstep.workers.loading.hub import pin
 from lockstep.workers.protocol import wire
-from lockstep.workers.protocol.messages import Placement, WorkerConfig
+from lockstep.workers.protocol.config import WorkerConfig
+from lockstep.workers.protocol.messages import Placement
 from lockstep.workers.protocol.sampling import SamplingParams
 from lockstep.workers.watch import Watch
 

@@ -11,7 +11,7 @@ import torch
 from benchmarks.gpu_check import matmuls
 from benchmarks.gpu_check.paged import PagedProblem
 from benchmarks.gpu_check.report import Check, Figures, Setting
-from benchmarks.gpu_check.sampling import compare_picks
+from benchmarks.gpu_check.sampling import compare_samples
 from benchmarks.gpu_check.twins import GEMMA_LIKE, GPT2_LIKE, LLAMA_LIKE, NEOX_LIKE, Twins, agree
 from lockstep.workers.backends.cuda.device import describe_chip
 from lockstep.workers.backends.cuda.kernels.tiling import Heads, plan_attention
@@ -125,7 +125,7 @@ CASES: dict[str, Case] = {
     "attention, batch-invariant": partial(paged_attention, _GROUPED, invariant=True),
     **matmuls.CASES,
     "table digest": table_digest,
-    "sampling and logprobs": compare_picks,
+    "sampling and logprobs": compare_samples,
 }
 
 

@@ -13,13 +13,14 @@ from benchmarks.gpu_check.report import Check, Figures, Setting
 from benchmarks.gpu_check.workloads import LARGE_SCALES
 from lockstep.workers.backends.cuda.backend import CudaBackend
 from lockstep.workers.backends.cuda.memory import AbsentPeers
-from lockstep.workers.backends.cuda.sampler import PicksInFlight
+from lockstep.workers.backends.cuda.sampler import SamplesInFlight
 from lockstep.workers.batch import LOGIT_ROW, NON_FINITE, Batch
-from lockstep.workers.loading.hub import ModelSource
 from lockstep.workers.planning.footprint import weight_bytes
 from lockstep.workers.protocol.block_tables import blocks_for
-from lockstep.workers.protocol.messages import Admission, Placement, WorkerConfig
+from lockstep.workers.protocol.config import ModelSource, WorkerConfig
+from lockstep.workers.protocol.messages import Placement
 from lockstep.workers.protocol.sampling import SamplingParams
+from lockstep.workers.protocol.steps import Admission
 from lockstep.workers.rank.runner import Runner
 from lockstep.workers.watch import Watch
 
@@ -107,10 +108,10 @@ class LargeRank:
         rows["row"], rows["slot"], rows["position"] = (slots + 1) * count - 1, slots, start + count
         rows["logprobs"] = -1
 
-        def launch() -> PicksInFlight:
+        def launch() -> SamplesInFlight:
             backend.digest_tables(slots, width)
             backend.forward(batch)
-            return backend.pick(rows)
+            return backend.sample(rows)
 
         assert NON_FINITE not in launch().wait()["token"], "the logits were not finite"
         began, last = time.perf_counter(), launch()

@@ -13,7 +13,7 @@ from typing import cast
 
 from benchmarks.gpu_check.report import Check, MissedTargetError, Result, Setting
 from benchmarks.gpu_check.supervisor import START_AGAIN
-from lockstep.workers.protocol.messages import Device
+from lockstep.workers.protocol.config import Device
 
 
 def run_check(check: Check) -> Result:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lockstep.workers.protocol.messages import Device
+from lockstep.workers.protocol.config import Device
 
 Figures = dict[str, Any]
 

@@ -10,10 +10,10 @@ from torch import Tensor
 from lockstep.workers.backends.cuda.kernels.logprobs import report_logprobs
 from lockstep.workers.backends.cuda.kernels.sampler import sample
 from lockstep.workers.backends.host_slots import SLOT_PARAMS, write_params
-from lockstep.workers.backends.reference.sampler import pick_rows
-from lockstep.workers.batch import LOGIT_ROW, NON_FINITE, PICK, Masks
-from lockstep.workers.protocol.messages import Admission
+from lockstep.workers.backends.reference.sampler import sample_rows
+from lockstep.workers.batch import LOGIT_ROW, NON_FINITE, SAMPLE, Masks
 from lockstep.workers.protocol.sampling import SamplingParams, position_keys, sequence_key
+from lockstep.workers.protocol.steps import Admission
 
 _HISTORY, _PROMPT_LEN = 40, 15
 
@@ -31,7 +31,7 @@ RECIPES = [
 ]
 
 
-def compare_picks(device: torch.device, dtype: torch.dtype) -> float:
+def compare_samples(device: torch.device, dtype: torch.dtype) -> float:
     """Try every recipe on a vocabulary of more than one pass's width, and on logits that are not finite.
 
     Every third row has a mask.
@@ -42,7 +42,7 @@ def compare_picks(device: torch.device, dtype: torch.dtype) -> float:
     logits[-2, 5], logits[-1, -1] = torch.nan, torch.inf
     allowed = np.random.default_rng(0).random(logits.shape) < 0.3
     allowed[np.arange(len(allowed)) % 3 != 0] = True
-    return compare_picks_of(logits.to(device, dtype), recipes, allowed=allowed)
+    return compare_samples_of(logits.to(device, dtype), recipes, allowed=allowed)
 
 
 def pack_masks(allowed: NDArray[np.bool_]) -> Masks:
@@ -50,7 +50,7 @@ def pack_masks(allowed: NDArray[np.bool_]) -> Masks:
     return np.packbits(padded, axis=1, bitorder="little").view(np.uint32)
 
 
-def compare_picks_of(
+def compare_samples_of(
     logits: Tensor, recipes: list[SamplingParams], scored: bool = False, allowed: NDArray[np.bool_] | None = None
 ) -> float:
     """Raise unless the tokens are the reference's. Returns the largest difference in a logprob."""
@@ -70,13 +70,13 @@ def compare_picks_of(
     masks = pack_masks(allowed[::-1])
     rows["masked"] = np.where(allowed.all(1), 0, np.arange(count, 0, -1))
 
-    device_rows, device_params, device_ids, picks, device_masks = (
+    device_rows, device_params, device_ids, samples, device_masks = (
         torch.tensor(array.view(np.int32).reshape(count, -1), device=logits.device)
-        for array in (rows, params, ids, np.zeros(count, PICK), masks)
+        for array in (rows, params, ids, np.zeros(count, SAMPLE), masks)
     )
-    sample(logits, device_rows, device_params, device_ids, picks, device_masks)
-    report_logprobs(logits, device_rows, picks)
-    found, expected = picks.cpu().numpy().reshape(-1).view(PICK), pick_rows(logits, rows, params, ids, masks)
+    sample(logits, device_rows, device_params, device_ids, samples, device_masks)
+    report_logprobs(logits, device_rows, samples)
+    found, expected = samples.cpu().numpy().reshape(-1).view(SAMPLE), sample_rows(logits, rows, params, ids, masks)
 
     np.testing.assert_array_equal(found["token"], expected["token"])
     np.testing.assert_array_equal(found["token"] == NON_FINITE, ~logits.isfinite().all(1).cpu().numpy())

@@ -19,8 +19,8 @@ from benchmarks.gpu_check.workloads import SCALES, Workload
 from lockstep.cluster.controller.local import LocalGroup
 from lockstep.cluster.group.config import GroupConfig
 from lockstep.cluster.protocol.request import Request
-from lockstep.workers.loading.hub import ModelSource
-from lockstep.workers.protocol.messages import Placement, Progress, WorkerConfig
+from lockstep.workers.protocol.config import ModelSource, WorkerConfig
+from lockstep.workers.protocol.messages import Placement, Progress
 from lockstep.workers.protocol.sampling import SamplingParams
 from lockstep.workers.specs.families import read_spec
 from lockstep.workers.specs.model import ModelSpec

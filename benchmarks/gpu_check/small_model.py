@@ -11,8 +11,7 @@ from tokenizers.models import WordLevel
 from benchmarks.gpu_check.report import Figures, Setting
 from lockstep.cluster.controller.local import Generation
 from lockstep.cluster.protocol.request import Request
-from lockstep.workers.loading.hub import ModelSource
-from lockstep.workers.protocol.messages import WorkerConfig
+from lockstep.workers.protocol.config import ModelSource, WorkerConfig
 from lockstep.workers.protocol.sampling import SamplingParams
 
 _CONFIG: dict[str, Any] = {

@@ -7,8 +7,8 @@ from functools import partial
 
 from benchmarks.gpu_check.report import Check, Figures, Setting
 from benchmarks.gpu_check.workloads import SCALES
-from lockstep.workers.loading.hub import ModelSource
-from lockstep.workers.protocol.messages import KernelFailure, Placement, WorkerConfig
+from lockstep.workers.protocol.config import ModelSource, WorkerConfig
+from lockstep.workers.protocol.messages import KernelFailure, Placement
 from lockstep.workers.rank.runner import Runner
 
 

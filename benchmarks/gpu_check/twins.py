@@ -16,9 +16,10 @@ from lockstep.workers.backends.host_slots import HostSlots
 from lockstep.workers.backends.interface import RankContext
 from lockstep.workers.backends.reference.ops import Parameters, ReferenceOps
 from lockstep.workers.batch import Batch
-from lockstep.workers.loading.hub import ModelSource
-from lockstep.workers.protocol.messages import Admission, Placement, WorkerConfig
+from lockstep.workers.protocol.config import ModelSource, WorkerConfig
+from lockstep.workers.protocol.messages import Placement
 from lockstep.workers.protocol.sampling import SamplingParams
+from lockstep.workers.protocol.steps import Admission
 from lockstep.workers.specs.model import Mixture, ModelSpec
 from lockstep.workers.watch import Watch
 

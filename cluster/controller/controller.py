@@ -21,7 +21,7 @@ from lockstep.cluster.metrics import catalog
 from lockstep.cluster.metrics.group_meter import GroupMeter
 from lockstep.cluster.protocol.messages import GroupStatus, RankStatus
 from lockstep.cluster.protocol.request import Output, Request, RequestError
-from lockstep.workers.protocol.messages import StepResult
+from lockstep.workers.protocol.steps import StepResult
 
 logger = logging.getLogger("lockstep.controller")
 

@@ -18,7 +18,8 @@ import numpy as np
 
 from lockstep.cluster.engine.sequence import Sequence
 from lockstep.cluster.protocol.request import RequestError
-from lockstep.workers.loading.hub import ModelSource, fetch_description
+from lockstep.workers.loading.hub import fetch_description
+from lockstep.workers.protocol.config import ModelSource
 from lockstep.workers.specs.families import read_spec
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from lockstep.workers.protocol.messages import WorkerConfig
+from lockstep.workers.protocol.config import WorkerConfig
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from lockstep.cluster.engine.sequence import Sequence
 from lockstep.cluster.protocol.faults import Fault, root_cause
 from lockstep.cluster.protocol.request import ErrorKind, Output, Request, RequestError
 from lockstep.workers.protocol.cache_layout import NO_WINDOWS, Windows
-from lockstep.workers.protocol.messages import StepPlan, StepResult
 from lockstep.workers.protocol.sampling import SamplingParams
+from lockstep.workers.protocol.steps import StepPlan, StepResult
 
 _CANARY = "\0canary"
 

@@ -7,7 +7,7 @@ withdrawn from the step, and sits out until the mask comes: a slow grammar delay
 
 from lockstep.cluster.engine.plan_writer import Chunk
 from lockstep.cluster.engine.sequence import Sequence
-from lockstep.workers.protocol.messages import StepMasks, StepPlan
+from lockstep.workers.protocol.steps import StepMasks, StepPlan
 
 
 class PendingGrammarMasks:

@@ -7,7 +7,7 @@ import numpy as np
 
 from lockstep.cluster.engine.sequence import RunningSequence
 from lockstep.workers.protocol.block_tables import DIGEST_MASK, index_multipliers, slot_multipliers
-from lockstep.workers.protocol.messages import Admission, StepPlan
+from lockstep.workers.protocol.steps import Admission, StepPlan
 
 
 class Chunk(NamedTuple):

@@ -18,7 +18,7 @@ from lockstep.cluster.engine.waiting import WaitingQueue
 from lockstep.cluster.protocol.request import Output, RequestError
 from lockstep.workers.protocol.block_tables import blocks_for
 from lockstep.workers.protocol.cache_layout import NO_WINDOWS, Windows
-from lockstep.workers.protocol.messages import StepPlan, StepResult
+from lockstep.workers.protocol.steps import StepPlan, StepResult
 
 MAX_STEPS_IN_FLIGHT = 2
 """The ranks have their next step queued while the controller deals with the last one."""

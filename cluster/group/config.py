@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from lockstep.workers.loading.hub import ModelSource
-from lockstep.workers.protocol.messages import WorkerConfig
+from lockstep.workers.protocol.config import ModelSource, WorkerConfig
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from lockstep.cluster.protocol.channel import Channel
 from lockstep.cluster.protocol.faults import FaultKind
+from lockstep.workers.protocol.config import WorkerConfig
 from lockstep.workers.protocol.messages import (
     Abort,
     Failed,
@@ -23,9 +24,8 @@ from lockstep.workers.protocol.messages import (
     Placement,
     Pong,
     Progress,
-    StepResult,
-    WorkerConfig,
 )
+from lockstep.workers.protocol.steps import StepResult
 
 logger = logging.getLogger("lockstep.group")
 

@@ -17,19 +17,9 @@ from lockstep.cluster.group.roster import Roster
 from lockstep.cluster.protocol.faults import Fault, FaultKind
 from lockstep.workers.planning.room import usable_blocks
 from lockstep.workers.protocol.cache_layout import NO_WINDOWS, BlockDemand, Windows
-from lockstep.workers.protocol.messages import (
-    BackendName,
-    CollectiveName,
-    Done,
-    Host,
-    Hosting,
-    Join,
-    KernelFailure,
-    Placement,
-    StepMasks,
-    StepPlan,
-    StepResult,
-)
+from lockstep.workers.protocol.config import BackendName
+from lockstep.workers.protocol.messages import CollectiveName, Done, Host, Hosting, Join, KernelFailure, Placement
+from lockstep.workers.protocol.steps import StepMasks, StepPlan, StepResult
 from lockstep.workers.protocol.wire import encode
 
 logger = logging.getLogger("lockstep.group")
@@ -185,7 +175,7 @@ class WorkerGroup:
             self._steps_in_flight -= 1
             self._ticks_without_progress = 0
             if any(other.tokens != first.tokens for other in others):
-                self.record_fault("digest", f"the ranks picked different tokens at step {first.step}")
+                self.record_fault("digest", f"the ranks sampled different tokens at step {first.step}")
             else:
                 self._on_result(first)
 

@@ -22,7 +22,8 @@ from lockstep.cluster.ingress.succession import check_succession
 from lockstep.cluster.logs import configure_logging
 from lockstep.cluster.router.router import Router, RouterConfig
 from lockstep.v1 import inference_pb2 as pb
-from lockstep.workers.loading.hub import ModelSource, fetch_description
+from lockstep.workers.loading.hub import fetch_description
+from lockstep.workers.protocol.config import ModelSource
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from lockstep.cluster.metrics import catalog
 from lockstep.cluster.metrics.tally import Tally
 from lockstep.cluster.protocol.messages import GroupStatus, Heartbeat, Snapshot
 from lockstep.cluster.protocol.request import Output, Request
-from lockstep.workers.protocol.messages import StepPlan, StepResult
+from lockstep.workers.protocol.steps import StepPlan, StepResult
 
 
 @dataclass(slots=True)

@@ -5,8 +5,9 @@ from typing import Literal
 from lockstep.cluster.engine.recovery.health import Incident, State
 from lockstep.cluster.metrics.tally import Tally
 from lockstep.cluster.protocol.request import Output, Request
+from lockstep.workers.protocol.config import BackendName
 from lockstep.workers.protocol.connection import Endpoint
-from lockstep.workers.protocol.messages import BackendName, KernelFailure
+from lockstep.workers.protocol.messages import KernelFailure
 from lockstep.workers.protocol.wire import message
 
 

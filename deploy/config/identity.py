@@ -2,8 +2,8 @@
 
 import hashlib
 
-from lockstep.workers.loading.hub import ModelSource, fetch_description
-from lockstep.workers.protocol.messages import WorkerConfig
+from lockstep.workers.loading.hub import fetch_description
+from lockstep.workers.protocol.config import ModelSource, WorkerConfig
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
 

@@ -14,18 +14,11 @@ from lockstep.deploy.config.identity import identify_group
 from lockstep.deploy.config.machine import local_gpus, require_local_room
 from lockstep.deploy.config.settings import Settings
 from lockstep.deploy.errors import SettingsError
-from lockstep.workers.loading.hub import (
-    ModelSource,
-    fetch_description,
-    fetch_weights,
-    identify_weights,
-    pin,
-    pin_tokenizer,
-)
+from lockstep.workers.loading.hub import fetch_description, fetch_weights, identify_weights, pin, pin_tokenizer
 from lockstep.workers.loading.schemes import own_mode
 from lockstep.workers.loading.shard_reader import ShardReader
 from lockstep.workers.planning.precision import check_cache_dtype
-from lockstep.workers.protocol.messages import BackendName, Device, WorkerConfig
+from lockstep.workers.protocol.config import BackendName, Device, ModelSource, WorkerConfig
 from lockstep.workers.specs.families import read_spec
 from lockstep.workers.specs.model import ModelSpec
 from lockstep.workers.specs.sharding import plan_shards

@@ -2,7 +2,7 @@ import pytest
 
 from lockstep.cluster.protocol.request import Request
 from lockstep.workers.loading.hub import pin
-from lockstep.workers.protocol.messages import WorkerConfig
+from lockstep.workers.protocol.config import WorkerConfig
 from lockstep.workers.protocol.sampling import SamplingParams
 from tests import faulty_runner, oracle
 

@@ -66,20 +66,20 @@ def test_32_users_of_a_few_prompts_a_structured_stream_and_a_tool_call_lose_noth
     model = oracle.save_random_llama(tmp_path / "model", vocab_size=49_152, max_position_embeddings=320)
     settings = parse_settings(["serve", str(model), "--tokenizer", str(write_chat_tokenizer(tmp_path)), *FLAGS.split()])
     blueprint = configure_server(settings, inspect_model(settings, download_weights=False), 0, one_host=True)
-    bodies, picks = [STRUCTURED, CALL, *OPEN_ENDED], [0, 1, *random.Random(0).choices([2, 3, 4], k=32)]
+    bodies, samples = [STRUCTURED, CALL, *OPEN_ENDED], [0, 1, *random.Random(0).choices([2, 3, 4], k=32)]
 
     async def run():
         async with embed(blueprint, [ProcessLauncher()]) as server:
             http = httpx.AsyncClient(transport=httpx.ASGITransport(server.app), base_url="http://lockstep")
             undisturbed = await asyncio.gather(*(answer(http, body) for body in bodies))
-            users = (answer(http, bodies[pick]) for pick in picks)
+            users = (answer(http, bodies[sample]) for sample in samples)
             *answers, _ = await asyncio.gather(*users, kill_a_rank_midway(server.router))
             # The step after a stop is still in flight when its client has the answer.
             await until(lambda: server.router.describe()["groups"][0]["kv_blocks_in_use"] == 0)
             return undisturbed, answers, server.router.describe()["groups"][0]
 
     undisturbed, answers, group = asyncio.run(run())
-    assert answers == [undisturbed[pick] for pick in picks]
+    assert answers == [undisturbed[sample] for sample in samples]
     assert [reasons for *_, reasons in undisturbed[2:]] == [["length"]] * 3
     jsonschema.validate(json.loads(answers[0][0]), SCHEMA)
     jsonschema.validate(json.loads(answers[1][1]), SCHEMA)

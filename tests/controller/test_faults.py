@@ -12,7 +12,7 @@ import pytest
 from lockstep.cluster.controller.controller import StartupError
 from lockstep.cluster.controller.local import Generation, LocalGroup
 from lockstep.cluster.group.config import GroupConfig
-from lockstep.workers.loading.hub import ModelSource
+from lockstep.workers.protocol.config import ModelSource
 from tests import faulty_runner as cue
 from tests.server import is_running, wait_for
 

@@ -15,7 +15,7 @@ from lockstep.cluster.group.config import GroupConfig
 from lockstep.cluster.protocol.request import Grammar, Request
 from lockstep.cluster.text.loading import load_tokenizer
 from lockstep.workers.loading.hub import fetch_description, pin
-from lockstep.workers.protocol.messages import WorkerConfig
+from lockstep.workers.protocol.config import WorkerConfig
 from lockstep.workers.protocol.sampling import SamplingParams
 from tests import oracle
 

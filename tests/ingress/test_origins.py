@@ -15,7 +15,7 @@ from tests.ingress.serving import COMPLETIONS, serve
 from tests.programs import require
 
 TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
-GROUP = GroupStatus("a1", "ready", 2, 1, 410, "nccl", 64, 200, 50, 3, 7, 9, 0, 0, [], [])
+GROUP = GroupStatus("a1", "ready", 2, 1, 410, "nccl", 64, 200, 50, 3, 7, 9, 0, 0, [], [], "cuda", [])
 POST = {"method": "POST", "body": '{"prompt": "Hello"}'}
 FETCH = "([url, options]) => fetch(url, options).then((response) => response.status)"
 

@@ -9,7 +9,7 @@ from lockstep.cluster.engine.sequence import Sequence
 from lockstep.cluster.protocol.faults import Fault, root_cause
 from lockstep.cluster.protocol.request import Output, Request
 from lockstep.workers.protocol.block_tables import NULL_BLOCK
-from lockstep.workers.protocol.messages import StepResult
+from lockstep.workers.protocol.steps import StepResult
 from tests.simulator.group import Group
 from tests.simulator.model import mask_after
 from tests.simulator.queue_referee import QueueReferee

@@ -8,7 +8,7 @@ from typing import Literal
 from lockstep.cluster.protocol.faults import Fault, FaultKind
 from lockstep.workers.errors import DigestMismatchError
 from lockstep.workers.protocol import wire
-from lockstep.workers.protocol.messages import StepMasks, StepPlan, StepResult
+from lockstep.workers.protocol.steps import StepMasks, StepPlan, StepResult
 from tests.simulator.rank import Rank
 from tests.simulator.scenario import Scenario
 

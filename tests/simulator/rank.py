@@ -8,8 +8,8 @@ from lockstep.workers.batch import NON_FINITE
 from lockstep.workers.errors import DigestMismatchError
 from lockstep.workers.protocol.block_tables import BlockTables, blocks_for
 from lockstep.workers.protocol.cache_layout import NO_WINDOWS, Windows
-from lockstep.workers.protocol.messages import Admission, StepPlan, StepResult
 from lockstep.workers.protocol.sampling import Logprobs, until_wrong_guess
+from lockstep.workers.protocol.steps import Admission, StepPlan, StepResult
 from lockstep.workers.specs.rope import first_rotation_row
 from tests.simulator.model import NAN, Poison, attend, first_seen, logits_of, logprobs_of, sample
 
@@ -60,7 +60,7 @@ class Rank:
             slot = self._slots[slots[index]]
             last = ends[index] if samples else min(ends[index], len(slot.admission.tokens) - 1)
             positions, mask = range(starts[index] + 1, last + 1), (masks or {}).get(index)
-            tokens, logprobs = self._pick(slot, addresses[index], positions, mask)
+            tokens, logprobs = self._sample(slot, addresses[index], positions, mask)
             if index in guesses:
                 tokens = until_wrong_guess(tokens, guesses[index])
             result.tokens.append(tokens)
@@ -87,7 +87,7 @@ class Rank:
             written.append(addresses)
         return written
 
-    def _pick(
+    def _sample(
         self, slot: _Slot, written: list[dict[int, int]], positions: range, mask: bytes | None
     ) -> tuple[list[int], list[Logprobs]]:
         """Report those of `positions` that are scored or sampled."""

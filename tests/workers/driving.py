@@ -7,7 +7,8 @@ from lockstep.cluster.engine.sequence import Sequence
 from lockstep.cluster.group.config import GroupConfig
 from lockstep.cluster.protocol.request import Request
 from lockstep.workers.loading.hub import pin
-from lockstep.workers.protocol.messages import Placement, WorkerConfig
+from lockstep.workers.protocol.config import WorkerConfig
+from lockstep.workers.protocol.messages import Placement
 from lockstep.workers.protocol.sampling import SamplingParams
 from lockstep.workers.rank.runner import Runner
 from lockstep.workers.watch import Watch

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import lockstep
-from lockstep.workers.loading.hub import ModelSource
-from lockstep.workers.protocol.messages import Admission, Failed, Load, Placement, StepResult, WorkerConfig
+from lockstep.workers.protocol.config import ModelSource, WorkerConfig
+from lockstep.workers.protocol.messages import Failed, Load, Placement
 from lockstep.workers.protocol.sampling import Logprobs, SamplingParams
+from lockstep.workers.protocol.steps import Admission, StepResult
 from lockstep.workers.protocol.wire import HEADER, decode, encode
 
 

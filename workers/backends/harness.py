@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lockstep.workers.backends.interface import Ops
-from lockstep.workers.batch import Batch, LogitRows, Masks, Picks
+from lockstep.workers.batch import Batch, LogitRows, Masks, Samples
 from lockstep.workers.loading.tensors import Array
-from lockstep.workers.protocol.messages import Admission
+from lockstep.workers.protocol.steps import Admission
 
 
 class Harness(Protocol):
@@ -36,6 +36,6 @@ class Harness(Protocol):
     def run(self, operation: Callable[..., Any], *inputs: Array) -> list[Array]:
         """Call `operation` on the back end's own form of each input, and return each of its results in float32."""
 
-    def pick(self, logits: Array, rows: LogitRows, masks: Masks | None) -> Picks: ...
+    def sample(self, logits: Array, rows: LogitRows, masks: Masks | None) -> Samples: ...
 
     def close(self) -> None: ...

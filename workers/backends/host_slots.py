@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from lockstep.workers.backends.interface import RankContext
 from lockstep.workers.protocol.block_tables import BlockTables
-from lockstep.workers.protocol.messages import Admission
 from lockstep.workers.protocol.sampling import GREEDY_BELOW, MAX_LOGIT_BIASES
+from lockstep.workers.protocol.steps import Admission
 from lockstep.workers.specs.rope import first_rotation_row
 
 SLOT_PARAMS = np.dtype(

@@ -8,13 +8,15 @@ from typing import Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from lockstep.workers.batch import Batch, LogitRows, Masks, Picks
+from lockstep.workers.batch import Batch, LogitRows, Masks, Samples
 from lockstep.workers.collectives.interface import Collective
 from lockstep.workers.loading.tensors import Weight, WeightSource
 from lockstep.workers.planning.footprint import block_bytes
 from lockstep.workers.planning.room import host_room_bytes
 from lockstep.workers.protocol.block_tables import blocks_for
-from lockstep.workers.protocol.messages import Admission, Placement, WorkerConfig
+from lockstep.workers.protocol.config import WorkerConfig
+from lockstep.workers.protocol.messages import Placement
+from lockstep.workers.protocol.steps import Admission
 from lockstep.workers.resources import available_memory_bytes, usable_cores
 from lockstep.workers.specs.model import ModelSpec
 from lockstep.workers.specs.rope import rope_switch
@@ -122,23 +124,23 @@ class Ops(Protocol[Rows, Matrix, Norm, Experts, Bias]):
         """Join each rank's columns of the vocabulary."""
 
 
-class PendingPicks(Protocol):
-    """Picks that the device may still be working on."""
+class PendingSamples(Protocol):
+    """Samples that the device may still be working on."""
 
     def done(self) -> bool: ...
 
-    def wait(self) -> Picks: ...
+    def wait(self) -> Samples: ...
 
 
 @dataclass(frozen=True)
-class ReadyPicks:
-    picks: Picks
+class ReadySamples:
+    samples: Samples
 
     def done(self) -> bool:
         return True
 
-    def wait(self) -> Picks:
-        return self.picks
+    def wait(self) -> Samples:
+        return self.samples
 
 
 class Backend(Protocol):
@@ -180,5 +182,5 @@ class Backend(Protocol):
 
     def forward(self, batch: Batch) -> None: ...
 
-    def pick(self, rows: LogitRows, masks: Masks | None = None) -> PendingPicks:
+    def sample(self, rows: LogitRows, masks: Masks | None = None) -> PendingSamples:
         """Sample or score `rows` of the last forward pass. There may be none."""

@@ -12,8 +12,8 @@ from lockstep.workers.kernel_check.random_weights import RandomWeights, noise
 from lockstep.workers.kernel_check.sizes import prompt_length
 from lockstep.workers.loading.tensors import Array
 from lockstep.workers.protocol.block_tables import blocks_for
-from lockstep.workers.protocol.messages import Admission
 from lockstep.workers.protocol.sampling import SamplingParams
+from lockstep.workers.protocol.steps import Admission
 
 _PROMPT, _LONG, _SHORT, _CHUNKED = range(4)
 """Slots."""

@@ -17,8 +17,8 @@ from lockstep.workers.kernel_check.sampling import sample
 from lockstep.workers.kernel_check.sizes import sizes_for
 from lockstep.workers.loading.schemes import scheme_for
 from lockstep.workers.loading.tensors import Array, stack
-from lockstep.workers.protocol.messages import Admission
 from lockstep.workers.protocol.sampling import SamplingParams
+from lockstep.workers.protocol.steps import Admission
 from lockstep.workers.specs.model import ModelSpec
 from lockstep.workers.specs.sharding import EXPERT_ROLES, layers_with, slice_weights
 

@@ -7,8 +7,8 @@ from lockstep.workers.backends.interface import RankContext
 from lockstep.workers.batch import LOGIT_ROW
 from lockstep.workers.kernel_check.random_weights import noise
 from lockstep.workers.loading.tensors import Array
-from lockstep.workers.protocol.messages import Admission
 from lockstep.workers.protocol.sampling import SamplingParams, position_keys, sequence_key
+from lockstep.workers.protocol.steps import Admission
 
 _PROMPT_LEN, _HISTORY = 5, 16
 _ALTERNATIVES = 3
@@ -41,8 +41,8 @@ def sample(harness: Harness, context: RankContext) -> list[Array]:
             harness.admit(Admission(int(row["slot"]), history, _PROMPT_LEN, recipe, None))
         if masked:
             rows["masked"], rows["scored"][1], logits[4, -1] = 1, True, np.nan
-        picks = harness.pick(logits, rows, mask[None] if masked else None)
+        samples = harness.sample(logits, rows, mask[None] if masked else None)
         finite = np.isfinite(logits).all(1)
-        results += [picks["token"], harness.tokens[rows["slot"][finite], _HISTORY], picks["logprob"][finite]]
-        results += [picks[field][finite, :_ALTERNATIVES] for field in ("top_ids", "top_logprobs")]
+        results += [samples["token"], harness.tokens[rows["slot"][finite], _HISTORY], samples["logprob"][finite]]
+        results += [samples[field][finite, :_ALTERNATIVES] for field in ("top_ids", "top_logprobs")]
     return results

@@ -4,9 +4,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from lockstep.workers.backends.interface import RankContext
-from lockstep.workers.loading.hub import ModelSource
 from lockstep.workers.protocol.block_tables import blocks_for
-from lockstep.workers.protocol.messages import WorkerConfig
+from lockstep.workers.protocol.config import ModelSource, WorkerConfig
 
 SLOTS = 8
 

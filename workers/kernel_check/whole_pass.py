@@ -16,8 +16,8 @@ from lockstep.workers.kernel_check.comparison import Check, compare, reference_c
 from lockstep.workers.kernel_check.random_weights import RandomWeights
 from lockstep.workers.loading.tensors import Array
 from lockstep.workers.protocol.block_tables import blocks_for
-from lockstep.workers.protocol.messages import Admission
 from lockstep.workers.protocol.sampling import SamplingParams
+from lockstep.workers.protocol.steps import Admission
 from lockstep.workers.specs.model import Mixture
 from lockstep.workers.specs.sharding import Shard
 
@@ -76,5 +76,5 @@ def _score(context: RankContext) -> list[Array]:
             rows["scored"] = True
             digests.append(backend.digest_tables(slots, shape[2]))
             backend.forward(batch)
-            logprobs.append(backend.pick(rows).wait()["logprob"])
+            logprobs.append(backend.sample(rows).wait()["logprob"])
     return [np.array(digests, np.uint64), np.concatenate(logprobs) + np.log(spec.vocab_size)]

@@ -12,7 +12,7 @@ from lockstep.workers.loading.checkpoint import list_weight_files
 from lockstep.workers.loading.checksums import Stamp, stamp_of
 from lockstep.workers.loading.hub import identify_weights
 from lockstep.workers.loading.tensors import Weight, WeightSource
-from lockstep.workers.protocol.messages import WorkerConfig
+from lockstep.workers.protocol.config import WorkerConfig
 from lockstep.workers.quantization.codes import Codes
 from lockstep.workers.quantization.disk_cache import DiskCache
 from lockstep.workers.quantization.params import QuantParams

@@ -9,7 +9,7 @@ from pathlib import Path
 from lockstep.workers.errors import ModelError
 from lockstep.workers.loading.checkpoint import INDEX_FILE, LAYOUTS, PICKLED, list_weight_files
 from lockstep.workers.loading.checksums import SHA256, checksums
-from lockstep.workers.protocol.wire import message
+from lockstep.workers.protocol.config import ModelSource
 from lockstep.workers.quantization.declared import SETTINGS_FILES
 from lockstep.workers.specs.config import read_json
 
@@ -29,19 +29,6 @@ _DESCRIPTION_FILES = [
     "adapter_config.json",
 ]
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.*", "adapter_model-*")
-
-
-@message
-class ModelSource:
-    """A model that every node resolves to the same weights."""
-
-    name: str
-    """An absolute folder, or a hub name."""
-    commit: str | None = None
-    """The hub commit; None for a folder."""
-    download_dir: str | None = None
-    description_files: list[str] | None = None
-    """Those that the commit has, so that a node can tell a whole cache from a part of one without the hub."""
 
 
 def pin(name: str, revision: str | None = None, download_dir: str | None = None) -> ModelSource:

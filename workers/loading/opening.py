@@ -10,7 +10,8 @@ from lockstep.workers.loading.quantizing import QuantizingReader
 from lockstep.workers.loading.schemes import own_mode
 from lockstep.workers.loading.shard_reader import ReportedWeights, ShardReader
 from lockstep.workers.loading.tensors import WeightSource
-from lockstep.workers.protocol.messages import Progress, WorkerConfig
+from lockstep.workers.protocol.config import WorkerConfig
+from lockstep.workers.protocol.messages import Progress
 from lockstep.workers.specs.model import ModelSpec
 from lockstep.workers.specs.sharding import Shard, slice_weights
 

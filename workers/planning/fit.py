@@ -9,7 +9,7 @@ from lockstep.workers.errors import ModelError
 from lockstep.workers.planning import footprint
 from lockstep.workers.planning.room import gpu_reserve_bytes, gpu_room_bytes, host_room_bytes, usable_blocks
 from lockstep.workers.protocol.cache_layout import BlockDemand
-from lockstep.workers.protocol.messages import WorkerConfig
+from lockstep.workers.protocol.config import WorkerConfig
 from lockstep.workers.quantization.scheme import OWN_SCHEMES
 from lockstep.workers.specs.model import ModelSpec
 from lockstep.workers.specs.sharding import Shard, most_ranks, plan_shards

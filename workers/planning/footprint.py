@@ -6,7 +6,7 @@ from collections import Counter
 from lockstep.workers.loading.schemes import scheme_for
 from lockstep.workers.planning.precision import caches_fixed_point, compute_dtype_name
 from lockstep.workers.protocol.block_tables import blocks_for
-from lockstep.workers.protocol.messages import WorkerConfig
+from lockstep.workers.protocol.config import WorkerConfig
 from lockstep.workers.quantization.scheme import Scheme
 from lockstep.workers.specs.families import FAMILIES
 from lockstep.workers.specs.model import ModelSpec

@@ -1,7 +1,7 @@
 """The types that a model is computed and cached in, given its config and the flags."""
 
 from lockstep.workers.errors import ModelError
-from lockstep.workers.protocol.messages import WorkerConfig
+from lockstep.workers.protocol.config import WorkerConfig
 from lockstep.workers.specs.model import ModelSpec
 
 

@@ -1,7 +1,8 @@
 """A rank's look at its own GPU or host, before it fetches or loads any weights."""
 
 from lockstep.workers.planning.fit import Fit
-from lockstep.workers.protocol.messages import Placement, WorkerConfig
+from lockstep.workers.protocol.config import WorkerConfig
+from lockstep.workers.protocol.messages import Placement
 from lockstep.workers.resources import memory_capacity_bytes
 from lockstep.workers.specs.model import ModelSpec
 

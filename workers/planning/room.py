@@ -2,7 +2,7 @@
 
 from lockstep.workers.protocol.block_tables import blocks_for
 from lockstep.workers.protocol.cache_layout import BlockDemand
-from lockstep.workers.protocol.messages import WorkerConfig
+from lockstep.workers.protocol.config import WorkerConfig
 
 UNSEEN_BYTES = 768 * 2**20
 """For the CUDA context, and the cuBLAS kernels and allocator fragments of batch sizes not rehearsed."""

@@ -6,54 +6,14 @@ The control connection has a thread of its own, so it answers even while a step 
 
 from typing import Literal
 
-import numpy as np
-from numpy.typing import NDArray
-
-from lockstep.workers.loading.hub import ModelSource
+from lockstep.workers.protocol.config import WorkerConfig
 from lockstep.workers.protocol.connection import Endpoint
-from lockstep.workers.protocol.sampling import Logprobs, SamplingParams
 from lockstep.workers.protocol.wire import message
 
-Device = Literal["cpu", "cuda"]
-BackendName = Literal["reference", "cpu", "cuda"]
 CollectiveName = Literal["shm", "gloo", "nccl"]
 
 FailureKind = Literal["raised", "out_of_memory", "device", "digest", "collective", "aborted", "refused"]
 """Why a command failed. `refused` is the model's or the settings' fault, and no retry will help."""
-
-
-@message
-class WorkerConfig:
-    """What all ranks of a group have in common."""
-
-    model: ModelSource
-    max_model_len: int
-    weights: str | None = None
-    """What `identify_weights` said at the start. A rank refuses a checkpoint that has changed since."""
-    device: Device = "cpu"
-    backend: BackendName = "cpu"
-    dtype: str = "auto"
-    load_format: str = "auto"
-    quantization: str | None = None
-    """`int8` or `int4`, to pack a 16-bit checkpoint as it loads."""
-    block_size: int = 16
-    max_num_seqs: int = 256
-    max_num_batched_tokens: int = 512
-    max_draft_tokens: int = 0
-    """The most that one sequence has in a step."""
-    gpu_memory_utilization: float = 0.9
-    kv_cache_memory_bytes: int | None = None
-    kv_cache_dtype: str = "auto"
-    enforce_eager: bool = False
-    deterministic: bool = False
-    collective_timeout_s: float = 120.0
-    """A backstop. The controller notices a stuck group sooner, and aborts it."""
-    runner_cls: str = "lockstep.workers.rank.runner:Runner"
-
-    @property
-    def identity(self) -> str:
-        """A request resumes only on a group with the same."""
-        return f"{self.weights} {self.quantization}" if self.quantization else str(self.weights)
 
 
 @message
@@ -181,64 +141,6 @@ class Left:
 @message
 class Done:
     pass
-
-
-@message
-class Admission:
-    """Gives a slot to a sequence, and empties the slot's block tables."""
-
-    slot: int
-    tokens: NDArray[np.int32]
-    """All that are known. Each rank appends its own samples, so a later plan can use one not yet reported."""
-    prompt_len: int
-    sampling: SamplingParams
-    score_from: int | None
-
-
-@message
-class StepPlan:
-    """One step, the same for every rank. Answered by `StepResult` or `Failed`.
-
-    Sequence i computes positions `starts[i]` to `starts[i] + counts[i] - 1` of the tokens in `slots[i]`.
-    """
-
-    epoch: int
-    step: int
-    admissions: list[Admission]
-    table_edits: NDArray[np.int32]
-    """[edits, 4]: cache group, slot, index in the slot's table, block. Applied after the admissions."""
-    digest: int
-    """Of the tables of `slots`, after the edits."""
-    slots: NDArray[np.int32]
-    starts: NDArray[np.int32]
-    counts: NDArray[np.int32]
-    samples: NDArray[np.bool_]
-    """Whether each sequence samples the token after its last position."""
-    guesses: dict[int, list[int]] | None = None
-    """By index: the sequence's last tokens in this step, which are not known. It samples at each, until one differs."""
-    masked: list[int] | None = None
-    """The indexes of the sequences that follow a grammar. If there are any, `StepMasks` is the next command."""
-
-
-@message
-class StepMasks:
-    epoch: int
-    step: int
-    masks: dict[int, bytes]
-    """By index in the plan: one row of `workers.batch.Masks`. The sample of a sequence that has none is not used."""
-
-
-@message
-class StepResult:
-    epoch: int
-    step: int
-    digest: int
-    tokens: list[list[int]]
-    """For each sequence of the plan: the prompt tokens that were scored, then the samples, if any."""
-    logprobs: dict[int, list[Logprobs]]
-    """By index in the plan, for the sequences that asked. Only rank 0 sends them."""
-    non_finite: list[int]
-    """The indexes of the sequences whose logits were not finite. Their tokens mean nothing."""
 
 
 @message

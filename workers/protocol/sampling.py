@@ -6,7 +6,7 @@ and token id. There is no generator state, so computing a token again gives the 
 The order is: logit bias, repetition penalty, frequency and presence penalties, the mask, temperature, min-p,
 top-k, top-p. Tokens that tie at a cut-off all stay. Each token that is left draws an exponential waiting
 time from its noise, and the highest ratio of probability to waiting time wins; the lowest id wins a tie.
-A token that the mask leaves out is never picked, whatever its bias. Logprobs are those of the model's own logits,
+A token that the mask leaves out is never sampled, whatever its bias. Logprobs are those of the model's own logits,
 before any of this.
 """
 
@@ -30,7 +30,7 @@ _GOLDEN = np.uint64(_STEP)
 
 @message
 class SamplingParams:
-    """How one sequence picks its tokens. The ingress has checked every value."""
+    """How one sequence samples its tokens. The ingress has checked every value."""
 
     temperature: float = 1.0
     top_k: int = 0

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lockstep.workers.batch import LogitRows, Masks
-from lockstep.workers.protocol.messages import Admission
+from lockstep.workers.protocol.steps import Admission
 
 
 class Masking:

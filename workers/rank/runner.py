@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lockstep.workers.backends import BACKENDS
-from lockstep.workers.backends.interface import Backend, PendingPicks, RankContext
+from lockstep.workers.backends.interface import Backend, PendingSamples, RankContext
 from lockstep.workers.batch import LOGIT_ROW, NON_FINITE, PACKED_LOGIT_ROW, Batch, LogitRows
 from lockstep.workers.errors import DigestMismatchError
 from lockstep.workers.kernel_check.launch import check_kernels
@@ -18,16 +18,10 @@ from lockstep.workers.loading.opening import open_weights
 from lockstep.workers.planning.precision import check_cache_dtype
 from lockstep.workers.planning.rank_check import require_rank_room
 from lockstep.workers.protocol.block_tables import blocks_for
-from lockstep.workers.protocol.messages import (
-    Admission,
-    KernelFailure,
-    Placement,
-    Progress,
-    StepPlan,
-    StepResult,
-    WorkerConfig,
-)
+from lockstep.workers.protocol.config import WorkerConfig
+from lockstep.workers.protocol.messages import KernelFailure, Placement, Progress
 from lockstep.workers.protocol.sampling import Logprobs, position_key, sequence_key, until_wrong_guess
+from lockstep.workers.protocol.steps import Admission, StepPlan, StepResult
 from lockstep.workers.rank.masking import Masking
 from lockstep.workers.specs.families import read_spec
 from lockstep.workers.watch import Watch
@@ -41,7 +35,7 @@ class _Slot(NamedTuple):
 
 
 class ForwardedStep(NamedTuple):
-    """A step whose tokens have yet to be picked."""
+    """A step whose tokens have yet to be sampled."""
 
     plan: StepPlan
     digest: int
@@ -55,7 +49,7 @@ class LaunchedStep:
     digest: int
     rows: LogitRows
     rows_per_sequence: list[int]
-    picks: PendingPicks
+    samples: PendingSamples
 
 
 class Runner:
@@ -88,7 +82,7 @@ class Runner:
         return check_kernels(_context(config, placement, Watch()))
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
-        return self.pick(self.forward(plan), {})
+        return self.sample(self.forward(plan), {})
 
     def forward(self, plan: StepPlan) -> ForwardedStep:
         for admission in plan.admissions:
@@ -105,25 +99,27 @@ class Runner:
         self.backend.forward(Batch.of(plan.slots, plan.starts, plan.counts))
         return ForwardedStep(plan, digest)
 
-    def pick(self, step: ForwardedStep, grammar_masks: Mapping[int, bytes]) -> LaunchedStep:
+    def sample(self, step: ForwardedStep, grammar_masks: Mapping[int, bytes]) -> LaunchedStep:
         rows, rows_per_sequence = self._logit_rows(step.plan)
         masks = self._masking.apply(rows, rows_per_sequence, grammar_masks)
-        return LaunchedStep(step.plan, step.digest, rows, rows_per_sequence, self.backend.pick(rows, masks))
+        return LaunchedStep(step.plan, step.digest, rows, rows_per_sequence, self.backend.sample(rows, masks))
 
     def finish(self, step: LaunchedStep) -> StepResult:
-        picks = step.picks.wait()
-        picked, wanted = picks["token"].tolist(), step.rows["logprobs"].tolist()
+        samples = step.samples.wait()
+        sampled, wanted = samples["token"].tolist(), step.rows["logprobs"].tolist()
         result = StepResult(step.plan.epoch, step.plan.step, step.digest, [], {}, [])
         first, guesses = 0, step.plan.guesses or {}
         for index, count in enumerate(step.rows_per_sequence):
-            tokens = picked[first : first + count]
+            tokens = sampled[first : first + count]
             if index in guesses:
                 tokens = until_wrong_guess(tokens, guesses[index])
             result.tokens.append(tokens)
             if NON_FINITE in tokens:
                 result.non_finite.append(index)
             elif count and wanted[first] >= 0 and self.context.placement.rank == 0:
-                result.logprobs[index] = [_logprobs(pick, wanted[first]) for pick in picks[first : first + len(tokens)]]
+                result.logprobs[index] = [
+                    _logprobs(sample, wanted[first]) for sample in samples[first : first + len(tokens)]
+                ]
             first += count
         return result
 
@@ -168,5 +164,7 @@ def _backend_class(config: WorkerConfig) -> type[Backend]:
     return backend_class
 
 
-def _logprobs(pick: np.void, count: int) -> Logprobs:
-    return Logprobs(float(pick["logprob"]), pick["top_ids"][:count].tolist(), pick["top_logprobs"][:count].tolist())
+def _logprobs(sample: np.void, count: int) -> Logprobs:
+    return Logprobs(
+        float(sample["logprob"]), sample["top_ids"][:count].tolist(), sample["top_logprobs"][:count].tolist()
+    )

@@ -23,10 +23,9 @@ from lockstep.workers.protocol.messages import (
     Load,
     Loaded,
     Progress,
-    StepMasks,
-    StepPlan,
     Warm,
 )
+from lockstep.workers.protocol.steps import StepMasks, StepPlan
 from lockstep.workers.rank.control_thread import Control
 from lockstep.workers.rank.runner import ForwardedStep, LaunchedStep, Runner
 
@@ -52,7 +51,7 @@ class Rank:
         self._collective: Collective | None = None
         self._store: object = None
         self._epoch: int | None = None
-        self._unpicked: ForwardedStep | None = None
+        self._unsampled: ForwardedStep | None = None
         self._running: LaunchedStep | None = None
         self._reported_at = 0.0
 
@@ -67,7 +66,7 @@ class Rank:
             try:
                 if command is not None:
                     self._obey(command)
-                if self._running is not None and self._running.picks.done():
+                if self._running is not None and self._running.samples.done():
                     self._finish_step(None)
             except Exception as error:
                 self._epoch = self._running = None
@@ -90,13 +89,13 @@ class Rank:
                 assert self._runner is not None
                 self._control.step = command.step
                 if command.masked:
-                    self._unpicked = self._runner.forward(command)
+                    self._unsampled = self._runner.forward(command)
                     self._finish_step(None)  # The masks depend on its result.
                 else:
                     self._finish_step(self._runner.launch(command))
             case StepMasks() if command.epoch == self._epoch:
-                assert self._runner is not None and self._unpicked and self._unpicked.plan.step == command.step
-                self._finish_step(self._runner.pick(self._unpicked, command.masks))
+                assert self._runner is not None and self._unsampled and self._unsampled.plan.step == command.step
+                self._finish_step(self._runner.sample(self._unsampled, command.masks))
             case Warm():
                 _runner_class(command.config.runner_cls).warm(command.config)
                 self._steps.send(Done())

@@ -21,7 +21,7 @@ from lockstep.workers.loading.checkpoint import PICKLED, SINGLE_FILE, index_chec
 from lockstep.workers.loading.hub import identify_weights, pin
 from lockstep.workers.loading.opening import open_weights
 from lockstep.workers.loading.tensors import dequantize
-from lockstep.workers.protocol.messages import WorkerConfig
+from lockstep.workers.protocol.config import WorkerConfig
 from lockstep.workers.quantization import disk_cache
 from lockstep.workers.specs.families import read_spec
 from lockstep.workers.specs.sharding import plan_shards

@@ -4,7 +4,7 @@ import pytest
 
 from lockstep.workers.errors import ModelError
 from lockstep.workers.planning.precision import compute_dtype_name
-from lockstep.workers.protocol.messages import WorkerConfig
+from lockstep.workers.protocol.config import WorkerConfig
 from lockstep.workers.specs.families import read_spec
 from tests import oracle
 from tests.workers import outliers

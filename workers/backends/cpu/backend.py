@@ -19,7 +19,7 @@ from lockstep.workers.backends.cpu.native.program import Program, Team
 from lockstep.workers.backends.cpu.ops import CpuOps
 from lockstep.workers.backends.cpu.sampler import Sampler
 from lockstep.workers.backends.host_slots import HostSlots
-from lockstep.workers.backends.interface import RankContext, ReadyPicks
+from lockstep.workers.backends.interface import RankContext, ReadySamples
 from lockstep.workers.batch import Batch, LogitRows, Masks
 from lockstep.workers.collectives.interface import Collective
 from lockstep.workers.collectives.shared_memory import SharedMemoryCollective, new_segment_path
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 class CpuBackend(HostSlots):
     device = "cpu"
-    _picker: Sampler | None
+    _sampler: Sampler | None
 
     def __init__(self, context: RankContext, weights: WeightSource) -> None:
         super().__init__(context)
@@ -74,10 +74,10 @@ class CpuBackend(HostSlots):
         self.ops.program = self._forward = Program(self._team)
         unfinished = self._model.fill_cache()
         self.ops.program = Program(self._team)
-        self._picker = Sampler(self.ops, self, self._team.threads, unfinished, self._logits_of)
+        self._sampler = Sampler(self.ops, self, self._team.threads, unfinished, self._logits_of)
 
     def leave(self) -> None:
-        self.ops.exchange = self._picker = None
+        self.ops.exchange = self._sampler = None
         self.ops.program = self._forward = Program(self._team)
 
     def close(self) -> None:
@@ -93,9 +93,9 @@ class CpuBackend(HostSlots):
         self.ops.batch.fill(batch, self.tokens)
         self._forward.run()
 
-    def pick(self, rows: LogitRows, masks: Masks | None = None) -> ReadyPicks:
-        assert self._picker is not None
-        return ReadyPicks(self._picker.pick(rows, masks))
+    def sample(self, rows: LogitRows, masks: Masks | None = None) -> ReadySamples:
+        assert self._sampler is not None
+        return ReadySamples(self._sampler.sample(rows, masks))
 
     def _logits_of(self, attended: Activations, residual: Activations) -> Activations:
         return self._model.logits(self._model.conclude(attended, residual))

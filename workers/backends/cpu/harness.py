@@ -14,7 +14,7 @@ from lockstep.workers.backends.cpu.ops import CpuOps
 from lockstep.workers.backends.cpu.sampler import Sampler
 from lockstep.workers.backends.host_slots import HostSlots
 from lockstep.workers.backends.interface import RankContext
-from lockstep.workers.batch import Batch, LogitRows, Masks, Picks
+from lockstep.workers.batch import Batch, LogitRows, Masks, Samples
 from lockstep.workers.loading.tensors import Array
 
 
@@ -46,9 +46,9 @@ class CpuHarness(HostSlots):
         self.ops.program.run()
         return [each.in_use().copy() for each in (results if isinstance(results, tuple) else [results])]
 
-    def pick(self, logits: Array, rows: LogitRows, masks: Masks | None) -> Picks:
+    def sample(self, logits: Array, rows: LogitRows, masks: Masks | None) -> Samples:
         self.ops.program, held = Program(self._team), self._hold(logits)
-        return Sampler(self.ops, self, self._team.threads, [held], lambda x: x).pick(rows, masks)
+        return Sampler(self.ops, self, self._team.threads, [held], lambda x: x).sample(rows, masks)
 
     def close(self) -> None:
         self._team.close()

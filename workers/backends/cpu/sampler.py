@@ -1,4 +1,4 @@
-"""The program that finishes the rows that need logits and picks from them, and the memory that it reads and fills."""
+"""The program that finishes the rows that need logits and samples from them, and the memory that it reads and fills."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,7 +10,7 @@ from lockstep.workers.backends.cpu.kernels import rowwise, sampler
 from lockstep.workers.backends.cpu.ops import CpuOps
 from lockstep.workers.backends.cpu.packing import aligned_zeros
 from lockstep.workers.backends.host_slots import HostSlots
-from lockstep.workers.batch import LOGIT_ROW, PICK, LogitRows, Masks, Picks
+from lockstep.workers.batch import LOGIT_ROW, SAMPLE, LogitRows, Masks, Samples
 
 
 class Sampler:
@@ -25,24 +25,27 @@ class Sampler:
         logits_of: Callable[..., Activations],
     ) -> None:
         self._program = program = ops.program
-        count, rows, picks = np.zeros(1, np.int64), *(np.zeros(LOGIT_ROWS_AT_ONCE, kind) for kind in (LOGIT_ROW, PICK))
-        self._count, self._rows, self._picks = count.data, rows.view(np.uint8).data, picks.view(np.uint8).data
+        count, rows, samples = (
+            np.zeros(1, np.int64),
+            *(np.zeros(LOGIT_ROWS_AT_ONCE, kind) for kind in (LOGIT_ROW, SAMPLE)),
+        )
+        self._count, self._rows, self._samples = count.data, rows.view(np.uint8).data, samples.view(np.uint8).data
         chosen = [ops.pool.take(LOGIT_ROWS_AT_ONCE, x.width, count) for x in unfinished]
         for x, out in zip(unfinished, chosen, strict=True):
             program.add(rowwise.select_rows, count, rows, x.width, x.stride, x.data, out.data)
         logits = logits_of(*chosen)
         self._masks = np.zeros((LOGIT_ROWS_AT_ONCE, -(-logits.width // 32)), np.uint32)
         program.add(
-            sampler.pick,
-            *(count, rows, picks, logits.data, logits.stride, logits.width),
+            sampler.sample,
+            *(count, rows, samples, logits.data, logits.stride, logits.width),
             *(slots.params, slots.tokens, slots.tokens.shape[1]),
             aligned_zeros((2 * threads, logits.stride), np.float32),
             aligned_zeros((2 * threads, logits.stride), np.int32),
             *(self._masks, self._masks.shape[1]),
         )
 
-    def pick(self, rows: LogitRows, masks: Masks | None) -> Picks:
-        given, picks = rows.tobytes(), bytearray()
+    def sample(self, rows: LogitRows, masks: Masks | None) -> Samples:
+        given, samples = rows.tobytes(), bytearray()
         for first in range(0, len(rows), LOGIT_ROWS_AT_ONCE):
             self._count[0] = count = min(LOGIT_ROWS_AT_ONCE, len(rows) - first)
             size = LOGIT_ROW.itemsize
@@ -51,5 +54,5 @@ class Sampler:
                 numbers = rows["masked"][first : first + count]
                 self._masks[np.flatnonzero(numbers)] = masks[numbers[numbers > 0] - 1]
             self._program.run()
-            picks += self._picks[: count * PICK.itemsize]
-        return np.ndarray(len(rows), PICK, picks)
+            samples += self._samples[: count * SAMPLE.itemsize]
+        return np.ndarray(len(rows), SAMPLE, samples)

@@ -1,4 +1,4 @@
-"""The CUDA back end, as the runner drives it. A step is only queued here; its picks tell when it is done."""
+"""The CUDA back end, as the runner drives it. A step is only queued here; its samples tell when it is done."""
 
 import gc
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from lockstep.workers.backends.cuda.forward import ForwardPasses
 from lockstep.workers.backends.cuda.memory import AbsentPeers, largest_steps
 from lockstep.workers.backends.cuda.ops import CudaOps, Peers
 from lockstep.workers.backends.cuda.precompile import precompiling
-from lockstep.workers.backends.cuda.sampler import PicksInFlight, Sampler
+from lockstep.workers.backends.cuda.sampler import Sampler, SamplesInFlight
 from lockstep.workers.backends.cuda.slots import DeviceSlots
 from lockstep.workers.backends.cuda.uploads import Uploader
 from lockstep.workers.backends.interface import RankContext
@@ -23,7 +23,7 @@ from lockstep.workers.collectives.interface import Collective
 from lockstep.workers.errors import ModelError
 from lockstep.workers.layers.decoder import Decoder
 from lockstep.workers.loading.tensors import WeightSource
-from lockstep.workers.protocol.messages import Admission
+from lockstep.workers.protocol.steps import Admission
 
 
 class CudaBackend:
@@ -41,7 +41,7 @@ class CudaBackend:
             with precompiling(context, device, self.ops, self.slots):
                 self._model = Decoder(context.spec, weights, self.ops)
             self._passes = ForwardPasses(config, device, uploader, self.slots, self.ops, self._model.forward)
-            self._picker = Sampler(device, uploader, self.slots, config.max_num_batched_tokens)
+            self._sampler = Sampler(device, uploader, self.slots, config.max_num_batched_tokens)
         self._hidden: torch.Tensor | None = None
         self.device = str(device.name)
         self.weight_bytes = self.ops.weight_bytes
@@ -62,7 +62,7 @@ class CudaBackend:
         for batch, rows in largest_steps(self._context.config):
             self.digest_tables(batch.slots, 1)
             self.forward(batch)
-            self.pick(rows).wait()
+            self.sample(rows).wait()
 
     def join(self, collective: Collective | AbsentPeers | None, num_blocks: int) -> None:
         assert collective is None or isinstance(collective, DistributedCollective | AbsentPeers)
@@ -79,7 +79,7 @@ class CudaBackend:
 
     def close(self) -> None:
         self.leave()
-        del self._passes, self._picker, self._model, self.ops, self.slots
+        del self._passes, self._sampler, self._model, self.ops, self.slots
         gc.collect()
         with self._device.running():
             torch.cuda.empty_cache()
@@ -100,7 +100,7 @@ class CudaBackend:
             self.slots.edit_tables(edits)
 
     def digest_tables(self, slots: NDArray[np.int32], width: int) -> int:
-        """Return a digest that the device will check. If it finds another, waiting for the picks raises."""
+        """Return a digest that the device will check. If it finds another, waiting for the samples raises."""
         return self.slots.claim_digest(slots, width)
 
     def forward(self, batch: Batch) -> None:
@@ -109,10 +109,10 @@ class CudaBackend:
         with self._device.running():
             self._hidden = self._passes.run(batch)
 
-    def pick(self, rows: LogitRows, masks: Masks | None = None) -> PicksInFlight:
+    def sample(self, rows: LogitRows, masks: Masks | None = None) -> SamplesInFlight:
         assert self._hidden is not None
         with self._device.running():
-            return self._picker.pick(self._hidden, rows, masks, self._model.logits)
+            return self._sampler.sample(self._hidden, rows, masks, self._model.logits)
 
     def _start(self, peers: Peers | None, num_blocks: int) -> None:
         with self._device.running():
@@ -124,5 +124,5 @@ class CudaBackend:
                 self.ops.allocate_cache(num_blocks)
             self.ops.peers = peers
             self.slots.clear_tables()
-            self._picker.restock()
+            self._sampler.restock()
             self._passes.capture()

@@ -12,7 +12,7 @@ from lockstep.workers.backends.cuda.slots import DeviceSlots
 from lockstep.workers.backends.cuda.step import LONGEST_DECODE, Layout, pack
 from lockstep.workers.backends.cuda.uploads import Uploader
 from lockstep.workers.batch import Batch
-from lockstep.workers.protocol.messages import WorkerConfig
+from lockstep.workers.protocol.config import WorkerConfig
 
 _GRAPH_SIZES = (1, 2, 4, 8, 16, 24, *range(32, 256, 16), *range(256, 513, 32))
 

@@ -18,9 +18,9 @@ from lockstep.workers.backends.interface import RankContext
 from lockstep.workers.backends.reference.backend import compute_dtype
 from lockstep.workers.backends.reference.harness import run_in_torch
 from lockstep.workers.backends.reference.ops import to_torch
-from lockstep.workers.batch import Batch, LogitRows, Masks, Picks
+from lockstep.workers.batch import Batch, LogitRows, Masks, Samples
 from lockstep.workers.loading.tensors import Array
-from lockstep.workers.protocol.messages import Admission
+from lockstep.workers.protocol.steps import Admission
 
 
 class CudaHarness:
@@ -54,9 +54,9 @@ class CudaHarness:
     def run(self, operation: Callable[..., Any], *inputs: Array) -> list[Array]:
         return run_in_torch(operation, inputs, self._device.name, self.ops.dtype)
 
-    def pick(self, logits: Array, rows: LogitRows, masks: Masks | None) -> Picks:
-        picker = Sampler(self._device, self._uploader, self._slots, len(rows))
-        return picker.pick(to_torch(logits, self._device.name, self.ops.dtype), rows, masks, lambda x: x).wait()
+    def sample(self, logits: Array, rows: LogitRows, masks: Masks | None) -> Samples:
+        sampler = Sampler(self._device, self._uploader, self._slots, len(rows))
+        return sampler.sample(to_torch(logits, self._device.name, self.ops.dtype), rows, masks, lambda x: x).wait()
 
     def close(self) -> None:
         """Its tensors go with it."""

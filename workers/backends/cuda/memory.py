@@ -7,7 +7,7 @@ from torch import Tensor
 from lockstep.workers.backends.interface import RankContext
 from lockstep.workers.batch import LOGIT_ROW, Batch, LogitRows
 from lockstep.workers.planning.room import gpu_room_bytes
-from lockstep.workers.protocol.messages import WorkerConfig
+from lockstep.workers.protocol.config import WorkerConfig
 
 
 def kv_room_bytes(context: RankContext, *, used: int, free: int, total: int) -> int:

@@ -23,7 +23,7 @@ from lockstep.workers.backends.cuda.slots import DeviceSlots
 from lockstep.workers.backends.cuda.step import Layout
 from lockstep.workers.backends.interface import RankContext
 from lockstep.workers.backends.reference.ops import Parameters, QkvBias
-from lockstep.workers.batch import LOGIT_ROW, PICK
+from lockstep.workers.batch import LOGIT_ROW, SAMPLE
 from lockstep.workers.loading.schemes import scheme_for
 from lockstep.workers.quantization.params import QuantParams
 
@@ -92,9 +92,9 @@ class _Launches:
 
     def sampling(self) -> None:
         logits = self._zeros(1, self._spec.vocab_size)
-        rows, picks = (self._zeros(1, words_in(record), dtype=torch.int32) for record in (LOGIT_ROW, PICK))
-        sample(logits, rows, self._slots.params, self._slots.tokens, picks, self._zeros(1, dtype=torch.int32))
-        report_logprobs(logits, rows, picks)
+        rows, samples = (self._zeros(1, words_in(record), dtype=torch.int32) for record in (LOGIT_ROW, SAMPLE))
+        sample(logits, rows, self._slots.params, self._slots.tokens, samples, self._zeros(1, dtype=torch.int32))
+        report_logprobs(logits, rows, samples)
 
     def linear(self, matrix: Matrix) -> None:
         if self._ops.matmuls.invariant or not isinstance(matrix, Parameters):

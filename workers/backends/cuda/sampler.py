@@ -1,4 +1,4 @@
-"""From a step's hidden rows to its picks, and their way back to the host."""
+"""From a step's hidden rows to its samples, and their way back to the host."""
 
 import time
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from lockstep.workers.backends.cuda.kernels.records import word_of, words_in
 from lockstep.workers.backends.cuda.kernels.sampler import sample
 from lockstep.workers.backends.cuda.slots import DeviceSlots
 from lockstep.workers.backends.cuda.uploads import Uploader
-from lockstep.workers.batch import LOGIT_ROW, PICK, LogitRows, Masks, Picks
+from lockstep.workers.batch import LOGIT_ROW, SAMPLE, LogitRows, Masks, Samples
 from lockstep.workers.errors import DigestMismatchError
 
 _ROWS_AT_ONCE = 256
@@ -24,8 +24,8 @@ _STEPS_IN_FLIGHT = 3
 
 
 @dataclass
-class PicksInFlight:
-    """A pinned buffer that is about to get the digest that the device found, and then the picks."""
+class SamplesInFlight:
+    """A pinned buffer that is about to get the digest that the device found, and then the samples."""
 
     device: Device
     marker: Marker
@@ -34,60 +34,60 @@ class PicksInFlight:
     claimed_digest: int
     give_back: Callable[[Tensor], None]
     queued_at: float = field(default_factory=time.monotonic)
-    picks: Picks | None = None
+    samples: Samples | None = None
 
     def done(self) -> bool:
         with self.device.running():
             return self.device.reached(self.marker, self.queued_at)
 
-    def wait(self) -> Picks:
-        if self.picks is None:
+    def wait(self) -> Samples:
+        if self.samples is None:
             with self.device.running():
                 self.device.wait(self.marker)
-            digest, picks = np.split(self.landing.numpy(), [_DIGEST_BYTES])
+            digest, samples = np.split(self.landing.numpy(), [_DIGEST_BYTES])
             if (found := int(digest.view(np.uint64)[0])) != self.claimed_digest:
                 raise DigestMismatchError(
                     f"the block tables on {self.device.name} digest to {found:016x}, not {self.claimed_digest:016x}"
                 )
-            self.picks = picks[: self.count * PICK.itemsize].copy().view(PICK)
+            self.samples = samples[: self.count * SAMPLE.itemsize].copy().view(SAMPLE)
             self.give_back(self.landing)
-        return self.picks
+        return self.samples
 
 
 class Sampler:
     def __init__(self, device: Device, uploader: Uploader, slots: DeviceSlots, max_rows: int) -> None:
         self._device, self._uploader, self._slots = device, uploader, slots
         self._rows = torch.zeros((max_rows, words_in(LOGIT_ROW)), dtype=torch.int32, device=device.name)
-        self._picks = torch.zeros((max_rows, words_in(PICK)), dtype=torch.int32, device=device.name)
+        self._samples = torch.zeros((max_rows, words_in(SAMPLE)), dtype=torch.int32, device=device.name)
         self._no_masks = torch.zeros(1, dtype=torch.int32, device=device.name)
         self._landings: list[Tensor] = []
 
     def restock(self) -> None:
         """Replace the buffers of steps that were never waited for. Pinning memory can wait for the device."""
         while len(self._landings) < _STEPS_IN_FLIGHT:
-            self._landings.append(self._device.pinned(_DIGEST_BYTES + self._picks.nbytes))
+            self._landings.append(self._device.pinned(_DIGEST_BYTES + self._samples.nbytes))
 
-    def pick(
+    def sample(
         self, hidden: Tensor, rows: LogitRows, masks: Masks | None, logits_of: Callable[[Tensor], Tensor]
-    ) -> PicksInFlight:
+    ) -> SamplesInFlight:
         sent_masks = self._no_masks
         if masks is None:
             rows = rows.copy()
             rows["masked"] = 0
         elif len(masks):
             sent_masks = self._uploader.upload(masks, torch.int32)
-        sent, picks = self._uploader.send(rows, self._rows), self._picks[: len(rows)]
+        sent, samples = self._uploader.send(rows, self._rows), self._samples[: len(rows)]
         for first in range(0, len(rows), _ROWS_AT_ONCE):
             some = slice(first, first + _ROWS_AT_ONCE)
             logits = logits_of(hidden.index_select(0, sent[some, word_of(LOGIT_ROW, "row").value]))
-            sample(logits, sent[some], self._slots.params, self._slots.tokens, picks[some], sent_masks)
+            sample(logits, sent[some], self._slots.params, self._slots.tokens, samples[some], sent_masks)
             if (rows[some]["logprobs"] >= 0).any():
-                report_logprobs(logits, sent[some], picks[some])
+                report_logprobs(logits, sent[some], samples[some])
         if not self._landings:
             self.restock()
         landing = self._landings.pop()
         landing[:_DIGEST_BYTES].copy_(self._slots.found_digest.view(torch.uint8), non_blocking=True)
-        landing[_DIGEST_BYTES:][: picks.nbytes].copy_(picks.view(-1).view(torch.uint8), non_blocking=True)
-        return PicksInFlight(
+        landing[_DIGEST_BYTES:][: samples.nbytes].copy_(samples.view(-1).view(torch.uint8), non_blocking=True)
+        return SamplesInFlight(
             self._device, self._device.mark(), landing, len(rows), self._slots.claimed_digest, self._landings.append
         )

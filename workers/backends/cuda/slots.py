@@ -11,7 +11,7 @@ from lockstep.workers.backends.cuda.uploads import Uploader
 from lockstep.workers.backends.host_slots import SLOT_PARAMS, write_params
 from lockstep.workers.backends.interface import RankContext
 from lockstep.workers.protocol.block_tables import NULL_BLOCK, BlockTables, index_multipliers, slot_multipliers
-from lockstep.workers.protocol.messages import Admission
+from lockstep.workers.protocol.steps import Admission
 from lockstep.workers.specs.rope import first_rotation_row
 
 

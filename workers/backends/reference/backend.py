@@ -4,10 +4,10 @@ import numpy as np
 import torch
 
 from lockstep.workers.backends.host_slots import HostSlots
-from lockstep.workers.backends.interface import RankContext, ReadyPicks
+from lockstep.workers.backends.interface import RankContext, ReadySamples
 from lockstep.workers.backends.reference.ops import ReferenceOps
-from lockstep.workers.backends.reference.sampler import pick_rows
-from lockstep.workers.batch import PICK, Batch, LogitRows, Masks
+from lockstep.workers.backends.reference.sampler import sample_rows
+from lockstep.workers.batch import SAMPLE, Batch, LogitRows, Masks
 from lockstep.workers.collectives.distributed import DistributedCollective
 from lockstep.workers.collectives.interface import Collective
 from lockstep.workers.errors import ModelError
@@ -77,10 +77,10 @@ class ReferenceBackend(HostSlots):
         self._ops.batch = batch
         self._hidden = self._model.forward()
 
-    def pick(self, rows: LogitRows, masks: Masks | None = None) -> ReadyPicks:
-        picks = np.empty(len(rows), PICK)
+    def sample(self, rows: LogitRows, masks: Masks | None = None) -> ReadySamples:
+        samples = np.empty(len(rows), SAMPLE)
         for first in range(0, len(rows), _LOGIT_ROWS_AT_ONCE):
             some = slice(first, first + _LOGIT_ROWS_AT_ONCE)
             logits = self._model.logits(self._hidden[rows[some]["row"].tolist()])
-            picks[some] = pick_rows(logits, rows[some], self.params, self.tokens, masks)
-        return ReadyPicks(picks)
+            samples[some] = sample_rows(logits, rows[some], self.params, self.tokens, masks)
+        return ReadySamples(samples)

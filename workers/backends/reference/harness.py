@@ -10,8 +10,8 @@ from lockstep.workers.backends.host_slots import HostSlots
 from lockstep.workers.backends.interface import RankContext
 from lockstep.workers.backends.reference.backend import compute_dtype, open_torch_device
 from lockstep.workers.backends.reference.ops import ReferenceOps, to_torch
-from lockstep.workers.backends.reference.sampler import pick_rows
-from lockstep.workers.batch import Batch, LogitRows, Masks, Picks
+from lockstep.workers.backends.reference.sampler import sample_rows
+from lockstep.workers.batch import Batch, LogitRows, Masks, Samples
 from lockstep.workers.loading.tensors import Array
 
 
@@ -40,8 +40,8 @@ class ReferenceHarness(HostSlots):
     def run(self, operation: Callable[..., Any], *inputs: Array) -> list[Array]:
         return run_in_torch(operation, inputs, self._device, self._dtype)
 
-    def pick(self, logits: Array, rows: LogitRows, masks: Masks | None) -> Picks:
-        return pick_rows(torch.from_numpy(logits[rows["row"]]), rows, self.params, self.tokens, masks)
+    def sample(self, logits: Array, rows: LogitRows, masks: Masks | None) -> Samples:
+        return sample_rows(torch.from_numpy(logits[rows["row"]]), rows, self.params, self.tokens, masks)
 
     def close(self) -> None:
         """Its tensors go with it."""

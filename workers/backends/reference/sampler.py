@@ -5,16 +5,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lockstep.workers.batch import NON_FINITE, PICK, LogitRows, Masks, Picks
+from lockstep.workers.batch import NON_FINITE, SAMPLE, LogitRows, Masks, Samples
 from lockstep.workers.protocol.sampling import token_noise
 
 
-def pick_rows(
+def sample_rows(
     logits: Tensor, rows: LogitRows, params: NDArray[np.void], tokens: NDArray[np.int32], masks: Masks | None = None
-) -> Picks:
-    """Pick from [rows, vocabulary], given each slot's `params` and `tokens`. Samples are written to `tokens`."""
-    picks = np.zeros(len(rows), PICK)
-    for row, row_logits, pick in zip(rows, logits.float().cpu(), picks, strict=True):
+) -> Samples:
+    """Sample from [rows, vocabulary], given each slot's `params` and `tokens`. Samples are written to `tokens`."""
+    samples = np.zeros(len(rows), SAMPLE)
+    for row, row_logits, sample in zip(rows, logits.float().cpu(), samples, strict=True):
         slot, position = row["slot"], row["position"]
         finite = bool(row_logits.isfinite().all())
         if not row["scored"]:
@@ -24,13 +24,13 @@ def pick_rows(
                 allowed = np.unpackbits(masks[row["masked"] - 1].view(np.uint8), count=len(adjusted), bitorder="little")
                 adjusted[torch.from_numpy(allowed == 0)] = -torch.inf
             tokens[slot, position] = _sample(adjusted, params[slot], row["key"]) if finite else 0
-        pick["token"] = tokens[slot, position] if finite else NON_FINITE
+        sample["token"] = tokens[slot, position] if finite else NON_FINITE
         if finite and (count := row["logprobs"]) >= 0:
             logprobs = row_logits.log_softmax(0).nan_to_num()
             best = row_logits.argsort(descending=True, stable=True)[:count]
-            pick["logprob"] = logprobs[pick["token"]]
-            pick["top_ids"][:count], pick["top_logprobs"][:count] = best, logprobs[best]
-    return picks
+            sample["logprob"] = logprobs[sample["token"]]
+            sample["top_ids"][:count], sample["top_logprobs"][:count] = best, logprobs[best]
+    return samples
 
 
 def _sample(logits: Tensor, params: np.void, key: NDArray[np.uint32]) -> int:

@@ -5,10 +5,11 @@ from itertools import product
 
 import numpy as np
 
-from lockstep.workers.loading.hub import ModelSource
 from lockstep.workers.protocol.block_tables import NULL_BLOCK, BlockTables, blocks_for
 from lockstep.workers.protocol.cache_layout import first_block_seen
-from lockstep.workers.protocol.messages import Admission, Placement, StepPlan, WorkerConfig
+from lockstep.workers.protocol.config import ModelSource, WorkerConfig
+from lockstep.workers.protocol.messages import Placement
+from lockstep.workers.protocol.steps import Admission, StepPlan
 from lockstep.workers.rank.runner import Runner
 from lockstep.workers.watch import Watch
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from benchmarks.gpu_check.sampling import pack_masks
-from lockstep.workers.backends.cuda import sampler as picker
+from lockstep.workers.backends.cuda import sampler
 from lockstep.workers.batch import NON_FINITE
 from lockstep.workers.errors import AbortedError, DigestMismatchError, ModelError
 from lockstep.workers.planning.footprint import weight_bytes
@@ -132,7 +132,7 @@ def test_a_mask_may_come_after_the_forward_pass_and_binds_only_its_own_row(tmp_p
     forwarded = driver.runner.forward(driver.plan({0: 1, 1: 1, 2: 1}))
     assert driver.runner.finish(first).tokens == [[9]] * 3
     masks = pack_masks(np.arange(203) == [[202], [31]])
-    step = driver.runner.pick(forwarded, {0: masks[0].tobytes(), 2: masks[1].tobytes()})
+    step = driver.runner.sample(forwarded, {0: masks[0].tobytes(), 2: masks[1].tobytes()})
     assert driver.runner.finish(step).tokens == [[202], [9], [31]]
 
 
@@ -142,7 +142,7 @@ def test_a_prompt_of_more_rows_than_get_logits_at_once_is_scored_whole(tmp_path)
         driver = Driver(tmp_path, GPT2, backend=backend)
         driver.admit(1, range(10), GREEDY, score_from=1)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(picker, "_ROWS_AT_ONCE", 4)
+            patch.setattr(sampler, "_ROWS_AT_ONCE", 4)
             results.append(driver.step({1: 10}))
     assert results[0].tokens == results[1].tokens
     assert logprobs_in(results[:1]) == pytest.approx(logprobs_in(results[1:]), abs=1e-4)
@@ -177,7 +177,7 @@ def test_a_wrong_table_on_the_device_voids_the_step_before_it_touches_the_cache(
     with pytest.raises(DigestMismatchError, match="block tables on cpu"):
         driver.runner.finish(step)
     assert torch.equal(bits(driver.backend.ops.cache), cache_before)
-    assert step.picks.landing[8:12].view(torch.int32).item() == NON_FINITE
+    assert step.samples.landing[8:12].view(torch.int32).item() == NON_FINITE
 
 
 def test_a_step_of_an_aborted_epoch_gives_no_tokens_even_if_it_finished(tmp_path):
@@ -185,7 +185,7 @@ def test_a_step_of_an_aborted_epoch_gives_no_tokens_even_if_it_finished(tmp_path
     driver.admit(0, [1], GREEDY)
     step = driver.launch({0: 1})
     driver.watch.set_aborted(True)
-    for look in (step.picks.done, step.picks.wait):
+    for look in (step.samples.done, step.samples.wait):
         with pytest.raises(AbortedError):
             look()
 

@@ -8,7 +8,7 @@ import triton.language as tl
 from benchmarks.gpu_check.kernels import CASES
 from benchmarks.gpu_check.matmuls import Coding, in_groups, random_weight
 from benchmarks.gpu_check.paged import PagedProblem
-from benchmarks.gpu_check.sampling import RECIPES, compare_picks_of
+from benchmarks.gpu_check.sampling import RECIPES, compare_samples_of
 from benchmarks.gpu_check.twins import MIXTRAL_LIKE, Twins, agree
 from lockstep.workers.backends.cuda.device import Interpreter
 from lockstep.workers.backends.cuda.kernels.fp8 import from_cache, to_cache
@@ -98,7 +98,7 @@ def noise(*shape):
 @pytest.mark.parametrize("spacing", [2**-20, 1.0], ids=["distinct", "tied"])
 def test_sampling_gives_the_reference_tokens_over_many_seeds(spacing):
     recipes = [replace(recipe, seed=2**64 - 1 - seed, choice=seed % 3) for seed in range(6) for recipe in RECIPES]
-    compare_picks_of((2 * noise(len(recipes), 257) / spacing).round() * spacing, recipes)
+    compare_samples_of((2 * noise(len(recipes), 257) / spacing).round() * spacing, recipes)
 
 
 def test_sampling_gives_the_reference_tokens_at_the_edges_of_its_parameters():
@@ -115,24 +115,24 @@ def test_sampling_gives_the_reference_tokens_at_the_edges_of_its_parameters():
         SamplingParams(logit_bias={token: token / 20 for token in range(MAX_LOGIT_BIASES)}),
         SamplingParams(logprobs=MAX_LOGPROBS),
     ]
-    compare_picks_of(3 * noise(len(edges), 1500), edges)
+    compare_samples_of(3 * noise(len(edges), 1500), edges)
 
 
 def test_a_mask_outranks_biases_and_penalties_and_may_leave_fewer_tokens_than_top_k():
     recipes = [*RECIPES, SamplingParams(logit_bias={0: 100.0}), SamplingParams(repetition_penalty=1e38, top_k=2)]
     allowed = np.zeros((len(recipes), 257), bool)
     allowed[:, [31, 32, 256]] = True
-    compare_picks_of(noise(*allowed.shape), recipes, allowed=allowed)
+    compare_samples_of(noise(*allowed.shape), recipes, allowed=allowed)
 
 
 def test_equal_logits_are_ranked_by_id_and_all_stay_in_the_race():
     recipes = [SamplingParams(temperature=0, logprobs=4), SamplingParams(top_k=2), SamplingParams(top_p=0.1)]
-    compare_picks_of(torch.zeros(len(recipes), 9000), recipes)
+    compare_samples_of(torch.zeros(len(recipes), 9000), recipes)
 
 
 def test_a_logprob_is_finite_however_far_apart_the_logits_are():
-    compare_picks_of(torch.tensor([[3e38, -3e38, 0.0]]), [SamplingParams(temperature=0, logprobs=3)])
+    compare_samples_of(torch.tensor([[3e38, -3e38, 0.0]]), [SamplingParams(temperature=0, logprobs=3)])
 
 
 def test_a_scored_row_reports_its_known_token():
-    compare_picks_of(noise(3, 300), [SamplingParams(logprobs=2)] * 3, scored=True)
+    compare_samples_of(noise(3, 300), [SamplingParams(logprobs=2)] * 3, scored=True)

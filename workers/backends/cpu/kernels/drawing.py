@@ -29,7 +29,7 @@ _WORD = 0xFFFFFFFF
 
 
 @subroutine
-def sample(logits: Pointer, spare: Pointer, ids: Pointer, vocab: int, params: Any, key: int, second_key: int) -> int:
+def draw(logits: Pointer, spare: Pointer, ids: Pointer, vocab: int, params: Any, key: int, second_key: int) -> int:
     few = 0 < params.top_k < vocab // 64
     bound, peak = bounds(logits, vocab, params.top_k if few else 1)
     if params.temperature == 0:

@@ -1,6 +1,6 @@
 """Collectives through shared memory: `post`, `meet`, and then `add_up` or `line_up`.
 
-`mailboxes` is [2, ranks, capacity], and a round's parity picks the half. See `SharedMemoryCollective`.
+`mailboxes` is [2, ranks, capacity], and a round's parity samples the half. See `SharedMemoryCollective`.
 A `matmul` can take the place of `post`, by writing to the same mailbox.
 """
 

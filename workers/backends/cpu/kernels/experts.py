@@ -1,4 +1,4 @@
-"""Routing in a mixture of experts. A choice is one row's pick of one expert: `per_row` of them, the best first."""
+"""Routing in a mixture of experts. A choice is one row's sample of one expert: `per_row` of them, the best first."""
 
 import math
 
@@ -18,7 +18,7 @@ def choose(
     choices: Pointer,
     shares: Pointer,
 ) -> int:
-    """Pick each row's experts, the lower on a tie, and their shares. Even with NaN scores they exist and differ."""
+    """Sample each row's experts, the lower on a tie, and their shares. Even with NaN scores they exist and differ."""
     first_row, end_row = share(thread, threads, rows[0])
     for row in range(first_row, end_row):
         score, chosen = at(scores, row * stride), at(choices, row * per_row)

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from lockstep.workers.backends.cpu.kernels.drawing import bounds, sample, weigh
+from lockstep.workers.backends.cpu.kernels.drawing import bounds, draw, weigh
 from lockstep.workers.backends.cpu.kernels.sharing import share
 from lockstep.workers.backends.cpu.native.compiler import subroutine
 from lockstep.workers.backends.cpu.native.vectors import (
@@ -23,12 +23,12 @@ from lockstep.workers.batch import NON_FINITE
 _FLOAT_MAX = 3.4e38
 
 
-def pick(
+def sample(
     thread: int,
     threads: int,
     count: Pointer,
     rows: Pointer,
-    picks: Pointer,
+    samples: Pointer,
     logits: Pointer,
     stride: int,
     vocab: int,
@@ -40,7 +40,7 @@ def pick(
     masks: Pointer,
     masks_stride: int,
 ) -> int:
-    """Fill `picks` for `rows`, writing samples to `tokens`.
+    """Fill `samples` for `rows`, writing samples to `tokens`.
 
     Each thread has two rows of `scratch` and two of `integers`. A masked row's mask is the row of `masks` with its own
     index. The logits are overwritten.
@@ -49,7 +49,7 @@ def pick(
     tallies, ids = at(integers, 2 * thread * stride), at(integers, (2 * thread + 1) * stride)
     first, end = share(thread, threads, count[0])
     for index in range(_next_start(rows, first, count[0]), _next_start(rows, end, count[0])):
-        row, result, raw = record_at(rows, index), record_at(picks, index), at(logits, index * stride)
+        row, result, raw = record_at(rows, index), record_at(samples, index), at(logits, index * stride)
         history, slot_params = at(tokens, row.slot * tokens_stride), record_at(params, row.slot)
         if not _is_finite(raw, vocab):
             result.token = NON_FINITE
@@ -65,7 +65,7 @@ def pick(
             _adjust(adjusted, slot_params, history, row.position, tallies)
             if row.masked:
                 _mask(adjusted, vocab, at(masks, index * masks_stride))
-            history[row.position] = sample(adjusted, spare, ids, vocab, slot_params, row.key[0], row.key[1])
+            history[row.position] = draw(adjusted, spare, ids, vocab, slot_params, row.key[0], row.key[1])
         result.token = history[row.position]
         if row.logprobs >= 0:
             _report(raw, work, vocab, row.logprobs, result)

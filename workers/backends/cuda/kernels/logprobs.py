@@ -1,4 +1,4 @@
-"""The logprob of each picked token, and the likeliest tokens beside it."""
+"""The logprob of each sampled token, and the likeliest tokens beside it."""
 
 import triton.language as tl
 from torch import Tensor
@@ -6,25 +6,25 @@ from torch import Tensor
 from lockstep.workers.backends.cuda.kernels.jit import jit, run_time_range
 from lockstep.workers.backends.cuda.kernels.records import word_of, words_in
 from lockstep.workers.backends.cuda.kernels.vocabulary import FLOAT_MAX, next_best, pass_options
-from lockstep.workers.batch import LOGIT_ROW, PICK
+from lockstep.workers.batch import LOGIT_ROW, SAMPLE
 
 _ROW_WORDS, _WANTED = tl.constexpr(words_in(LOGIT_ROW)), word_of(LOGIT_ROW, "logprobs")
-_PICK_WORDS = tl.constexpr(words_in(PICK))
+_SAMPLE_WORDS = tl.constexpr(words_in(SAMPLE))
 _PICKED, _LOGPROB, _TOP_IDS, _TOP_LOGPROBS = (
-    word_of(PICK, name) for name in ("token", "logprob", "top_ids", "top_logprobs")
+    word_of(SAMPLE, name) for name in ("token", "logprob", "top_ids", "top_logprobs")
 )
 
 
-def report_logprobs(logits: Tensor, rows: Tensor, picks: Tensor) -> None:
-    """Complete `picks`, whose tokens are filled in, for the `rows` that ask."""
-    _report[(len(logits),)](logits, rows, picks, **pass_options(logits.shape[1]))
+def report_logprobs(logits: Tensor, rows: Tensor, samples: Tensor) -> None:
+    """Complete `samples`, whose tokens are filled in, for the `rows` that ask."""
+    _report[(len(logits),)](logits, rows, samples, **pass_options(logits.shape[1]))
 
 
 @jit
-def _report(logits: tl.tensor, rows: tl.tensor, picks: tl.tensor, VOCAB: tl.constexpr, LANES: tl.constexpr) -> None:
+def _report(logits: tl.tensor, rows: tl.tensor, samples: tl.tensor, VOCAB: tl.constexpr, LANES: tl.constexpr) -> None:
     index = tl.program_id(0).to(tl.int64)
-    own, pick = logits + index * VOCAB, picks + index * _PICK_WORDS
-    wanted, token = tl.load(rows + index * _ROW_WORDS + _WANTED), tl.load(pick + _PICKED)
+    own, sample = logits + index * VOCAB, samples + index * _SAMPLE_WORDS
+    wanted, token = tl.load(rows + index * _ROW_WORDS + _WANTED), tl.load(sample + _PICKED)
     if (wanted < 0) | (token < 0):
         return
     highest, best_id = next_best(own, float("inf"), 0, VOCAB, LANES)
@@ -33,13 +33,13 @@ def _report(logits: tl.tensor, rows: tl.tensor, picks: tl.tensor, VOCAB: tl.cons
         ids = first + tl.arange(0, LANES)
         total += tl.exp(tl.load(own + ids, ids < VOCAB, float("-inf")).to(tl.float32) - highest)
     log_total = tl.log(tl.sum(total))
-    _store_logprob(pick + _LOGPROB, tl.load(own + token).to(tl.float32) - highest - log_total)
+    _store_logprob(sample + _LOGPROB, tl.load(own + token).to(tl.float32) - highest - log_total)
     best = highest
     for place in run_time_range(wanted):
         if place > 0:
             best, best_id = next_best(own, best, best_id, VOCAB, LANES)
-        tl.store(pick + _TOP_IDS + place, best_id)
-        _store_logprob(pick + _TOP_LOGPROBS + place, best - highest - log_total)
+        tl.store(sample + _TOP_IDS + place, best_id)
+        _store_logprob(sample + _TOP_LOGPROBS + place, best - highest - log_total)
 
 
 @jit

@@ -19,7 +19,7 @@ from lockstep.workers.backends.cuda.kernels.vocabulary import (
     pass_options,
 )
 from lockstep.workers.backends.host_slots import SLOT_PARAMS
-from lockstep.workers.batch import LOGIT_ROW, NON_FINITE, PICK
+from lockstep.workers.batch import LOGIT_ROW, NON_FINITE, SAMPLE
 from lockstep.workers.protocol.sampling import TOKEN_MIX
 
 _ROW_WORDS = tl.constexpr(words_in(LOGIT_ROW))
@@ -36,7 +36,7 @@ _REPETITION, _FREQUENCY, _PRESENCE = (
 _PROMPT_LEN, _BIAS_COUNT, _BIAS_IDS, _BIAS_VALUES = (
     word_of(SLOT_PARAMS, name) for name in ("prompt_len", "bias_count", "bias_ids", "bias_values")
 )
-_PICK_WORDS, _PICKED = tl.constexpr(words_in(PICK)), word_of(PICK, "token")
+_SAMPLE_WORDS, _SAMPLED_TOKEN = tl.constexpr(words_in(SAMPLE)), word_of(SAMPLE, "token")
 _NON_FINITE = tl.constexpr(NON_FINITE)
 _MIX_FIRST, _MIX_SECOND = map(tl.constexpr, TOKEN_MIX)
 _IN_PROMPT = tl.constexpr(1 << 30)
@@ -44,22 +44,22 @@ _IN_PROMPT = tl.constexpr(1 << 30)
 _IDS_AT_ONCE = tl.constexpr(1024)
 
 
-def sample(logits: Tensor, rows: Tensor, params: Tensor, ids: Tensor, picks: Tensor, masks: Tensor) -> None:
-    """Fill in the token of each of `picks`, and write each sample to `ids` [slots, positions].
+def sample(logits: Tensor, rows: Tensor, params: Tensor, ids: Tensor, samples: Tensor, masks: Tensor) -> None:
+    """Fill in the token of each of `samples`, and write each sample to `ids` [slots, positions].
 
-    `rows`, `params` and `picks` are records of `LOGIT_ROW`, `SLOT_PARAMS` and `PICK`, as int32 words, and
+    `rows`, `params` and `samples` are records of `LOGIT_ROW`, `SLOT_PARAMS` and `SAMPLE`, as int32 words, and
     `masks` are `Masks`. They are read only for rows that name one.
     """
     scores = torch.empty_like(logits, dtype=torch.float32)
     tallies = torch.empty_like(logits, dtype=torch.int32)
     _sample[(len(logits),)](
-        *(logits, rows, params, ids, ids.stride(0), picks, masks, scores, tallies),
+        *(logits, rows, params, ids, ids.stride(0), samples, masks, scores, tallies),
         **pass_options(logits.shape[1]),
         enable_fp_fusion=False,  # A penalty must round as the reference's does, or a tie breaks differently.
     )
     # A row that checks a guess reads what the row before it replaces. In one kernel, each rank would see
     # that race end its own way.
-    _keep_samples[(len(logits),)](rows, picks, ids, ids.stride(0), num_warps=1)
+    _keep_samples[(len(logits),)](rows, samples, ids, ids.stride(0), num_warps=1)
 
 
 @jit
@@ -69,7 +69,7 @@ def _sample(
     slot_params: tl.tensor,  # Triton's launcher has a variable named `params`, which would hide this.
     ids: tl.tensor,
     ids_stride: tl.tensor,
-    picks: tl.tensor,
+    samples: tl.tensor,
     masks: tl.tensor,
     scores: tl.tensor,
     tallies: tl.tensor,
@@ -95,14 +95,14 @@ def _sample(
             highest, token = next_best(own_scores, float("inf"), 0, VOCAB, LANES)
             if _float(own_params + _TEMPERATURE) > 0:
                 token = _draw(own_scores, highest, own_params, row + _KEY, VOCAB, LANES)
-    tl.store(picks + index * _PICK_WORDS + _PICKED, tl.where(finite, token, _NON_FINITE))
+    tl.store(samples + index * _SAMPLE_WORDS + _SAMPLED_TOKEN, tl.where(finite, token, _NON_FINITE))
 
 
 @jit
-def _keep_samples(rows: tl.tensor, picks: tl.tensor, ids: tl.tensor, ids_stride: tl.tensor) -> None:
+def _keep_samples(rows: tl.tensor, samples: tl.tensor, ids: tl.tensor, ids_stride: tl.tensor) -> None:
     row = rows + tl.program_id(0) * _ROW_WORDS
     if tl.load(row + _SCORED) == 0:
-        token = tl.load(picks + tl.program_id(0) * _PICK_WORDS + _PICKED)
+        token = tl.load(samples + tl.program_id(0) * _SAMPLE_WORDS + _SAMPLED_TOKEN)
         tl.store(ids + tl.load(row + _SLOT).to(tl.int64) * ids_stride + tl.load(row + _POSITION), tl.maximum(token, 0))
 
 

@@ -9,9 +9,8 @@ from lockstep.workers.backends.cpu.kernels import sampler
 from lockstep.workers.backends.cpu.native.program import Program, Team
 from lockstep.workers.backends.cpu.native.vectors import padded
 from lockstep.workers.backends.host_slots import SLOT_PARAMS, write_params
-from lockstep.workers.backends.reference.sampler import pick_rows
-from lockstep.workers.batch import LOGIT_ROW, NON_FINITE, PACKED_LOGIT_ROW, PICK
-from lockstep.workers.protocol.messages import Admission
+from lockstep.workers.backends.reference.sampler import sample_rows
+from lockstep.workers.batch import LOGIT_ROW, NON_FINITE, PACKED_LOGIT_ROW, SAMPLE
 from lockstep.workers.protocol.sampling import (
     MAX_LOGPROBS,
     SamplingParams,
@@ -20,6 +19,7 @@ from lockstep.workers.protocol.sampling import (
     sequence_key,
     token_noise,
 )
+from lockstep.workers.protocol.steps import Admission
 from lockstep.workers.watch import Watch
 
 PROMPT, OUTPUT = [1, 2, 2, 5], [5, 7, 7, 7, 0]
@@ -49,25 +49,25 @@ COUNT_PENALTIES = [
 def run_kernel(logits, rows, params, tokens, masks=None, threads=2):
     """The padding of the logits and the scratch holds what would win or poison a row if it were read."""
     count, vocab = logits.shape
-    stride, picks = padded(vocab), np.zeros(count, PICK)
+    stride, samples = padded(vocab), np.zeros(count, SAMPLE)
     laid_out = np.resize(np.array([np.nan, 1e38, np.inf], np.float32), (count, stride))
     laid_out[:, :vocab] = logits
     team = Team(threads, Watch(), 60)
     program = Program(team)
     program.add(
-        sampler.pick,
-        *(np.array([count]), rows, picks, laid_out, stride, vocab, params, tokens, tokens.shape[1]),
+        sampler.sample,
+        *(np.array([count]), rows, samples, laid_out, stride, vocab, params, tokens, tokens.shape[1]),
         np.full((2 * threads, stride), 1e38, np.float32),
         np.zeros((2 * threads, stride), np.int32),
         *((np.zeros(1, np.uint32), 0) if masks is None else (masks, masks.shape[1])),
     )
     program.run()
     team.close()
-    return picks
+    return samples
 
 
 def run_reference(logits, rows, params, tokens, masks=None):
-    return pick_rows(torch.tensor(logits, dtype=torch.float32), rows, params, tokens, masks)
+    return sample_rows(torch.tensor(logits, dtype=torch.float32), rows, params, tokens, masks)
 
 
 def keys_of(count):
@@ -75,8 +75,8 @@ def keys_of(count):
     return position_keys(seeds, np.full(count, POSITION, np.int32))
 
 
-def pick(run, logits, *, keys=None, logprobs=-1, scored=False, allowed=None, **settings):
-    """Pick for each row of `logits`, in a slot of its own that holds the prompt and the output."""
+def sample(run, logits, *, keys=None, logprobs=-1, scored=False, allowed=None, **settings):
+    """Sample for each row of `logits`, in a slot of its own that holds the prompt and the output."""
     count = len(logits)
     params, rows = np.zeros(count, SLOT_PARAMS), np.zeros(count, LOGIT_ROW)
     tokens = np.tile(np.array([*PROMPT, *OUTPUT, 3], np.int32), (count, 1))
@@ -88,10 +88,10 @@ def pick(run, logits, *, keys=None, logprobs=-1, scored=False, allowed=None, **s
     if allowed is not None:
         rows["masked"] = np.where(allowed.all(1), 0, np.arange(count) + 1)
         masks = np.packbits(np.pad(allowed, ((0, 0), (0, -allowed.shape[1] % 32))), 1, "little").view(np.uint32)
-    picks = run(logits, rows, params, tokens, masks)
+    samples = run(logits, rows, params, tokens, masks)
     if not scored:
-        np.testing.assert_array_equal(tokens[:, POSITION], np.maximum(picks["token"], 0))
-    return picks
+        np.testing.assert_array_equal(tokens[:, POSITION], np.maximum(samples["token"], 0))
+    return samples
 
 
 def random_logits(count, vocab):
@@ -128,7 +128,7 @@ each_sampler = pytest.mark.parametrize("run", [run_kernel, run_reference], ids=[
 @pytest.mark.parametrize(("count", "vocab"), [(60, 9), (60, 64), (60, 1003), (6, 50257)])
 def test_the_kernel_the_reference_and_transformers_processors_pick_the_same(count, vocab, settings):
     logits, logprobs = random_logits(count, vocab), min(vocab, MAX_LOGPROBS)
-    got, reference = (pick(run, logits, logprobs=logprobs, **settings) for run in (run_kernel, run_reference))
+    got, reference = (sample(run, logits, logprobs=logprobs, **settings) for run in (run_kernel, run_reference))
     waits = -np.log1p(-(token_noise(keys_of(count), vocab) + 0.5) / 2**32)
     np.testing.assert_array_equal(got["token"], (exact_probabilities(logits, **settings) / waits).argmax(1))
     for field in ("token", "top_ids"):
@@ -143,7 +143,9 @@ def test_only_what_a_mask_allows_is_picked_and_logprobs_ignore_it(vocab, setting
     rng, logits = np.random.default_rng(0), random_logits(40, vocab)
     allowed = rng.random(logits.shape) < rng.choice([0, 0.02, 0.5, 1], (40, 1))
     allowed[range(40), rng.integers(vocab, size=40)] = True
-    got, reference = (pick(run, logits, allowed=allowed, logprobs=1, **settings) for run in (run_kernel, run_reference))
+    got, reference = (
+        sample(run, logits, allowed=allowed, logprobs=1, **settings) for run in (run_kernel, run_reference)
+    )
     assert allowed[range(40), got["token"]].all()
     np.testing.assert_array_equal(got["token"], reference["token"])
     np.testing.assert_array_equal(got["top_ids"][:, 0], logits.argmax(1))
@@ -192,13 +194,13 @@ KEYS = {
 def test_frequencies_follow_the_exact_distribution(varying):
     logits, keys = random_logits(1, 45), KEYS[varying]()
     for settings in ({}, {"temperature": 3, "top_k": 20, "top_p": 0.9}, {"min_p": 0.02, "frequency_penalty": 0.5}):
-        tokens = pick(run_kernel, logits.repeat(DRAWS, 0), keys=keys, **settings)["token"]
+        tokens = sample(run_kernel, logits.repeat(DRAWS, 0), keys=keys, **settings)["token"]
         assert_drawn_from(tokens, exact_probabilities(logits, **settings)[0])
 
 
 @pytest.mark.parametrize("varying", KEYS)
 def test_neighbouring_draws_are_independent(varying):
-    tokens = pick(run_kernel, np.zeros((DRAWS, 8)), keys=KEYS[varying]())["token"]
+    tokens = sample(run_kernel, np.zeros((DRAWS, 8)), keys=KEYS[varying]())["token"]
     assert_drawn_from(tokens[::2] * 8 + tokens[1::2], np.full(64, 1 / 64))
 
 
@@ -217,7 +219,7 @@ def test_neighbouring_draws_are_independent(varying):
 )
 def test_extreme_settings_give_the_greedy_token(run, settings):
     logits = random_logits(50, 1003)
-    np.testing.assert_array_equal(pick(run, logits, **settings)["token"], logits.argmax(1))
+    np.testing.assert_array_equal(sample(run, logits, **settings)["token"], logits.argmax(1))
 
 
 @each_sampler
@@ -225,22 +227,22 @@ def test_extreme_settings_give_the_greedy_token(run, settings):
 def test_tokens_that_tie_at_a_cut_off_all_stay(run, settings):
     logits = np.zeros((100, 235))
     logits[:, [4, 16, 34]] = 1
-    assert set(pick(run, logits, **settings)["token"]) == {4, 16, 34}
+    assert set(sample(run, logits, **settings)["token"]) == {4, 16, 34}
 
 
 @each_sampler
 def test_the_lowest_id_wins_a_tie(run):
     logits = np.full((1, 35), -5.0)
     logits[:, [17, 18, 34]] = -1
-    (picked,) = pick(run, logits, temperature=0, logprobs=5)
-    assert (picked["token"], picked["top_ids"][:5].tolist()) == (17, [17, 18, 34, 0, 1])
+    (sampled,) = sample(run, logits, temperature=0, logprobs=5)
+    assert (sampled["token"], sampled["top_ids"][:5].tolist()) == (17, [17, 18, 34, 0, 1])
 
 
 @each_sampler
 @pytest.mark.parametrize("vocab", [15, 16, 17, 33])
 @pytest.mark.parametrize("settings", [{}, {"top_k": 1000}, {"top_p": 0.9999999}], ids=str)
 def test_every_token_and_no_padding_can_be_drawn(run, vocab, settings):
-    assert set(pick(run, np.full((400, vocab), -50.0), **settings)["token"]) == set(range(vocab))
+    assert set(sample(run, np.full((400, vocab), -50.0), **settings)["token"]) == set(range(vocab))
 
 
 @each_sampler
@@ -248,11 +250,11 @@ def test_every_token_and_no_padding_can_be_drawn(run, vocab, settings):
 @pytest.mark.parametrize("scored", [False, True])
 def test_a_row_that_is_not_finite_is_marked_and_its_neighbours_are_untouched(run, value, scored):
     logits = random_logits(6, 35)
-    clean = pick(run, logits, scored=scored, logprobs=2, top_p=0.9)
+    clean = sample(run, logits, scored=scored, logprobs=2, top_p=0.9)
     logits[[0, 2, 4], [0, 16, 34]] = value
-    picks = pick(run, logits, scored=scored, logprobs=2, top_p=0.9)
-    assert picks["token"][::2].tolist() == [NON_FINITE] * 3
-    np.testing.assert_array_equal(picks[1::2], clean[1::2])
+    samples = sample(run, logits, scored=scored, logprobs=2, top_p=0.9)
+    assert samples["token"][::2].tolist() == [NON_FINITE] * 3
+    np.testing.assert_array_equal(samples[1::2], clean[1::2])
 
 
 @each_sampler
@@ -260,14 +262,14 @@ def test_a_row_that_is_not_finite_is_marked_and_its_neighbours_are_untouched(run
 def test_the_largest_finite_logits_give_finite_logprobs(run, settings):
     logits = np.full((1, 20), -3e38)
     logits[0, 5] = 3e38
-    (picked,) = pick(run, logits, logprobs=3, **settings)
-    assert picked["token"] == (3 if "scored" in settings else 5)
-    assert np.isfinite([picked["logprob"], *picked["top_logprobs"]]).all()
+    (sampled,) = sample(run, logits, logprobs=3, **settings)
+    assert sampled["token"] == (3 if "scored" in settings else 5)
+    assert np.isfinite([sampled["logprob"], *sampled["top_logprobs"]]).all()
 
 
 @each_sampler
 def test_a_scored_token_gets_the_logprob_of_the_model_whatever_the_settings(run):
     logits = random_logits(4, 100)
-    picks = pick(run, logits, scored=True, logprobs=0, temperature=0.1, top_k=1, logit_bias={3: -100})
-    assert picks["token"].tolist() == [3] * 4
-    np.testing.assert_allclose(picks["logprob"], torch.tensor(logits).log_softmax(1)[:, 3], atol=1e-5)
+    samples = sample(run, logits, scored=True, logprobs=0, temperature=0.1, top_k=1, logit_bias={3: -100})
+    assert samples["token"].tolist() == [3] * 4
+    np.testing.assert_allclose(samples["logprob"], torch.tensor(logits).log_softmax(1)[:, 3], atol=1e-5)

@@ -1,0 +1,65 @@
+"""The messages of one step: the plan that every rank gets, and the result that each sends back."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lockstep.workers.protocol.sampling import Logprobs, SamplingParams
+from lockstep.workers.protocol.wire import message
+
+
+@message
+class Admission:
+    """Gives a slot to a sequence, and empties the slot's block tables."""
+
+    slot: int
+    tokens: NDArray[np.int32]
+    """All that are known. Each rank appends its own samples, so a later plan can use one not yet reported."""
+    prompt_len: int
+    sampling: SamplingParams
+    score_from: int | None
+
+
+@message
+class StepPlan:
+    """One step, the same for every rank. Answered by `StepResult` or `Failed`.
+
+    Sequence i computes positions `starts[i]` to `starts[i] + counts[i] - 1` of the tokens in `slots[i]`.
+    """
+
+    epoch: int
+    step: int
+    admissions: list[Admission]
+    table_edits: NDArray[np.int32]
+    """[edits, 4]: cache group, slot, index in the slot's table, block. Applied after the admissions."""
+    digest: int
+    """Of the tables of `slots`, after the edits."""
+    slots: NDArray[np.int32]
+    starts: NDArray[np.int32]
+    counts: NDArray[np.int32]
+    samples: NDArray[np.bool_]
+    """Whether each sequence samples the token after its last position."""
+    guesses: dict[int, list[int]] | None = None
+    """By index: the sequence's last tokens in this step, which are not known. It samples at each, until one differs."""
+    masked: list[int] | None = None
+    """The indexes of the sequences that follow a grammar. If there are any, `StepMasks` is the next command."""
+
+
+@message
+class StepMasks:
+    epoch: int
+    step: int
+    masks: dict[int, bytes]
+    """By index in the plan: one row of `workers.batch.Masks`. The sample of a sequence that has none is not used."""
+
+
+@message
+class StepResult:
+    epoch: int
+    step: int
+    digest: int
+    tokens: list[list[int]]
+    """For each sequence of the plan: the prompt tokens that were scored, then the samples, if any."""
+    logprobs: dict[int, list[Logprobs]]
+    """By index in the plan, for the sequences that asked. Only rank 0 sends them."""
+    non_finite: list[int]
+    """The indexes of the sequences whose logits were not finite. Their tokens mean nothing."""
