@@ -15,6 +15,7 @@ from lockstep.v1.inference_pb2 import GenerateRequest
 from tests import faulty_runner
 from tests.end_to_end.checks import complete, eight_requests, stream_through
 from tests.end_to_end.grpc_client import GrpcClient
+from tests.end_to_end.installing import write_users_modules
 from tests.end_to_end.nginx import READ_TIMEOUT_S, nginx_before
 from tests.end_to_end.ray_cluster import RayCluster
 from tests.helm.rendering import render, serve_config
@@ -132,14 +133,15 @@ class TestAJobBehindNginx:
         cluster.wait_until_freed()
 
 
-def test_a_batch_runs_as_a_job(cluster, tmp_path):
+def test_a_batch_runs_as_a_job_from_a_folder_with_the_users_own_modules(cluster, tmp_path, tmp_path_factory):
     rows = [
         {"custom_id": str(index), "method": "POST", "url": "/v1/completions", "body": body}
         for index, body in enumerate(REQUESTS)
     ]
     (tmp_path / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     command = ["lockstep", "batch", DISTILGPT2, "-tp", "2", "-i", tmp_path / "in.jsonl", "-o", tmp_path / "out.jsonl"]
-    with subprocess.Popen([*cluster.submission("batch"), *command], env=cluster.environment) as job:
+    submission = cluster.submission("batch", f"--working-dir={write_users_modules(tmp_path_factory.mktemp('user'))}")
+    with subprocess.Popen([*submission, *command], env=cluster.environment) as job:
         wait_for(lambda: len(cluster.named("ray::Worker")) == 2, "two ranks as actors", 120)
     assert job.returncode == 0
     answers = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())

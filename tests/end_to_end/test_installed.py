@@ -1,7 +1,6 @@
-"""The built wheel, run from another folder: over gloo, behind TLS and so Serve's Python proxy, then SIGTERM."""
+"""The built wheel, run from a user's folder: over gloo, behind TLS and so Serve's Python proxy, then SIGTERM."""
 
 import os
-import shutil
 import signal
 import ssl
 import subprocess
@@ -17,32 +16,30 @@ from tests import hub
 from tests.certificates import write_certificate
 from tests.end_to_end.checks import largest_logprob_error, wait_until_idle
 from tests.end_to_end.grpc_client import GrpcClient, code_of
+from tests.end_to_end.installing import CHECKOUT, clone, install, write_users_modules
 from tests.oracle import SMOLLM, chat_model
 from tests.server import Server, is_running, wait_for
 from tests.streams import Stream
 
-CHECKOUT = Path(__file__).parents[2]
-PACKAGES = ("cluster", "deploy", "workers")
 GRPC = GrpcClient()
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
 @pytest.fixture(scope="module")
-def installed(tmp_path_factory):
-    source, target = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
-    for name in PACKAGES:
-        shutil.copytree(CHECKOUT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(CHECKOUT / name, source)
-    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True)
-    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", target]
-    subprocess.run([*pip, *source.glob("dist/*.whl")], check=True)
-    return target
+def source(tmp_path_factory):
+    source = clone(tmp_path_factory.mktemp("source"))
+    subprocess.run([sys.executable, "-m", "build", "--sdist", "--wheel", "--no-isolation", source], check=True)
+    return source
+
+
+@pytest.fixture(scope="module")
+def installed(source, tmp_path_factory):
+    return install(*source.glob("dist/*.whl"), tmp_path_factory.mktemp("site"))
 
 
 @pytest.fixture(scope="module")
 def certificate(tmp_path_factory):
-    return write_certificate(tmp_path_factory.mktemp("elsewhere"))[0]
+    return write_certificate(write_users_modules(tmp_path_factory.mktemp("elsewhere")))[0]
 
 
 @pytest.fixture(scope="module")
@@ -62,12 +59,22 @@ def server(installed, environment, certificate):
         yield server
 
 
-def test_the_wheel_holds_every_module(installed):
-    def modules(root):
-        return {path.relative_to(root) for name in PACKAGES for path in (root / name).rglob("*.py")}
+def files_in(package):
+    found = (Path(folder, name) for folder, _, names in os.walk(package, followlinks=True) for name in names)
+    return {path.relative_to(package): path.read_bytes() for path in found if path.suffix != ".pyc"}
 
-    assert modules(installed) == modules(CHECKOUT)
+
+def test_the_wheel_holds_every_module_and_page_in_one_package(installed):
+    files, packed = files_in(CHECKOUT / "lockstep"), files_in(installed / "lockstep")
+    assert {path for path in files if path.suffix == ".py" or "page" in path.parts} <= packed.keys()
     assert (installed / pb.DESCRIPTOR.name).is_file()
+    assert {path.name for path in installed.iterdir() if path.suffix != ".dist-info"} == {"bin", "lockstep"}
+
+
+@pytest.mark.parametrize("kind", ["sdist", "git"])
+def test_an_sdist_and_a_git_url_install_what_the_wheel_does(kind, source, installed, tmp_path):
+    location = next(source.glob("dist/*.tar.gz")) if kind == "sdist" else f"git+{source.as_uri()}"
+    assert files_in(install(location, tmp_path) / "lockstep") == files_in(installed / "lockstep")
 
 
 def test_logprobs_over_gloo_and_serves_python_proxy_are_those_of_transformers(server):

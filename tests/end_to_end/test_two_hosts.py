@@ -34,7 +34,7 @@ def server(cluster):
 
 
 def test_the_nodes_do_not_have_lockstep(cluster):
-    attempt = subprocess.run([sys.executable, "-c", "import deploy"], env=cluster.environment, cwd=cluster.folder)
+    attempt = subprocess.run([sys.executable, "-c", "import lockstep"], env=cluster.environment, cwd=cluster.folder)
     assert attempt.returncode == 1
 
 
