@@ -53,23 +53,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     with contextlib.ExitStack() as stack:
         plain = stack.enter_context(Server(options.model, "-tp", "auto"))
-        guessing = stack.enter_context(
+        drafting = stack.enter_context(
             Server(options.model, "-tp", "auto", "--speculative-config", '{"method":"ngram"}')
         )
         for name, (prompt, temperature) in PROMPTS.items():
             speeds = []
             for seed in range(options.rounds):
-                with guessing.stopped():
+                with drafting.stopped():
                     text, plain_speed = generate(plain, prompt, temperature, seed)
                 with plain.stopped():
-                    same_text, speed = generate(guessing, prompt, temperature, seed)
+                    same_text, speed = generate(drafting, prompt, temperature, seed)
                 if text != same_text:
                     print(f"{name}, seed {seed}: speculation changed the text", file=sys.stderr)
                     return 1
                 speeds.append((plain_speed, speed, speed / plain_speed))
             without, with_draft_tokens, ratio = map(statistics.median, zip(*speeds, strict=True))
             print(
-                f"{name:6}{without:7.1f} tokens/s plain, {with_draft_tokens:.1f} with guesses: {ratio:.2f}x, same text"
+                f"{name:6}{without:7.1f} tokens/s plain, {with_draft_tokens:.1f} with drafts: {ratio:.2f}x, same text"
             )
     return 0
 

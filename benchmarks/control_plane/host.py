@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.control_plane.device import SimulatedRunner
-from lockstep.cluster.engine.config import EngineConfig
+from lockstep.cluster.engine.config import EngineConfig, EpochConfig
 from lockstep.cluster.engine.engine import Engine
 from lockstep.cluster.garbage import calm_collector
 from lockstep.cluster.protocol.request import Request
@@ -19,6 +19,7 @@ from lockstep.workers.protocol import wire
 from lockstep.workers.protocol.config import WorkerConfig
 from lockstep.workers.protocol.messages import Placement
 from lockstep.workers.protocol.sampling import SamplingParams
+from lockstep.workers.protocol.steps import StepPlan
 from lockstep.workers.watch import Watch
 
 POSITIONS = 8192
@@ -64,7 +65,7 @@ class Rig:
         self._runner = SimulatedRunner(worker, Placement(), Watch())
         self._engine = Engine(EngineConfig.matching(worker))
         self._engine.next_epoch()
-        self._engine.begin_epoch(load.blocks)
+        self._engine.begin_epoch(EpochConfig(load.blocks))
         self._samples: list[tuple[float, float, int, bool]] = []
         self.run(load.output_tokens + load.running * load.prompt_tokens // worker.max_num_batched_tokens)
         self._samples.clear()
@@ -72,16 +73,18 @@ class Rig:
     def run(self, steps: int) -> None:
         engine, clock = self._engine, time.thread_time
         for _ in range(steps):
-            while len(engine.sequences) < self._load.running + self._load.waiting:
+            stats = engine.stats()
+            for _ in range(self._load.running + self._load.waiting - stats.running - stats.waiting):
                 engine.add([self._request()])
             began = clock()
-            plan = engine.plan()
+            plan = next(engine.commands())
             planned = clock()
-            assert plan is not None
+            assert isinstance(plan, StepPlan)
             result = _over_the_wire(self._runner.finish(self._runner.launch(_over_the_wire(plan))))
             executed = clock()
             engine.commit(result, 0.0)
             engine.take_outputs()
+            engine.take_starts()
             ended, tokens = clock(), int(plan.counts.sum())
             self._samples.append((planned - began + ended - executed, ended - began, tokens, tokens == len(plan.slots)))
 

@@ -29,13 +29,13 @@ def checks_of_features(setting: Setting) -> Iterator[Check]:
     layers = ["sliding_attention", "full_attention"]
     windowed = SmallModel(setting, "gemma3_text", num_hidden_layers=2, layer_types=layers, sliding_window=12)
     mixture = SmallModel(setting, "qwen3_moe", num_experts=6, num_experts_per_tok=2, moe_intermediate_size=64)
-    plain, guessing = SmallModel(setting), Speculation(shortest_match=1)  # Then random prompts give guesses too.
+    plain, drafting = SmallModel(setting), Speculation(shortest_match=1)  # Then random prompts give drafts too.
     factors = {"short_factor": [1.5] * 32, "long_factor": [4.0] * 32}
     rope = {"original_max_position_embeddings": 40, "rope_parameters": {"rope_type": "longrope", **factors}}
     yield Check("engine with biased keys", partial(_generate, SmallModel(setting, "qwen2"), 0.15, dtype="bfloat16"))
     yield Check("engine with longrope", partial(_cross, SmallModel(setting, "phi3", pad_token_id=None, **rope)))
     yield Check("engine in int8", partial(_generate, plain, 0.25, quantization="int8"))
-    yield Check("engine with guesses", partial(_generate, plain, FLOAT16_TOLERANCE, guessing))
+    yield Check("engine with drafts", partial(_generate, plain, FLOAT16_TOLERANCE, drafting))
     # In float32: Gemma overflows float16, and in 16 bits a near tie would send a token to another expert.
     yield Check("engine with a window", partial(_generate, windowed, 0.002, dtype="float32"))
     yield Check("engine with experts", partial(_generate, mixture, 0.002, dtype="float32"))

@@ -21,7 +21,7 @@ from lockstep.workers.specs.model import ModelSpec
 Case = Callable[[torch.device, torch.dtype], float]
 
 RAGGED = [(0, 1), (0, 37), (700, 1), (250, 45), (15, 2), (127, 1), (128, 1), (381, 6)]
-"""Decodes, with guesses and without, of which two are split; a prompt; and a chunk that starts within a block."""
+"""Decodes, with draft tokens and without, of which two are split; a prompt; and a chunk that starts within a block."""
 
 
 def embedding(spec: ModelSpec, device: torch.device, dtype: torch.dtype, packed: bool = False) -> float:

@@ -5,23 +5,24 @@ import logging
 import os
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from functools import wraps
 from typing import Concatenate, ParamSpec
 
 from lockstep.cluster.controller.mask_maker import MaskMaker
+from lockstep.cluster.controller.requests import RequestRecord, RequestTable
 from lockstep.cluster.engine.config import EngineConfig
 from lockstep.cluster.engine.engine import CanaryError, Engine
-from lockstep.cluster.engine.scheduler import Scheduler
 from lockstep.cluster.engine.sequence import Sequence
 from lockstep.cluster.group.config import GroupConfig
 from lockstep.cluster.group.launcher import Launcher
 from lockstep.cluster.group.worker_group import TICK_S, EpochEndedError, WorkerGroup
 from lockstep.cluster.metrics import catalog
 from lockstep.cluster.metrics.group_meter import GroupMeter
+from lockstep.cluster.protocol.channel import Channel
 from lockstep.cluster.protocol.messages import GroupStatus, RankStatus
 from lockstep.cluster.protocol.request import Output, Request, RequestError
-from lockstep.workers.protocol.steps import StepResult
+from lockstep.workers.protocol.steps import StepMasks, StepResult
 
 logger = logging.getLogger("lockstep.controller")
 
@@ -57,15 +58,17 @@ class Controller:
         self.id = secrets.token_hex(4)
         self.engine = Engine(engine_config)
         self.group = WorkerGroup(group_config, launcher, self._on_result, self._note_bug)
-        self.meter = GroupMeter(engine_config, group_config.size)
+        self.requests: RequestTable = {}
+        self.meter = GroupMeter(engine_config, group_config.size, self.requests)
         self._masks = MaskMaker(group_config.worker.model, group_config.tokenizer, self._on_mask)
         self._mask_deadline: asyncio.TimerHandle | None = None
         self.on_outputs: Callable[[list[Output]], None] = lambda _: None
+        """A request leaves `requests` once this has been given its last output."""
         self.on_status: Callable[[], None] = lambda: None
         """Called at every tick, and when the state changes or the engine falls idle."""
         self.crash: BaseException | None = None
         """Set if a bug has stopped recovery itself, so that the controller must be replaced."""
-        self._steps = self._preemptions = self._num_blocks = 0
+        self._steps = 0
         self._growing = False
         self._settled = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
@@ -83,9 +86,9 @@ class Controller:
         if announce is not None:
             await announce()
         await self._settled.wait()
-        if self.engine.recovery.state != "ready":
+        if self.engine.state != "ready":
             await self.stop()
-            raise StartupError(repr(self.crash) if self.crash else self.engine.recovery.incidents[-1].cause)
+            raise StartupError(repr(self.crash) if self.crash else self.engine.stats().incidents[-1].cause)
 
     async def stop(self) -> None:
         for task in self._tasks:
@@ -93,14 +96,14 @@ class Controller:
         self._masks.close()
         await self.group.roster.close()
 
-    def submit(self, requests: list[Request]) -> None:
+    def submit(self, requests: list[Request], owner: Channel | None = None) -> None:
         """Take the requests, or raise if even an engine with no scheduler cannot."""
+        now = time.monotonic()
+        self.requests.update((request.id, RequestRecord(request, now, owner=owner)) for request in requests)
         try:
-            self.meter.arrived(requests, time.monotonic())
             self.engine.add(requests)
         except Exception as error:
-            self._note_bug(error)
-            self.engine.add([request for request in requests if not self.engine.has_taken(request.id)])
+            self._note_bug(error, requests)
         self._pump()
 
     def cancel(self, request_ids: list[str]) -> None:
@@ -109,7 +112,6 @@ class Controller:
         self._pump()
 
     def status(self) -> GroupStatus:
-        engine, scheduler = self.engine, self.engine.scheduler
         ranks = [
             RankStatus(
                 rank=rank,
@@ -124,37 +126,28 @@ class Controller:
         ]
         return GroupStatus(
             id=self.id,
-            state=engine.recovery.state,
-            epoch=engine.epoch,
-            recoveries=engine.recovery.recoveries,
+            state=self.engine.state,
             controller_pid=os.getpid(),
             collective=self.group.collective,
-            max_model_len=engine.max_model_len,
-            kv_blocks_total=self._num_blocks,
-            kv_blocks_in_use=scheduler.pool.in_use if scheduler else 0,
-            running=engine.running,
-            waiting=engine.waiting,
             steps=self._steps,
-            preemptions=self._preemptions + (scheduler.preemptions if scheduler else 0),
             spares=len(self.group.roster.warm_spares),
             ranks=ranks,
-            incidents=list(engine.recovery.incidents),
             backend=self.group.backend,
             failed_kernels=self.group.failed_kernels,
+            **vars(self.engine.stats()),
         )
 
     async def _run_epochs(self) -> None:
         while True:
             try:
-                self._num_blocks = await self.group.form(self.engine.next_epoch())
-                self.engine.begin_epoch(self._num_blocks, self.group.windows, self.group.rope_switch)
+                self.engine.begin_epoch(await self.group.form(self.engine.next_epoch()))
                 self._pump()
                 await self.group.ended.wait()
             except EpochEndedError:
                 pass
             except Exception as error:
                 self._note_bug(error)
-            self._preemptions = self.status().preemptions
+            self._cancel_mask_deadline()
             if self._growing:
                 await self._grow()
             else:
@@ -170,7 +163,7 @@ class Controller:
         self.engine.end_epoch(time.monotonic())
         self.on_status()
         remedy = self.engine.diagnose(await self.group.wind_up(), time.monotonic())
-        incident, state = self.engine.recovery.incidents[-1], self.engine.recovery.state
+        incident, state = self.engine.stats().incidents[-1], self.engine.state
         self.meter.tally.add(catalog.INCIDENTS, label=incident.kind)
         if state == "unhealthy" and not self._settled.is_set():
             self._settled.set()  # `start` reports it.
@@ -188,7 +181,7 @@ class Controller:
 
     @_survives_bugs
     def _tick(self) -> None:
-        serving = self.engine.recovery.state == "ready"
+        serving = self.engine.state == "ready"
         self.group.tick(serving=serving)
         self.engine.tick(time.monotonic())
         if serving and self.group.could_grow and not self.group.ended.is_set():
@@ -198,11 +191,13 @@ class Controller:
 
     @_survives_bugs
     def _abort(self, request_id: str) -> None:
+        record = self.requests.pop(request_id, None)
         self.engine.abort(request_id)
-        self.meter.left(request_id)
+        if record is not None:
+            self.meter.left(record)
 
     def _on_result(self, result: StepResult) -> None:
-        was_ready = self.engine.recovery.state == "ready"
+        was_ready = self.engine.state == "ready"
         self._steps += 1
         self.meter.stepped(result, time.monotonic(), is_canary=not was_ready)
         try:
@@ -210,19 +205,18 @@ class Controller:
         except CanaryError as error:
             self.group.record_fault("refused", str(error))
         self._pump()
-        if not was_ready and self.engine.recovery.state == "ready" and not self.group.ended.is_set():
+        if not was_ready and self.engine.state == "ready" and not self.group.ended.is_set():
             self._announce_ready()
 
     def _announce_ready(self) -> None:
-        ranks = self.group.ranks
+        ranks, stats = self.group.ranks, self.engine.stats()
         logger.info(
             "group %s, epoch %d: ready on %s, with %d KV blocks and a context of %d tokens",
-            *(
-                self.id,
-                self.engine.epoch,
-                f"{len(ranks)} ranks over {self.group.collective}" if ranks[1:] else "1 rank",
-            ),
-            *(self._num_blocks, self.engine.max_model_len),
+            self.id,
+            stats.epoch,
+            f"{len(ranks)} ranks over {self.group.collective}" if ranks[1:] else "1 rank",
+            stats.kv_blocks_total,
+            stats.max_model_len,
         )
         self._settled.set()
         self.on_status()
@@ -233,55 +227,54 @@ class Controller:
         self._pump()
 
     @_survives_bugs
-    def _give_up_on_masks(self, scheduler: Scheduler) -> None:
+    def _feed(self, *, drop_late_masks: bool = False) -> None:
+        if self.group.ended.is_set():
+            return
+        for command in self.engine.commands(drop_late_masks=drop_late_masks):
+            self.group.broadcast(command)
+            if isinstance(command, StepMasks):
+                self._cancel_mask_deadline()
+            else:
+                self.meter.planned(command, self.engine.take_starts(), time.monotonic())
+        for sequence in self.engine.take_mask_requests():
+            self._masks.ask(sequence)
+        if self._mask_deadline is None and (awaited := self.engine.masks_awaited):
+            patience_s = _MASK_PATIENCE_S + _PATIENCE_A_MASK_S * awaited
+            self._mask_deadline = asyncio.get_running_loop().call_later(patience_s, self._drop_late_masks)
+
+    def _drop_late_masks(self) -> None:
         self._mask_deadline = None
-        if scheduler is self.engine.scheduler and not self.group.ended.is_set():
-            self._send_masks(scheduler, give_up=True)
+        self._feed(drop_late_masks=True)
         self._pump()
 
-    def _send_masks(self, scheduler: Scheduler, *, give_up: bool = False) -> None:
-        if (masks := scheduler.masks.pay(give_up=give_up)) is not None:
-            self.group.broadcast(masks)
-            if self._mask_deadline is not None:
-                self._mask_deadline.cancel()
-                self._mask_deadline = None
-
-    @_survives_bugs
-    def _feed(self, scheduler: Scheduler) -> None:
-        self._send_masks(scheduler)
-        while (plan := self.engine.plan()) is not None:
-            self.group.broadcast(plan)
-            self.meter.planned(plan, scheduler.in_flight[-1], time.monotonic())
-            self._send_masks(scheduler)
-        for sequence in scheduler.masks.take_wanted():
-            self._masks.ask(sequence)
-        if scheduler.masks.is_owed and len(scheduler.in_flight) == 1 and self._mask_deadline is None:
-            patience_s = _MASK_PATIENCE_S + _PATIENCE_A_MASK_S * scheduler.masks.count
-            self._mask_deadline = asyncio.get_running_loop().call_later(patience_s, self._give_up_on_masks, scheduler)
+    def _cancel_mask_deadline(self) -> None:
+        if self._mask_deadline is not None:
+            self._mask_deadline.cancel()
+            self._mask_deadline = None
 
     @_survives_bugs
     def _pump(self) -> None:
         """Keep the ranks fed, and then pass on what they have produced."""
-        if self.engine.scheduler is not None and not self.group.ended.is_set():
-            self._feed(self.engine.scheduler)
-        if outputs := self.engine.take_outputs():
-            try:
-                if not self.engine.sequences:
-                    self.on_status()  # First, so that a client who has its answer sees a status no older.
-                self.meter.produced(outputs, time.monotonic())
-            finally:
-                self.on_outputs(outputs)  # The engine has let them go, so a stream would have a gap without them.
+        self._feed()
+        if not (outputs := self.engine.take_outputs()):
+            return
+        try:
+            if self.engine.is_empty:
+                self.on_status()  # First, so that a client who has its answer sees a status no older.
+            self.meter.produced(outputs, time.monotonic())
+        finally:
+            self.on_outputs(outputs)  # The engine has let them go, so a stream would have a gap without them.
             for output in outputs:
+                if output.finish_reason or output.error:
+                    self.requests.pop(output.id, None)
                 if output.error is not None and output.error.kind == "failed":
                     logger.error("group %s: sequence %s failed: %s", self.id, output.id, output.error.message)
 
-    def _note_bug(self, error: Exception) -> None:
+    def _note_bug(self, error: Exception, arriving: Collection[Request] = ()) -> None:
         """End the epoch for a fault of the controller's own. The ranks keep their processes and weights."""
         logger.critical("group %s: the controller has a bug", self.id, exc_info=error)
-        if self.engine.scheduler is not None:
-            self._preemptions += self.engine.scheduler.preemptions
         self.group.record_fault("controller", f"the controller has a bug ({type(error).__name__}: {error})")
-        self.engine.salvage()
+        self.engine.salvage(arriving)
 
     def _note_crash(self, task: "asyncio.Task[None]") -> None:
         if not task.cancelled():

@@ -7,31 +7,34 @@ here with its controller is computed again, like any that has not reached the in
 import asyncio
 from collections.abc import Callable
 
+from lockstep.cluster.controller.requests import RequestTable
 from lockstep.cluster.protocol.request import Output
 
 
 class Outbox:
     """Sends at most once a period, but a request's first and last outputs at once."""
 
-    def __init__(self, period_s: float, send: Callable[[list[Output]], None]) -> None:
-        self._period_s, self._send = period_s, send
-        self._held: dict[str, list[Output]] = {}
-        """It has an entry for each request that has had its first output."""
+    def __init__(self, period_s: float, requests: RequestTable, send: Callable[[list[Output]], None]) -> None:
+        self._period_s, self._requests, self._send = period_s, requests, send
+        self._holding: list[str] = []
+        """The requests that have been given outputs to hold since the last flush."""
         self._sent_at = 0.0
         self._backstop: asyncio.TimerHandle | None = None
 
     def put(self, outputs: list[Output]) -> None:
         urgent = []
         for output in outputs:
-            held = self._held.get(output.id)
+            record = self._requests[output.id]
             if output.finish_reason or output.error:
-                earlier = self._held.pop(output.id, [])
+                earlier, record.held = record.held, []
                 urgent += [_join([*earlier, output])] if output.finish_reason else [*earlier, output]
-            elif held is None:
-                self._held[output.id] = []
+            elif not record.has_output:
+                record.has_output = True
                 urgent.append(output)
             else:
-                held.append(output)
+                if not record.held:
+                    self._holding.append(output.id)
+                record.held.append(output)
         loop = asyncio.get_running_loop()
         if loop.time() - self._sent_at >= self._period_s:
             urgent += self._take_held()
@@ -45,16 +48,15 @@ class Outbox:
         if outputs := self._take_held():
             self._send(outputs)
 
-    def forget(self, request_id: str) -> None:
-        self._held.pop(request_id, None)
-
     def _take_held(self) -> list[Output]:
         if self._backstop is not None:
             self._backstop.cancel()
         self._backstop, self._sent_at = None, asyncio.get_running_loop().time()
-        outputs = [_join(held) for held in self._held.values() if held]
-        for held in self._held.values():
-            held.clear()
+        outputs, holding, self._holding = [], self._holding, []
+        for request_id in holding:
+            if (record := self._requests.get(request_id)) is not None and record.held:
+                outputs.append(_join(record.held))
+                record.held = []
         return outputs
 
 

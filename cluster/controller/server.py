@@ -31,9 +31,9 @@ class ControllerServer:
     def __init__(self, controller: Controller) -> None:
         self._controller = controller
         self._silence_s: dict[Channel, int] = {}
-        self._owners: dict[str, Channel] = {}
+        self._requests = controller.requests
         self._draining = self._stopped = False
-        self._outbox = Outbox(controller.engine.config.stream_period_s, self._send_outputs)
+        self._outbox = Outbox(controller.engine.config.stream_period_s, self._requests, self._send_outputs)
         controller.on_outputs, controller.on_status = self._put_outputs, self._send_status
 
     async def start(self, host: str) -> Endpoint:
@@ -49,7 +49,7 @@ class ControllerServer:
         while self._status().state == "draining" and self._silence_s and self._controller.crash is None:
             await asyncio.sleep(0.1)
             now = time.monotonic()
-            busy_at = now if self._owners else busy_at
+            busy_at = now if self._requests else busy_at
             if now - busy_at > LINGER_S or now - began > timeout_s:
                 return
 
@@ -90,14 +90,13 @@ class ControllerServer:
         match message:
             case Submit(requests, prefix_keys):
                 # An ingress that has reconnected may be here before its old channel is seen to be gone.
-                if stale := [request.id for request in requests if request.id in self._owners]:
-                    self._cancel(stale)
-                self._owners.update((request.id, channel) for request in requests)
-                self._controller.submit(requests)
+                if stale := [request.id for request in requests if request.id in self._requests]:
+                    self._controller.cancel(stale)
+                self._controller.submit(requests, channel)
                 for other in self._silence_s.keys() - {channel} if prefix_keys else ():
                     other.send(PrefixSeen(prefix_keys or []))
             case Cancel(request_ids):
-                self._cancel([request_id for request_id in request_ids if self._owners.get(request_id) is channel])
+                self._cancel(channel, request_ids)
             case Heartbeat():
                 self._controller.meter.take_counts(message)
             case AskMetrics(ticket):
@@ -105,13 +104,12 @@ class ControllerServer:
 
     def _on_close(self, channel: Channel) -> None:
         del self._silence_s[channel]
-        self._cancel([request_id for request_id, owner in self._owners.items() if owner is channel])
+        self._cancel(channel, list(self._requests))
 
-    def _cancel(self, request_ids: list[str]) -> None:
-        for request_id in request_ids:
-            del self._owners[request_id]
-            self._outbox.forget(request_id)
-        self._controller.cancel(request_ids)
+    def _cancel(self, channel: Channel, request_ids: list[str]) -> None:
+        """Cancel those of `request_ids` that belong to `channel`."""
+        requests = self._requests
+        self._controller.cancel([each for each in request_ids if each in requests and requests[each].owner is channel])
 
     def _put_outputs(self, outputs: list[Output]) -> None:
         try:
@@ -121,11 +119,12 @@ class ControllerServer:
 
     def _send_outputs(self, outputs: list[Output]) -> None:
         try:
-            by_channel: defaultdict[Channel, list[Output]] = defaultdict(list)
+            by_channel: defaultdict[Channel | None, list[Output]] = defaultdict(list)
             for output in outputs:
-                by_channel[self._owners.pop(output.id) if output.is_last else self._owners[output.id]].append(output)
+                by_channel[self._requests[output.id].owner].append(output)
             for channel, own in by_channel.items():
-                channel.send(Outputs(own))
+                if channel is not None:
+                    channel.send(Outputs(own))
         except Exception:
             self._drop_ingresses()
 

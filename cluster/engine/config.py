@@ -1,19 +1,21 @@
 """The engine's settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from lockstep.workers.protocol.cache_kinds import CacheKind, PagedKv
 from lockstep.workers.protocol.config import WorkerConfig
+from lockstep.workers.protocol.parallel import ParallelLayout
 
 
 @dataclass(frozen=True)
 class Speculation:
     tokens: int = 7
-    """The most that one sequence guesses in a step."""
+    """The most draft tokens that one sequence has in a step."""
     shortest_match: int = 3
     longest_match: int = 5
     max_sequences: int = 8
-    """With more running, a step is bound by arithmetic and not by reading the weights, so guesses are not free."""
+    """With more running, a step is bound by arithmetic and not by reading the weights, so drafts are not free."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class EngineConfig:
     recovery_timeout_s: float = 300.0
     """How long requests wait for a group to come back before it counts as unhealthy."""
     prompt_tokens_beside_streams: int = 0
-    """The most prompt tokens in a step that running streams wait for. 0 leaves only the step's budget."""
+    """The most prefill tokens in a step that has decodes. 0 leaves only the step's budget."""
     speculation: Speculation | None = None
     stream_period_s: float = 0.0
     """See `cluster.controller.outbox`."""
@@ -37,3 +39,15 @@ class EngineConfig:
         """Take the sizes that the ranks' buffers were made for."""
         sizes = (worker.max_model_len, worker.block_size, worker.max_num_seqs, worker.max_num_batched_tokens)
         return cls(*sizes, **others)
+
+
+@dataclass(frozen=True)
+class EpochConfig:
+    """What the ranks of one epoch turned out to offer."""
+
+    num_blocks: int
+    cache_kinds: tuple[CacheKind, ...] = (PagedKv(),)
+    """For each cache group."""
+    rope_switch: int | None = None
+    """A sequence that grows past this many tokens is computed again, with longrope's long factors."""
+    layout: ParallelLayout = field(default_factory=ParallelLayout)

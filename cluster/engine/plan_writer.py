@@ -1,22 +1,14 @@
 """Turns the scheduler's decisions into plans: only what changed, and a digest of what the tables then hold."""
 
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
-from lockstep.cluster.engine.sequence import RunningSequence
+from lockstep.cluster.engine.running import Chunk
+from lockstep.cluster.engine.sequence import Sequence
 from lockstep.workers.protocol.block_tables import DIGEST_MASK, index_multipliers, slot_multipliers
 from lockstep.workers.protocol.steps import Admission, StepPlan
-
-
-class Chunk(NamedTuple):
-    """One sequence's part in one step."""
-
-    lease: RunningSequence
-    start: int
-    size: int
-    samples: bool
 
 
 class PlanWriter:
@@ -29,8 +21,8 @@ class PlanWriter:
         self._edits: defaultdict[int, dict[tuple[int, int], int]] = defaultdict(dict)
         """By slot, then by group and index: a plan changes no entry twice, and none for a slot's last holder."""
 
-    def admit(self, lease: RunningSequence) -> None:
-        sequence, request, slot = lease.sequence, lease.sequence.request, lease.slot
+    def admit(self, sequence: Sequence, slot: int) -> None:
+        request = sequence.request
         score_from = sequence.next_position if sequence.next_position < len(sequence.tokens) else None
         tokens = np.array(sequence.tokens, np.int32)
         self._admissions[slot] = Admission(slot, tokens, request.prompt_len, request.sampling, score_from)
@@ -42,9 +34,9 @@ class PlanWriter:
         change = (new - old) * self._by_index[index] * self._by_slot[group][slot]
         self._digests[slot] = (self._digests[slot] + change) & DIGEST_MASK
 
-    def write(self, chunks: list[Chunk], guesses: dict[int, list[int]]) -> StepPlan:
-        leases, starts, sizes, samples = zip(*chunks, strict=True)
-        slots = [lease.slot for lease in leases]
+    def write(self, chunks: list[Chunk], **fields: Any) -> StepPlan:
+        sequences, starts, sizes, samples = zip(*chunks, strict=True)
+        slots = [running.slot for running in sequences]
         edits = [
             (group, slot, index, block)
             for slot, changes in self._edits.items()
@@ -60,8 +52,7 @@ class PlanWriter:
             starts=np.array(starts, np.int32),
             counts=np.array(sizes, np.int32),
             samples=np.array(samples, np.bool_),
-            guesses=guesses or None,
-            masked=[at for at, lease in enumerate(leases) if lease.sequence.has_grammar and samples[at]] or None,
+            **fields,
         )
         self._step += 1
         self._admissions.clear()

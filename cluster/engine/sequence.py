@@ -1,10 +1,9 @@
-"""A request while an engine has it: the tokens, which are the truth, and how far the KV cache has caught up."""
+"""A request while an engine has it: its tokens, from which any cache can be rebuilt."""
 
 import hashlib
 from array import array
-from dataclasses import dataclass
+from dataclasses import replace
 
-from lockstep.cluster.engine.speculation.ngram import NgramProposer
 from lockstep.cluster.protocol.request import FinishReason, Output, Request, RequestError
 from lockstep.workers.protocol.sampling import Logprobs
 
@@ -28,13 +27,19 @@ class Sequence:
         self._stop_ids = frozenset(request.stop_token_ids)
         self._hashes: list[bytes] = []
 
-    def choose_rope(self, rope_switch: int | None) -> None:
-        """Choose by its length, as the ranks will when it is admitted. It must not be running."""
-        if rope_switch is not None and len(self.tokens) > rope_switch and not self.long_rope:
+    def use_long_rope(self) -> None:
+        if not self.long_rope:
             self.long_rope, self._hashes = True, []
 
+    def restarted_at(self, position: int) -> "Sequence":
+        """Return a copy whose next output is at `position`, and which keeps nothing but its request and tokens."""
+        tokens = self.tokens[: max(position, len(self.request.tokens))]
+        copy = Sequence(replace(self.request, tokens=tokens, score_from=position if position < len(tokens) else None))
+        copy.cached_tokens = self.cached_tokens
+        return copy
+
     def block_hash(self, index: int, block_size: int) -> bytes:
-        """Name a full block by the salt, the RoPE factors and every token up to its end. The name cannot be forged."""
+        """Name a full block by the cache key, the RoPE factors and every token up to its end. It cannot be forged."""
         while (done := len(self._hashes)) <= index:
             parent = self._hashes[-1] if done else self._root_hash()
             tokens = array("i", self.tokens[done * block_size : (done + 1) * block_size])
@@ -68,39 +73,4 @@ class Sequence:
         return Output(self.id, self.next_position, [], error=error)
 
     def _root_hash(self) -> bytes:
-        return hashlib.sha256((b"long" if self.long_rope else b"salt") + self.request.cache_salt.encode()).digest()
-
-
-@dataclass(eq=False, slots=True)
-class RunningSequence:
-    """A running sequence's slot and blocks. It ends at a finish, a preemption or the end of the epoch."""
-
-    sequence: Sequence
-    slot: int
-    end: int
-    """The sequence's own, or as far as this epoch's KV cache or longrope's short factors could take it."""
-    tables: list[list[int]]
-    """For each cache group. All are of one length, and hold the null block behind their windows."""
-    known: int
-    """Tokens that the ranks will hold when the steps in flight are done."""
-    planned: int = 0
-    """Tokens that will have been computed by then."""
-    reused: int = 0
-    """Tokens that came from the prefix cache."""
-    room: int = 0
-    """Tokens that `tables` reach to."""
-    settled: int = 0
-    """Full blocks whose step has committed."""
-    steps_in_flight: int = 0
-    ended: bool = False
-    withdrawn: bool = False
-    """Its mask was late, so its token in the oldest step in flight means nothing."""
-    needs_mask_first: bool = False
-    """No step should count on its next mask: that is its first, or is late already."""
-    guesser: NgramProposer | None = None
-
-    @property
-    def backlog(self) -> int:
-        """Count the tokens that could be computed now. A sequence's last token never needs to be."""
-        known = self.known - 1 if self.needs_mask_first and self.sequence.mask is None else self.known
-        return (known if known < self.end else self.end - 1) - self.planned
+        return hashlib.sha256((b"long" if self.long_rope else b"root") + self.request.cache_key).digest()

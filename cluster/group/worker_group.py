@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from lockstep.cluster.engine.config import EpochConfig
 from lockstep.cluster.engine.recovery.health import Remedy
 from lockstep.cluster.group.config import GroupConfig
 from lockstep.cluster.group.launcher import Launcher
@@ -16,9 +17,10 @@ from lockstep.cluster.group.rank_link import RankError, RankLink
 from lockstep.cluster.group.roster import Roster
 from lockstep.cluster.protocol.faults import Fault, FaultKind
 from lockstep.workers.planning.room import usable_blocks
-from lockstep.workers.protocol.cache_layout import NO_WINDOWS, BlockDemand, Windows
+from lockstep.workers.protocol.cache_layout import BlockDemand
 from lockstep.workers.protocol.config import BackendName
 from lockstep.workers.protocol.messages import CollectiveName, Done, Host, Hosting, Join, KernelFailure, Placement
+from lockstep.workers.protocol.parallel import ParallelLayout
 from lockstep.workers.protocol.steps import StepMasks, StepPlan, StepResult
 from lockstep.workers.protocol.wire import encode
 
@@ -57,7 +59,7 @@ class WorkerGroup:
         self.failed_kernels: list[KernelFailure] = []
         self.ended = asyncio.Event()
         """Set from the first fault of an epoch until the next is formed."""
-        self._epoch = 0
+        self._epoch, self._layout = 0, ParallelLayout()
         self._joined = self._stalled = False
         self._faults: list[Fault] = []
         self._results: list[deque[StepResult]] = []
@@ -68,8 +70,8 @@ class WorkerGroup:
         settled = time.monotonic() - self._config.reshard_delay_s
         return sum(link in self.ranks or link.connected_at < settled for link in self.roster.fit) > len(self.ranks)
 
-    async def form(self, epoch: int) -> int:
-        """Bring the ranks into `epoch` and return its number of KV blocks, or raise `EpochEndedError`."""
+    async def form(self, epoch: int) -> EpochConfig:
+        """Bring the ranks into `epoch` and return what they offer, or raise `EpochEndedError`."""
         self._epoch, self._faults, self._stalled, self._steps_in_flight = epoch, [], False, 0
         self.ended.clear()
         for link in self.ranks:
@@ -80,6 +82,7 @@ class WorkerGroup:
                 logger.info("restarting process %d, as NCCL must change its network interface", link.hello.pid)
                 link.drop()
             self.ranks = await self._gather_ranks()
+        self._layout = ParallelLayout(tensor_size=len(self.ranks))
         self._results = [deque() for _ in self.ranks]
         for rank, link in enumerate(self.ranks):
             link.on_fault, link.on_result = (
@@ -91,21 +94,10 @@ class WorkerGroup:
         if any(link.failed_kernels for link in self.ranks):
             self._fall_back_to_reference()
             await self._load()
-        num_blocks = self._count_blocks()
+        offered = self._size_epoch()
         self.collective, self._joined = self._choose_collective(), True
-        await self._finish("join the group", [self._join(num_blocks)], self._config.load_timeout_s)
-        return num_blocks
-
-    @property
-    def windows(self) -> Windows:
-        """Those of the model's cache groups, once the ranks have loaded it."""
-        loaded = self.ranks[0].loaded
-        return tuple(loaded.windows) if loaded and loaded.windows else NO_WINDOWS
-
-    @property
-    def rope_switch(self) -> int | None:
-        loaded = self.ranks[0].loaded
-        return loaded.rope_switch if loaded else None
+        await self._finish("join the group", [self._join(offered.num_blocks)], self._config.load_timeout_s)
+        return offered
 
     @property
     def backend(self) -> BackendName:
@@ -171,7 +163,8 @@ class WorkerGroup:
             return
         self._results[rank].append(result)
         if all(self._results):
-            first, *others = (results.popleft() for results in self._results)
+            results = [results.popleft() for results in self._results]
+            first, *others = (results[rank] for rank in self._layout.sampling_ranks)
             self._steps_in_flight -= 1
             self._ticks_without_progress = 0
             if any(other.tokens != first.tokens for other in others):
@@ -242,11 +235,12 @@ class WorkerGroup:
         held = link.placement  # A survivor keeps its weights even if it has gained or lost a neighbour.
         return held if held and (held.rank, held.world_size) == (placement.rank, placement.world_size) else placement
 
-    def _count_blocks(self) -> int:
-        """Return the usable blocks. Each rank holds one more, the null block."""
+    def _size_epoch(self) -> EpochConfig:
+        """Count the usable blocks. Each rank holds one more, the null block."""
         config, worker = self._config, self._config.worker
-        room = min(link.loaded.kv_blocks_room for link in self.ranks if link.loaded)
-        demand = BlockDemand(self.windows, worker.block_size, worker.max_num_batched_tokens)
+        loaded = [link.loaded for link in self.ranks if link.loaded]
+        room = min(each.kv_blocks_room for each in loaded)
+        demand = BlockDemand(tuple(loaded[0].cache_kinds), worker.block_size, worker.max_num_batched_tokens)
         num_blocks = config.num_blocks_override or usable_blocks(worker, demand, room)
         if num_blocks < demand.blocks(2):
             raise self._end(
@@ -254,7 +248,7 @@ class WorkerGroup:
                 f"on {len(self.ranks)} ranks the weights leave no room for a KV cache: use more ranks, or raise "
                 "--gpu-memory-utilization or --kv-cache-memory-bytes",
             )
-        return num_blocks
+        return EpochConfig(num_blocks, demand.kinds, loaded[0].rope_switch, self._layout)
 
     @property
     def _on_one_node(self) -> bool:

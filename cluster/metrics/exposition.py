@@ -7,10 +7,10 @@ from typing import Any, get_args
 from prometheus_client import generate_latest
 from prometheus_client.metrics_core import Metric as Family
 
-from lockstep.cluster.engine.recovery.health import State
 from lockstep.cluster.metrics import catalog
 from lockstep.cluster.metrics.catalog import Metric
 from lockstep.cluster.metrics.relay import Reading
+from lockstep.cluster.protocol.faults import State
 from lockstep.cluster.protocol.messages import Snapshot
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

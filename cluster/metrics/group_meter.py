@@ -1,10 +1,10 @@
 """A controller's counts: of its own steps and sequences, and those that ingresses leave with it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from lockstep.cluster.engine.config import EngineConfig
-from lockstep.cluster.engine.plan_writer import Chunk
+from lockstep.cluster.engine.epoch import SequenceStart
 from lockstep.cluster.metrics import catalog
 from lockstep.cluster.metrics.tally import Tally
 from lockstep.cluster.protocol.messages import GroupStatus, Heartbeat, Snapshot
@@ -13,7 +13,7 @@ from lockstep.workers.protocol.steps import StepPlan, StepResult
 
 
 @dataclass(slots=True)
-class _Times:
+class SequenceTimes:
     request: Request
     arrived: float
     scheduled: float | None = None
@@ -24,45 +24,43 @@ class _Times:
 class GroupMeter:
     """Watches an engine from outside. A sequence is timed once, however often it is preempted or recovered."""
 
-    def __init__(self, config: EngineConfig, ranks_wanted: int) -> None:
+    def __init__(self, config: EngineConfig, ranks_wanted: int, sequences: Mapping[str, SequenceTimes]) -> None:
+        """`sequences` is the controller's own table."""
         self.tally = Tally()
         self._config, self._ranks_wanted = config, ranks_wanted
-        self._sequences: dict[str, _Times] = {}
+        self._sequences = sequences
         self._steps: dict[int, tuple[float, int]] = {}
         """When each step in flight was sent, and its tokens."""
-        self._guessing: list[int] = []
-        """The indexes that have guesses in the step in flight."""
+        self._drafting: list[int] = []
+        """The indexes that have drafts in the step in flight."""
         self._epoch = 0
         self._last_result = 0.0
         self._lost_groups: set[str] = set()
 
-    def arrived(self, requests: list[Request], now: float) -> None:
-        self._sequences.update((request.id, _Times(request, now)) for request in requests)
-
-    def planned(self, plan: StepPlan, chunks: Iterable[Chunk], now: float) -> None:
+    def planned(self, plan: StepPlan, starts: Iterable[SequenceStart], now: float) -> None:
         if plan.epoch != self._epoch:
-            self._epoch, self._steps, self._guessing = plan.epoch, {}, []
+            self._epoch, self._steps, self._drafting = plan.epoch, {}, []
         self._steps[plan.step] = now, sum(plan.counts.tolist())
-        if plan.guesses:
-            self._guessing = list(plan.guesses)
-            self.tally.add(catalog.DRAFTS, len(plan.guesses))
-            self.tally.add(catalog.DRAFT_TOKENS, sum(map(len, plan.guesses.values())))
-        for chunk in [chunk for chunk in chunks if chunk.start == chunk.lease.reused]:
-            times = self._sequences.get(chunk.lease.sequence.id)
+        if plan.drafts:
+            self._drafting = list(plan.drafts)
+            self.tally.add(catalog.DRAFTS, len(plan.drafts))
+            self.tally.add(catalog.DRAFT_TOKENS, sum(map(len, plan.drafts.values())))
+        for request_id, cached_tokens in starts:
+            times = self._sequences.get(request_id)
             if times is not None and times.scheduled is None:
                 times.scheduled = now
                 self.tally.observe(catalog.QUEUE_TIME, now - times.arrived)
                 if self._config.enable_prefix_caching:
                     self.tally.add(catalog.CACHE_QUERIES, len(times.request.tokens))
-                    self.tally.add(catalog.CACHE_HITS, chunk.start)
+                    self.tally.add(catalog.CACHE_HITS, cached_tokens)
 
     def stepped(self, result: StepResult, now: float, *, is_canary: bool) -> None:
         """A step is sent while the one before it runs, so its time starts when that one ends."""
         if result.epoch != self._epoch or result.step not in self._steps:
             return
         sent, tokens = self._steps.pop(result.step)
-        while self._guessing:
-            self.tally.add(catalog.ACCEPTED_TOKENS, len(result.tokens[self._guessing.pop()]) - 1)
+        while self._drafting:
+            self.tally.add(catalog.ACCEPTED_TOKENS, len(result.tokens[self._drafting.pop()]) - 1)
         if not is_canary:  # That one also compiles kernels.
             self.tally.observe(catalog.STEP_TIME, now - max(sent, self._last_result))
             self.tally.observe(catalog.STEP_TOKENS, tokens)
@@ -85,14 +83,13 @@ class GroupMeter:
                     following[last] = following.get(last, 0) + 1
                 times.last_output = now
             if output.finish_reason or output.error:
-                self.left(output.id)
+                self.left(times)
         self.tally.add(catalog.GENERATION_TOKENS, generated)
         for last, count in following.items():
             self.tally.observe(catalog.INTER_TOKEN, now - last, count)
 
-    def left(self, request_id: str) -> None:
-        times = self._sequences.pop(request_id, None)
-        if times is not None and times.scheduled is not None and times.last_output is not None:
+    def left(self, times: SequenceTimes) -> None:
+        if times.scheduled is not None and times.last_output is not None:
             self.tally.observe(catalog.DECODE_TIME, times.last_output - times.first_output)
             self.tally.observe(catalog.INFERENCE_TIME, times.last_output - times.scheduled)
 
@@ -120,7 +117,7 @@ class GroupMeter:
         }
         return Snapshot(ticket, tally, config.max_model_len, cache)
 
-    def _note_first_output(self, times: _Times, output: Output, now: float) -> None:
+    def _note_first_output(self, times: SequenceTimes, output: Output, now: float) -> None:
         request, times.first_output = times.request, now
         if times.scheduled is not None:
             self.tally.observe(catalog.PREFILL_TIME, now - times.scheduled)

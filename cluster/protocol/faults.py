@@ -3,6 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from lockstep.workers.protocol.wire import message
+
+State = Literal["loading", "ready", "recovering", "unhealthy"]
+"""A group's health."""
+
 FaultKind = Literal[
     "controller",
     "refused",
@@ -31,3 +36,13 @@ class Fault:
 
 def root_cause(faults: list[Fault]) -> Fault:
     return min(faults, key=lambda fault: get_args(FaultKind).index(fault.kind))
+
+
+@message
+class Incident:
+    """The end of an epoch, as `/cluster` shows it."""
+
+    epoch: int
+    kind: str
+    cause: str
+    action: str

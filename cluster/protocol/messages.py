@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from lockstep.cluster.engine.recovery.health import Incident, State
 from lockstep.cluster.metrics.tally import Tally
+from lockstep.cluster.protocol.faults import Incident, State
 from lockstep.cluster.protocol.request import Output, Request
 from lockstep.workers.protocol.config import BackendName
 from lockstep.workers.protocol.connection import Endpoint

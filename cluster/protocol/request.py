@@ -1,7 +1,9 @@
 """What goes into an engine and what comes out: tokens, never text."""
 
+import hashlib
 from typing import Literal
 
+from lockstep.cluster.protocol.task import GENERATE, Task
 from lockstep.workers.protocol.sampling import Logprobs, SamplingParams
 from lockstep.workers.protocol.wire import frequent_message, message
 
@@ -50,6 +52,13 @@ class Request:
     priority: int = 0
     """Of the sequences that have never run, those with the lowest start first."""
     grammar: Grammar | None = None
+    task: Task = GENERATE
+
+    @property
+    def cache_key(self) -> bytes:
+        """With its tokens, this names a request's cache, for the prefix cache and the router alike."""
+        task, salt = hashlib.sha256(self.task.cache_key).digest(), self.cache_salt.encode(errors="surrogatepass")
+        return hashlib.sha256(task + salt).digest()
 
     @property
     def has_generated(self) -> bool:
@@ -89,3 +98,7 @@ class Output:
     @property
     def is_last(self) -> bool:
         return self.finish_reason is not None or self.error is not None
+
+
+def describe_overload(waiting: int, limit: int) -> str:
+    return f"{waiting} sequences would be waiting, over the limit of {limit} (--max-waiting-seqs): try again shortly"

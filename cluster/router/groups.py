@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
 
-from lockstep.cluster.engine.recovery.health import Incident
 from lockstep.cluster.metrics.relay import MetricsRelay, Reading
 from lockstep.cluster.protocol.channel import Channel, connect
+from lockstep.cluster.protocol.faults import Incident
 from lockstep.cluster.protocol.messages import GroupRecord, GroupStatus, Heartbeat, Outputs, PrefixSeen, Snapshot
 from lockstep.cluster.protocol.request import Output
 from lockstep.cluster.router.placement import RecentPrefixes

@@ -21,10 +21,11 @@ _IDLE_LOAD = 8
 
 
 def prefix_keys(request: Request) -> list[int]:
-    """Name each chunk of the prompt by the salt and all that leads up to it, in a way that cannot be forged."""
+    """Name each chunk of the prompt by the cache key and all that leads up to it, in a way that cannot be forged."""
+    if not request.task.prefix_cached:
+        return []
     tokens = memoryview(array("i", request.tokens[: CHUNK_TOKENS * _MOST_CHUNKS]))
-    salt = hashlib.sha256(request.cache_salt.encode(errors="replace")).digest()
-    prefix, keys = hashlib.blake2b(key=salt, digest_size=8), []
+    prefix, keys = hashlib.blake2b(key=request.cache_key, digest_size=8), []
     for end in range(CHUNK_TOKENS, len(tokens) + 1, CHUNK_TOKENS):
         prefix.update(tokens[end - CHUNK_TOKENS : end])
         keys.append(int.from_bytes(prefix.digest(), signed=True))
@@ -32,7 +33,7 @@ def prefix_keys(request: Request) -> list[int]:
 
 
 class RecentPrefixes:
-    """A guess at a group's prefix cache: the prompts that it was last sent, by any ingress."""
+    """An estimate of a group's prefix cache: the prompts that it was last sent, by any ingress."""
 
     def __init__(self) -> None:
         self._keys: OrderedDict[int, None] = OrderedDict()

@@ -7,11 +7,10 @@ from collections import defaultdict
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from lockstep.cluster.engine.engine import describe_overload
 from lockstep.cluster.metrics import catalog
 from lockstep.cluster.metrics.relay import Reading
 from lockstep.cluster.protocol.messages import Cancel, Submit
-from lockstep.cluster.protocol.request import ErrorKind, Output, Request, RequestError
+from lockstep.cluster.protocol.request import ErrorKind, Output, Request, RequestError, describe_overload
 from lockstep.cluster.router.groups import Directory, GroupLink, Groups
 from lockstep.cluster.router.interface import RefusedError
 from lockstep.cluster.router.placement import Routing, choose_group, prefix_keys

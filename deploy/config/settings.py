@@ -135,7 +135,7 @@ class Settings(BaseSettings):
     long_prefill_token_threshold: CountOrZero | None = None
     """The most prompt tokens in a step that streams wait for; 0 is no limit. The default is a quarter of a step."""
     speculative_config: OptionalSpeculation = None
-    """Guess tokens from earlier text, as in `{"method": "ngram"}`. The output stays the same."""
+    """Propose draft tokens from earlier text, as in `{"method": "ngram"}`. The output stays the same."""
     stream_period: Annotated[float, Field(ge=0, le=1)] = 0.05
     """The fewest seconds between a stream's chunks: faster tokens share one. The first and the last never wait."""
     block_size: Count = 16

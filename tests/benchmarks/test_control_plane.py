@@ -1,11 +1,23 @@
+import pytest
+
 from benchmarks.control_plane import host
-from benchmarks.control_plane.device import save_config
+from benchmarks.control_plane.device import SimulatedRunner, save_config
+from lockstep.cluster.engine.engine import Engine
 
 
-def test_the_real_engine_and_runner_are_timed_over_a_simulated_device(tmp_path):
-    load = host.Load(running=4, waiting=4, prompt_tokens=40, output_tokens=10, blocks=64)
+def test_time_in_the_engine_and_time_in_the_runner_are_told_apart(tmp_path, monkeypatch):
+    spent_s = []
+
+    def make_cost(owner, name, seconds):
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *arguments: (spent_s.append(seconds), method(*arguments))[1])
+
+    monkeypatch.setattr(host.time, "thread_time", lambda: sum(spent_s))
+    make_cost(Engine, "commit", 1e-6)
+    make_cost(SimulatedRunner, "launch", 7e-6)
+    load = host.Load(running=1, waiting=0, prompt_tokens=41, output_tokens=10, blocks=64)
     rig = host.Rig(save_config(tmp_path, host.POSITIONS), load)
-    rig.run(50)
+    rig.run(200)
     cost = rig.cost()
-    assert 0 < cost.engine_a_step < cost.host_a_step
-    assert cost.host_a_token < cost.host_a_decode
+    assert (cost.engine_a_step, cost.host_a_step, cost.host_a_decode) == pytest.approx((1, 8, 8))
+    assert cost.host_a_token < 8 / 2  # A prefill's tokens share one step.

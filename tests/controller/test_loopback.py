@@ -18,6 +18,7 @@ from lockstep.cluster.group.process_launcher import ChildProcess, ProcessLaunche
 from lockstep.cluster.group.worker_group import WorkerGroup
 from lockstep.cluster.protocol.channel import connect
 from lockstep.workers.collectives.nccl import NcclGroup, interface_with
+from lockstep.workers.protocol.cache_kinds import PagedKv
 from lockstep.workers.protocol.messages import Done, Hello, Host, Hosting, Join, Load, Loaded
 from lockstep.workers.protocol.wire import encode
 from lockstep.workers.watch import Watch
@@ -95,7 +96,9 @@ def test_nccl_ranks_that_met_on_loopback_are_restarted_when_their_group_comes_to
         def obey(self, channel, command):
             if isinstance(command, Join):
                 joins.append((id(self), command.own_host))
-            channel.send({Load: Loaded("cuda", 1, 1, 64), Host: Hosting("store"), Join: Done()}[type(command)])
+            channel.send(
+                {Load: Loaded("cuda", 1, 1, 64, [PagedKv()]), Host: Hosting("store"), Join: Done()}[type(command)]
+            )
 
         async def wait(self):
             await asyncio.Future()

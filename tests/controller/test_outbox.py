@@ -1,6 +1,7 @@
 import asyncio
 
 from lockstep.cluster.controller.outbox import Outbox
+from lockstep.cluster.controller.requests import RequestRecord
 from lockstep.cluster.protocol.request import Output, RequestError
 from lockstep.workers.protocol.sampling import Logprobs
 
@@ -10,14 +11,14 @@ def output(name, position, **others):
 
 
 def sent_by(period_s, *steps, linger_s=0):
-    """A step is a list of outputs, or the id of a request to forget."""
+    """A step is a list of outputs, or the id of a request that is cancelled."""
 
     async def run():
-        sent = []
-        outbox = Outbox(period_s, sent.append)
+        sent, requests = [], {name: RequestRecord(None, 0.0) for name in "ab"}
+        outbox = Outbox(period_s, requests, sent.append)
         outbox.flush()
         for step in steps:
-            outbox.forget(step) if isinstance(step, str) else outbox.put(step)
+            requests.pop(step) if isinstance(step, str) else outbox.put(step)
         await asyncio.sleep(linger_s)
         return sent
 

@@ -54,7 +54,8 @@ def plant(monkeypatch, owner, name, at_call):
         (Engine, "commit", 5),
         (Engine, "abort", 1),
         (PlanWriter, "write", 6),
-        (GroupMeter, "arrived", 1),
+        (Engine, "add", 1),
+        (Engine, "_check_fit", 2),
         (GroupMeter, "produced", 3),
     ],
 )
@@ -73,7 +74,7 @@ def test_a_bug_is_reported_as_the_controllers_and_costs_no_rank_or_token(
     assert after.incidents[-1].kind == "controller"
     assert after.incidents[-1].cause == "the controller has a bug (ZeroDivisionError: a planted bug)"
     monkeypatch.undo()
-    group._controller.engine.recovery._failures_in_a_row = 0  # Or the cases would add up to an outage.
+    group._controller.engine._recovery._failures_in_a_row = 0  # Or the cases would add up to an outage.
 
 
 def test_a_request_that_meets_the_bug_each_time_fails_alone(group, make_requests, monkeypatch):

@@ -2,10 +2,11 @@
 
 from collections import defaultdict, deque
 
-from lockstep.cluster.engine.config import EngineConfig
+from lockstep.cluster.engine.config import EngineConfig, EpochConfig
 from lockstep.cluster.engine.engine import Engine
 from lockstep.cluster.protocol.faults import Fault
 from lockstep.cluster.protocol.request import Request
+from lockstep.workers.protocol.cache_kinds import PagedKv
 from lockstep.workers.protocol.sampling import SamplingParams
 from tests.simulator.model import fault_free
 from tests.simulator.rank import Rank
@@ -30,12 +31,16 @@ class Rig:
         self.regroup()
 
     @property
+    def scheduler(self):
+        return self.engine._epoch.scheduler
+
+    @property
     def pool(self):
-        return self.engine.scheduler.pool
+        return self.scheduler.cache.pool
 
     @property
     def state(self):
-        return self.engine.recovery.state
+        return self.engine.state
 
     def add(self, *requests):
         self.engine.add(list(requests))
@@ -46,7 +51,7 @@ class Rig:
         self.pump()
 
     def pump(self):
-        while (plan := self.engine.plan()) is not None:
+        for plan in self.engine.commands():
             self._id_in_slot.update((a.slot, str(a.sampling.seed)) for a in plan.admissions)
             chunks = zip(plan.slots.tolist(), plan.starts.tolist(), plan.counts.tolist(), strict=True)
             self.steps.append({self._id_in_slot[slot]: range(start, start + count) for slot, start, count in chunks})
@@ -93,7 +98,7 @@ class Rig:
         self.rank = Rank(self.config, self._num_blocks, self._poisons, self._windows)
         self.in_flight, self._id_in_slot = deque(), {}
         self.engine.next_epoch()
-        self.engine.begin_epoch(self._num_blocks, self._windows)
+        self.engine.begin_epoch(EpochConfig(self._num_blocks, tuple(map(PagedKv, self._windows))))
         self.pump()
 
     def regroup(self, num_blocks=None):

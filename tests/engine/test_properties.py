@@ -17,15 +17,15 @@ steps = st.tuples(st.just("step"), st.integers(1, 4))
 
 def audit(rig):
     """Count each block's holders afresh, from the running sequences and the steps in flight."""
-    scheduler = rig.engine.scheduler
-    leases = {*scheduler.running.values(), *(chunk.lease for step in scheduler.in_flight for chunk in step)}
-    holders = Counter(block for lease in leases for table in lease.tables for block in table if block)
+    scheduler = rig.scheduler
+    sequences = {*scheduler.running.values(), *(chunk.running for step in scheduler.in_flight for chunk in step.chunks)}
+    holders = Counter(block for running in sequences for table in running.blocks.tables for block in table if block)
     assert holders == {block: count for block, count in enumerate(rig.pool.holders) if count}
     assert rig.pool.in_use == len(holders)
-    assert len({lease.slot for lease in leases}) == len(leases)
+    assert len({running.slot for running in sequences}) == len(sequences)
     size = rig.config.block_size
-    for lease, start, count, _ in (chunk for step in scheduler.in_flight for chunk in step):
-        written = lease.tables[0][start // size : (start + count - 1) // size + 1]
+    for running, start, count, _ in (chunk for step in scheduler.in_flight for chunk in step.chunks):
+        written = running.blocks.tables[0][start // size : (start + count - 1) // size + 1]
         assert all(holders[block] == 1 for block in written), "a shared block is being written"
 
 
@@ -59,6 +59,6 @@ def test_no_block_leaks_or_is_freed_early_and_every_request_ends(block_size, spa
         audit(rig)
     rig.run(lambda _: audit(rig))
     rig.assert_answered(*wanted)
-    assert not rig.engine.sequences
+    assert rig.engine.is_empty
     assert sorted(rig.pool.allocate() for _ in range(num_blocks)) == list(range(1, num_blocks + 1))
     assert rig.pool.free == 0

@@ -33,12 +33,12 @@ def test_streams_go_on_unchanged_in_a_new_epoch_and_before_new_arrivals():
     rig.step(3)
     rig.fail()
     rig.add(request(2))
-    assert (rig.state, rig.engine.waiting) == ("recovering", 2)
+    assert (rig.state, rig.engine.stats().waiting) == ("recovering", 2)
     rig.regroup()
     assert rig.next_step == {"1": range(9)}
     rig.run()
     rig.assert_answered(request(1, max_tokens=9), request(2))
-    assert rig.engine.recovery.recoveries == 1
+    assert rig.engine.stats().recoveries == 1
 
 
 def test_nothing_runs_until_the_canary_has_passed():
@@ -47,7 +47,7 @@ def test_nothing_runs_until_the_canary_has_passed():
     rig.begin_epoch()
     rig.add(request(1))
     rig.step()
-    assert (rig.state, rig.engine.running) == ("recovering", 0)
+    assert (rig.state, rig.engine.stats().running) == ("recovering", 0)
     assert all("1" not in step for step in rig.steps)
 
 
@@ -71,7 +71,7 @@ def test_a_late_result_of_an_old_epoch_is_dropped():
 def test_an_incident_names_the_root_cause_and_not_its_effects():
     rig = Rig()
     rig.fail(Fault("collective", "a peer has gone", 0), Fault("died", "it was killed", 1))
-    assert [incident.cause for incident in rig.engine.recovery.incidents] == ["rank 1: it was killed"]
+    assert [incident.cause for incident in rig.engine.stats().incidents] == ["rank 1: it was killed"]
 
 
 def test_repeated_failure_backs_off_and_ends_unhealthy_with_errors():
@@ -233,4 +233,4 @@ def test_growing_the_group_is_no_incident_and_restores_the_context():
     rig.regroup(num_blocks=64)
     rig.run()
     rig.assert_answered(request(1))
-    assert (rig.engine.max_model_len, list(rig.engine.recovery.incidents)) == (64, [])
+    assert (rig.engine.stats().max_model_len, list(rig.engine.stats().incidents)) == (64, [])

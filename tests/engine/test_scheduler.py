@@ -96,7 +96,7 @@ def test_preempted_sequences_equal_their_solo_runs(caching):
     rig.add(*requests)
     rig.run()
     rig.assert_answered(*requests)
-    assert rig.engine.scheduler.preemptions > 0
+    assert rig.engine.stats().preemptions > 0
     assert rig.pool.in_use == 0
     assert sum(len(step.get("1", ())) for step in rig.steps) == 79, "the oldest was preempted"
 
@@ -178,7 +178,7 @@ def test_logits_that_are_not_finite_fail_only_their_row():
     rig.run()
     rig.assert_answered(request(1), request(3))
     assert (rig.error(2).kind, len(rig.tokens(2))) == ("failed", 2)
-    assert (rig.engine.epoch, rig.pool.in_use) == (1, 0)
+    assert (rig.engine.stats().epoch, rig.pool.in_use) == (1, 0)
 
 
 def test_one_wrong_table_entry_changes_the_digest():
@@ -204,7 +204,7 @@ def test_the_choices_of_one_call_are_refused_together_with_the_numbers():
     rig.add(request(1), request(2), request(3))
     assert [rig.error(number).kind for number in (1, 2, 3)] == ["overloaded"] * 3
     assert "3 sequences would be waiting, over the limit of 2" in rig.error(1).message
-    assert (rig.engine.waiting, rig.steps) == (0, [])
+    assert (rig.engine.stats().waiting, rig.steps) == (0, [])
 
 
 def test_the_context_is_no_more_than_the_pool_holds():
@@ -212,7 +212,7 @@ def test_the_context_is_no_more_than_the_pool_holds():
     rig.run_alone(request(1, prompt=6, max_tokens=6))
     rig.add(request(2, prompt=6, max_tokens=7))
     rig.run()
-    assert (rig.engine.max_model_len, rig.error(2).kind, len(rig.tokens(2))) == (12, "too_long", 6)
+    assert (rig.engine.stats().max_model_len, rig.error(2).kind, len(rig.tokens(2))) == (12, "too_long", 6)
 
 
 def test_streams_wait_for_only_so_many_prompt_tokens_and_a_lone_prompt_takes_the_whole_budget():

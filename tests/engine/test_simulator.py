@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.simulator import main
-from lockstep.cluster.engine.cache import kv_cache
+from lockstep.cluster.engine import scheduler
 from lockstep.cluster.engine.cache.block_pool import BlockPool
 from lockstep.cluster.engine.cache.kv_cache import KvCache
 from lockstep.cluster.engine.engine import Engine
@@ -16,6 +16,8 @@ from lockstep.cluster.engine.scheduler import Scheduler
 from lockstep.cluster.engine.sequence import Sequence
 from lockstep.cluster.protocol.request import Request
 from lockstep.cluster.router.progress import Progress
+from lockstep.workers.protocol.cache_kinds import PagedKv
+from tests.simulator.scenario import OneWayKv
 from tests.simulator.simulation import simulate
 
 SEEDS = range(300)
@@ -27,11 +29,12 @@ EVENTS = [
     "aborts with a step in flight",
     "blocks dropped from a table",
     "controllers lost",
+    "epochs ended: controller",
     "devices retired",
     "failures in a canary",
     "failures in a regroup",
     "groups grown back",
-    "guesses",
+    "drafts",
     "late results",
     "masks in time",
     "masks too late",
@@ -39,9 +42,10 @@ EVENTS = [
     "prefix cache hits",
     "resumed and started by priority",
     "resumptions",
-    "right guesses",
+    "accepted drafts",
     "seeds over the wire",
     "spells unhealthy",
+    "unchunked prefills",
 ]
 
 
@@ -80,8 +84,8 @@ def hash_a_block_without_its_prefix(_):
 
 def never_free_a_sequence_that_ends_in_flight(remove):
     def planted(scheduler, request_id):
-        if (lease := scheduler.running.get(request_id)) is not None and lease.steps_in_flight:
-            lease.tables = [[] for _ in lease.tables]
+        if (running := scheduler.running.get(request_id)) is not None and running.steps_in_flight:
+            running.blocks.tables = [[] for _ in running.blocks.tables]
         remove(scheduler, request_id)
 
     return planted
@@ -90,9 +94,9 @@ def never_free_a_sequence_that_ends_in_flight(remove):
 def take_results_of_any_epoch(commit):
     def planted(engine, result, now):
         # Only where the shapes match, so that nothing but the tokens can give it away.
-        steps = engine.scheduler.in_flight if engine.scheduler and engine.recovery.state == "ready" else None
-        fits = steps and [int(chunk.samples) for chunk in steps[0]] == list(map(len, result.tokens))
-        commit(engine, replace(result, epoch=engine.epoch) if fits else result, now)
+        steps = engine._epoch.scheduler.in_flight if engine._epoch and engine.state == "ready" else None
+        fits = steps and [int(chunk.samples) for chunk in steps[0].chunks] == list(map(len, result.tokens))
+        commit(engine, replace(result, epoch=engine.stats().epoch) if fits else result, now)
 
     return planted
 
@@ -109,8 +113,16 @@ def clear_suspects_on_any_progress(_):
     return lambda self, request_id, computed: self.forget(request_id)
 
 
-def keep_a_window_one_token_short(first_block_seen):
-    return lambda position, window, block_size: first_block_seen(position, window and window - 1, block_size)
+def keep_a_window_one_token_short(first_block_needed):
+    return lambda kind, position, block_size: first_block_needed(kind, position + 1, block_size)
+
+
+def rewind_any_cache(_):
+    return property(lambda kind: True)
+
+
+def chunk_every_prefill(_):
+    return lambda prefills, budget: [(each, min(each.backlog, 1)) for each in prefills[:1] if budget and each.backlog]
 
 
 def share_blocks_between_groups(_):
@@ -133,7 +145,7 @@ def complaints():
     for seed in SEEDS:
         try:
             simulate(seed)
-        except AssertionError as error:
+        except (AssertionError, IndexError) as error:  # A planted bug may also break the engine outright.
             yield str(error)
 
 
@@ -143,7 +155,9 @@ def complaints():
         (BlockPool, "allocate", keep_an_evicted_block_in_the_cache, r"request \d+ got"),
         (BlockPool, "share", leave_a_shared_block_evictable, r"request \d+ got|freed twice"),
         (Sequence, "block_hash", hash_a_block_without_its_prefix, r"request \d+ got"),
-        (kv_cache, "first_block_seen", keep_a_window_one_token_short, "not finite"),
+        (PagedKv, "first_block_needed", keep_a_window_one_token_short, "not finite"),
+        (OneWayKv, "can_rewind", rewind_any_cache, "computed again"),
+        (scheduler, "_share_among_prefills", chunk_every_prefill, "must not be chunked"),
         (KvCache, "_key", share_blocks_between_groups, r"request \d+ got"),
         (Sequence, "_root_hash", share_blocks_between_rope_factors, r"request \d+ got"),
         (Scheduler, "remove", never_free_a_sequence_that_ends_in_flight, "leaked"),

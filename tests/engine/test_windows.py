@@ -2,6 +2,7 @@
 
 import pytest
 
+from lockstep.workers.protocol.cache_kinds import PagedKv
 from lockstep.workers.protocol.cache_layout import lay_out_cache
 from tests.engine.rig import Rig, request
 
@@ -12,7 +13,7 @@ def test_block_use_stays_flat_over_ten_windows_in_a_pool_that_holds_two():
     rig.add(long)
     rig.run(lambda _: in_use.append(rig.pool.in_use))
     rig.assert_answered(long)
-    assert rig.engine.max_model_len == 200
+    assert rig.engine.stats().max_model_len == 200
     assert max(in_use[4:20]) == max(in_use[20:]) == 5
 
 
@@ -45,6 +46,7 @@ def test_a_prefix_is_reused_only_where_its_whole_window_is_still_cached():
     [((None,) * 30, 30, 1), ((8, None) * 13, 13, 2), (((8,) * 5 + (None,)) * 4 + (8, 8), 4, 7)],
 )
 def test_every_layer_has_a_place_of_its_own_in_a_group_with_its_window(layers, depth, groups):
-    layout = lay_out_cache(layers)
-    assert (layout.depth, len(layout.windows), len(set(layout.places))) == (depth, groups, len(layers))
-    assert tuple(layout.windows[group] for group, _ in layout.places) == layers
+    kinds = tuple(map(PagedKv, layers))
+    layout = lay_out_cache(kinds)
+    assert (layout.depth, len(layout.kinds), len(set(layout.places))) == (depth, groups, len(layers))
+    assert tuple(layout.kinds[group] for group, _ in layout.places) == kinds

@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import expect
 
-from lockstep.cluster.engine.recovery.health import Incident
 from lockstep.cluster.metrics import catalog
 from lockstep.cluster.metrics.relay import Reading
 from lockstep.cluster.metrics.tally import Tally
+from lockstep.cluster.protocol.faults import Incident
 from lockstep.cluster.protocol.messages import GroupStatus, RankStatus, Snapshot
 from lockstep.cluster.protocol.request import RequestError
 from tests.ingress.browser import chromium

@@ -1,15 +1,16 @@
 """The controller's shell with no I/O: it calls the real engine as `cluster.controller` does, a little each turn."""
 
 from collections import Counter
+from collections.abc import Iterable
 from random import Random
 
+from lockstep.cluster.engine.config import EpochConfig
 from lockstep.cluster.engine.engine import Engine
-from lockstep.cluster.engine.scheduler import Scheduler
 from lockstep.cluster.engine.sequence import Sequence
 from lockstep.cluster.protocol.faults import Fault, root_cause
 from lockstep.cluster.protocol.request import Output, Request
 from lockstep.workers.protocol.block_tables import NULL_BLOCK
-from lockstep.workers.protocol.steps import StepResult
+from lockstep.workers.protocol.steps import StepMasks, StepResult
 from tests.simulator.group import Group
 from tests.simulator.model import mask_after
 from tests.simulator.queue_referee import QueueReferee
@@ -47,11 +48,14 @@ class Controller:
     def idle(self) -> bool:
         """Whether it is ready, with nothing in flight or on its way."""
         quiet = self._group is not None and not self._group.faults and not self._group.steps_in_flight
-        return quiet and self.engine.recovery.state == "ready" and not self.outputs
+        return quiet and self.engine.state == "ready" and not self.outputs
+
+    def check_empty(self) -> None:
+        assert self.engine.is_empty, f"the engine still has requests: {self.engine.stats()}"
 
     def submit(self, requests: list[Request]) -> None:
         self._requests.update((request.id, request) for request in requests)
-        waiting = self.engine.waiting + len(requests)
+        waiting = self.engine.stats().waiting + len(requests)
         self.queue.see_arrivals(requests)
         self.engine.add(requests)
         self._pump(waiting)
@@ -96,6 +100,11 @@ class Controller:
                 self._break(Fault("no_room", "no room"))
         elif injection in ("kill", "freeze"):
             self._break(Fault("died" if injection == "kill" else "frozen", injection, rank))
+        elif group is not None and injection == "controller_bug":
+            if not group.faults:
+                self.engine.salvage()
+                self.queue.see_bug()
+                self._end_epoch([Fault("controller", "a bug")], suspects=self._requests.values())
         elif group is not None and injection == "corrupt_table":
             group.corrupt_table()
         elif group is not None:
@@ -112,7 +121,7 @@ class Controller:
         config = self._scenario.config
         self._group = Group(self._scenario, self._rng, self._world_size, self._num_blocks)
         self._referee.context = self._scenario.demand.context(self._num_blocks, config.max_model_len)
-        self.engine.begin_epoch(self._num_blocks, self._scenario.windows, self._scenario.rope_switch)
+        self.engine.begin_epoch(EpochConfig(self._num_blocks, self._scenario.demand.kinds, self._scenario.rope_switch))
 
     def _serve(self, group: Group) -> None:
         # A fault takes a while to be seen, and until then results arrive and plans go out.
@@ -135,17 +144,20 @@ class Controller:
             self.engine.give_mask(sequence, mask_after(sequence.tokens))
 
     def _grow(self) -> None:
-        if self.engine.recovery.state == "ready":
+        if self.engine.state == "ready":
             self._tally["groups grown back"] += 1
             self._world_size, self._num_blocks = self._scenario.world_size, self._scenario.num_blocks
             self._disband()
             self.engine.suspend(self._now)
             self.engine.next_epoch()
 
-    def _end_epoch(self, faults: list[Fault]) -> None:
+    def _end_epoch(self, faults: list[Fault], suspects: Iterable[Request] | None = None) -> None:
         self._tally[f"epochs ended: {root_cause(faults).kind}"] += 1
         self._flakes_left -= root_cause(faults).kind == "device"
-        self._referee.see_failure(self._group)
+        if suspects is None:
+            self._referee.see_failure(self._group)
+        else:
+            self._referee.see_bug(suspects)
         self._disband()
         self._undiagnosed = faults
         self.engine.end_epoch(self._now)
@@ -171,7 +183,7 @@ class Controller:
         self._pump()
 
     def _pump(self, waiting: int = 0) -> None:
-        state = self.engine.recovery.state
+        state = self.engine.state
         self._ready_at = self._now if state == "ready" else self._ready_at
         if state == "unhealthy" and not self._was_unhealthy:
             self._tally["spells unhealthy"] += 1
@@ -181,31 +193,32 @@ class Controller:
         for output in outputs:
             if output.error is not None:
                 self.queue.see_end(output.id)
-        if self._group is not None and self.engine.scheduler is not None:
-            self._feed(self._group, self.engine.scheduler)
+        if self._group is not None:
+            self._feed(self._group)
         for output in outputs:
             if output.error is not None:
                 request = self._requests[output.id]
                 self._referee.see_error(request, output.error, unhealthy=state == "unhealthy", waiting=waiting)
             self.outputs.append(output)
 
-    def _feed(self, group: Group, scheduler: Scheduler) -> None:
-        preemptions = scheduler.preemptions
-        give_up = scheduler.masks.is_owed and len(scheduler.in_flight) == 1 and self._rng.random() < 0.3
-        while True:
-            if (masks := scheduler.masks.pay(give_up=give_up)) is not None:
-                self._tally["masks in time"] += len(masks.masks)
-                self._tally["masks too late"] += give_up and sum(c.lease.withdrawn for c in scheduler.in_flight[0])
-                group.send_masks(masks)
-            if (plan := self.engine.plan()) is None:
-                break
-            give_up = False
-            self._tally["guesses"] += len(plan.guesses or ())
-            self._tally["blocks dropped from a table"] += int((plan.table_edits[:, 3] == NULL_BLOCK).sum())
-            group.broadcast(plan)
-            for admission in plan.admissions:
-                self.queue.see_start(str(admission.sampling.seed))
-        self._unmasked.update(dict.fromkeys(scheduler.masks.take_wanted()))
-        self._tally["preemptions"] += scheduler.preemptions - preemptions
+    def _feed(self, group: Group) -> None:
+        preemptions, unchunked = self.engine.stats().preemptions, group.unchunked_prefills
+        awaited = self.engine.masks_awaited
+        for command in self.engine.commands(drop_late_masks=awaited > 0 and self._rng.random() < 0.3):
+            if isinstance(command, StepMasks):
+                self._tally["masks in time"] += len(command.masks)
+                self._tally["masks too late"] += len(command.masks) < awaited
+                awaited = 0
+                group.send_masks(command)
+            else:
+                self._tally["drafts"] += len(command.drafts or ())
+                self._tally["blocks dropped from a table"] += int((command.table_edits[:, 3] == NULL_BLOCK).sum())
+                group.broadcast(command)
+        for start in self.engine.take_starts():
+            self.queue.see_start(start.request_id)
+        self._unmasked.update(dict.fromkeys(self.engine.take_mask_requests()))
+        stats = self.engine.stats()
+        self._tally["preemptions"] += stats.preemptions - preemptions
+        self._tally["unchunked prefills"] += group.unchunked_prefills - unchunked
         if not group.steps_in_flight and not self._unmasked:
-            assert scheduler.pool.in_use == 0, f"{scheduler.pool.in_use} blocks have leaked"
+            assert stats.kv_blocks_in_use == 0, f"{stats.kv_blocks_in_use} blocks have leaked"

@@ -10,7 +10,7 @@ from lockstep.workers.errors import DigestMismatchError
 from lockstep.workers.protocol import wire
 from lockstep.workers.protocol.steps import StepMasks, StepPlan, StepResult
 from tests.simulator.rank import Rank
-from tests.simulator.scenario import Scenario
+from tests.simulator.scenario import OneWayKv, Scenario
 
 Symptom = Literal["raised", "died", "frozen", "device", "out_of_memory"]
 
@@ -46,7 +46,14 @@ class Group:
         self._masks: dict[int, dict[int, bytes]] = {}
         self._unanswered: deque[Set[int]] = deque()
         self._seed_in_slot: dict[int, int] = {}
+        self._admitted: dict[int, int] = {}
+        """By slot: the tokens that its sequence started with."""
+        requests = [request for client in scenario.clients for request in client.requests]
+        self._unchunked = {request.sampling.seed for request in requests if not request.task.chunked}
+        self.unchunked_prefills = 0
         self._corrupted: set[int] = set()
+        self._computed: dict[int, int] = {}
+        """By slot: where its last chunk ended."""
 
     @property
     def in_flight(self) -> set[int]:
@@ -69,6 +76,7 @@ class Group:
         chunks = zip(plan.slots.tolist(), plan.starts.tolist(), plan.counts.tolist(), strict=True)
         positions = {self._seed_in_slot[slot]: range(start, start + count) for slot, start, count in chunks}
         assert 0 < sum(map(len, positions.values())) <= self._scenario.config.max_num_batched_tokens
+        self._check_chunks(plan)
         self._queued.append((plan, positions))
         self._unanswered.append(positions.keys())
 
@@ -115,6 +123,17 @@ class Group:
             own = rank is None or index == rank % len(self.ranks)
             self.faults.append(Fault(kind, kind, index) if own else Fault("collective", "a peer has gone", index))
         self._rng.shuffle(self.faults)
+
+    def _check_chunks(self, plan: StepPlan) -> None:
+        can_rewind = not any(isinstance(kind, OneWayKv) for kind in self._scenario.demand.kinds)
+        for admission in plan.admissions:
+            self._computed[admission.slot], self._admitted[admission.slot] = 0, len(admission.tokens)
+        for slot, start, count in zip(plan.slots.tolist(), plan.starts.tolist(), plan.counts.tolist(), strict=True):
+            assert can_rewind or start >= self._computed[slot], f"position {start} is computed again"
+            self._computed[slot] = start + count
+            if self._seed_in_slot[slot] in self._unchunked:
+                assert start + count >= self._admitted[slot] - 1, "this prefill must not be chunked"
+                self.unchunked_prefills += count > 1
 
     def _break_step(self, positions: dict[int, range], flaky_ranks: Set[int]) -> None:
         if self.next_symptom is not None:

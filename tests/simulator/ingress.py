@@ -49,7 +49,7 @@ class Ingress:
         for output in outputs:
             if output.id not in self._cancelled:
                 self._receive(output)
-        if self._parked and self._controller.engine.recovery.state == "ready":
+        if self._parked and self._controller.engine.state == "ready":
             parked = [stream.progress for request_id, stream in self.streams.items() if request_id in self._parked]
             self._parked = []
             self._controller.queue.see_arrivals([progress.remainder() for progress in parked])
@@ -64,7 +64,9 @@ class Ingress:
             self._parked.append(output.id)
             return
         assert stream.progress.accept(output) is not None, f"{output} leaves a gap or repeats"
-        self._tally["right guesses"] += output.position >= stream.progress.request.prompt_len and len(output.tokens) > 1
+        self._tally["accepted drafts"] += (
+            output.position >= stream.progress.request.prompt_len and len(output.tokens) > 1
+        )
         stream.tokens += output.tokens
         stream.logprobs += output.logprobs or []
         expected, count = stream.expected, len(stream.tokens)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lockstep.cluster.protocol.request import FinishReason, Request
-from lockstep.workers.protocol.cache_layout import NO_WINDOWS, Windows
 from lockstep.workers.protocol.sampling import Logprobs, SamplingParams
 from lockstep.workers.specs.rope import first_rotation_row
 
@@ -46,7 +45,7 @@ def mask_after(tokens: Sequence[int]) -> bytes:
 
 
 def sample(logits: int, sampling: SamplingParams, position: int, mask: bytes | None = None) -> int:
-    """A greedy sequence mostly repeats itself, so that guesses are sometimes right."""
+    """A greedy sequence mostly repeats itself, so that drafts are sometimes right."""
     draw = hash((logits, sampling.seed, position))
     if mask is not None:
         return mask[draw % len(mask)]
@@ -66,7 +65,7 @@ class Answer:
     finish_reason: FinishReason
 
 
-def fault_free(request: Request, windows: Windows = NO_WINDOWS, rope_switch: int | None = None) -> Answer:
+def fault_free(request: Request, windows: tuple[int | None, ...] = (None,), rope_switch: int | None = None) -> Answer:
     """Answer a request with no engine, blocks or batches."""
     tokens, contexts, logprobs = list(request.tokens), [list[int]() for _ in windows], []
     reason: FinishReason = "length"

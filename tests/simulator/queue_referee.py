@@ -15,9 +15,14 @@ class QueueReferee:
         self._tally = tally
         self._waiting: dict[str, Request] = {}
         self._overtakes: Counter[str] = Counter()
+        self._suspects: set[str] = set()
 
     def see_arrivals(self, requests: list[Request]) -> None:
         self._waiting.update((each.id, each) for each in requests if len(each.tokens) == each.prompt_len)
+
+    def see_bug(self) -> None:
+        """Even a waiting request may have caused it, and suspects run in the order that isolates the cause."""
+        self._suspects.update(self._waiting)
 
     def see_end(self, request_id: str) -> None:
         self._waiting.pop(request_id, None)
@@ -27,6 +32,7 @@ class QueueReferee:
             return
         passed = [other.id for other in self._waiting.values() if other.priority < request.priority]
         overdue = self._overtakes[request_id] >= _OVERTAKES_TO_GO_NEXT
-        assert overdue or not passed, f"request {request_id} started before the more urgent {passed}"
+        excused = overdue or request_id in self._suspects
+        assert excused or not passed, f"request {request_id} started before the more urgent {passed}"
         self._tally["resumed and started by priority"] += request.resumed and bool(self._waiting)
         self._overtakes.update(self._waiting.keys())

@@ -7,8 +7,7 @@ from lockstep.cluster.engine.config import EngineConfig
 from lockstep.workers.batch import NON_FINITE
 from lockstep.workers.errors import DigestMismatchError
 from lockstep.workers.protocol.block_tables import BlockTables, blocks_for
-from lockstep.workers.protocol.cache_layout import NO_WINDOWS, Windows
-from lockstep.workers.protocol.sampling import Logprobs, until_wrong_guess
+from lockstep.workers.protocol.sampling import Logprobs, until_rejected
 from lockstep.workers.protocol.steps import Admission, StepPlan, StepResult
 from lockstep.workers.specs.rope import first_rotation_row
 from tests.simulator.model import NAN, Poison, attend, first_seen, logits_of, logprobs_of, sample
@@ -29,7 +28,7 @@ class Rank:
         config: EngineConfig,
         num_blocks: int,
         poisons: Mapping[int, Poison],
-        windows: Windows = NO_WINDOWS,
+        windows: tuple[int | None, ...] = (None,),
         rope_switch: int | None = None,
     ) -> None:
         width = blocks_for(config.max_model_len, config.block_size)
@@ -50,9 +49,9 @@ class Rank:
         digest = self.tables.digest(plan.slots, blocks_for(max(ends), self._block_size))
         if digest != plan.digest:
             raise DigestMismatchError(f"at step {plan.step} its block tables differ from the controller's")
-        guesses = plan.guesses or {}
-        for index, guess in guesses.items():
-            self._slots[slots[index]].tokens[starts[index] + 1 :] = guess
+        drafts = plan.drafts or {}
+        for index, draft in drafts.items():
+            self._slots[slots[index]].tokens[starts[index] + 1 :] = draft
         # Every write comes before any read of logits, so two sequences that write one block spoil each other.
         addresses = [self._write(*chunk) for chunk in zip(slots, starts, ends, strict=True)]
         result = StepResult(plan.epoch, plan.step, digest, [], {}, [])
@@ -61,8 +60,8 @@ class Rank:
             last = ends[index] if samples else min(ends[index], len(slot.admission.tokens) - 1)
             positions, mask = range(starts[index] + 1, last + 1), (masks or {}).get(index)
             tokens, logprobs = self._sample(slot, addresses[index], positions, mask)
-            if index in guesses:
-                tokens = until_wrong_guess(tokens, guesses[index])
+            if index in drafts:
+                tokens = until_rejected(tokens, drafts[index])
             result.tokens.append(tokens)
             if NON_FINITE in tokens:
                 result.non_finite.append(index)

@@ -1,6 +1,7 @@
 """Knows the true cause of every failure, which the engine does not, and judges each error by it."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from math import ceil, log2
 
 from lockstep.cluster.engine.recovery.health import MAX_FAILURES_IN_A_ROW
@@ -11,7 +12,14 @@ from tests.simulator.scenario import Scenario
 
 _CANARY_SEED = 0
 # The promises, stated again so that a change to the engine's own numbers does not move the bar with it.
-_LONE_FAILURES: dict[FaultKind, int] = {"raised": 2, "died": 3, "frozen": 3, "out_of_memory": 3, "device": 4}
+_LONE_FAILURES: dict[FaultKind, int] = {
+    "raised": 2,
+    "died": 3,
+    "frozen": 3,
+    "out_of_memory": 3,
+    "device": 4,
+    "controller": 3,
+}
 _LONE_FAILURES_IN_AN_OUTAGE = 2
 
 
@@ -41,6 +49,13 @@ class Referee:
             self._check_bound(group.culprit, kind, len(in_flight))
         elif len(in_flight) == 1 and kind != "digest":
             self._lone_hits[in_flight.pop()].append(kind)
+
+    def see_bug(self, requests: Iterable[Request]) -> None:
+        """Any request that the scheduler holds may cause a bug in it, and which those are is the engine's secret."""
+        self._unexplained_failures += 1
+        for request in requests:
+            self._lone_hits[request.sampling.seed].append("controller")
+        self.start_afresh()
 
     def start_afresh(self) -> None:
         """A failed canary, a new controller or an outage rightly costs the evidence against every request."""

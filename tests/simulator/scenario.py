@@ -6,7 +6,9 @@ from typing import Literal, get_args
 
 from lockstep.cluster.engine.config import EngineConfig, Speculation
 from lockstep.cluster.protocol.request import Grammar, Request
-from lockstep.workers.protocol.cache_layout import NO_WINDOWS, BlockDemand, Windows
+from lockstep.cluster.protocol.task import GENERATE, Task
+from lockstep.workers.protocol.cache_kinds import PagedKv
+from lockstep.workers.protocol.cache_layout import BlockDemand
 from lockstep.workers.protocol.sampling import SamplingParams
 from tests.simulator.model import VOCAB_SIZE, Poison, PoisonKind
 
@@ -20,7 +22,16 @@ Injection = Literal[
     "lose_node",
     "outage",
     "lose_controller",
+    "controller_bug",
 ]
+
+
+class OneWayKv(PagedKv):
+    """Stands for recurrent state: a position that has been computed cannot be computed again."""
+
+    @property
+    def can_rewind(self) -> bool:
+        return False
 
 
 @dataclass(frozen=True)
@@ -51,8 +62,8 @@ class Scenario:
     rope_switch: int | None
 
     @property
-    def windows(self) -> Windows:
-        return self.demand.windows
+    def windows(self) -> tuple[int | None, ...]:
+        return tuple(kind.window for kind in self.demand.kinds)
 
 
 def draw_scenario(rng: Random) -> Scenario:
@@ -69,32 +80,35 @@ def draw_scenario(rng: Random) -> Scenario:
         speculation=rng.choice([None, Speculation(rng.randint(1, 6), 1, 3)]),
     )
     window = rng.randint(2, 12)
-    windows = rng.choice([NO_WINDOWS, NO_WINDOWS, NO_WINDOWS, (window,), (window, None), (None, window, window, 5)])
-    demand = BlockDemand(windows, config.block_size, config.max_num_batched_tokens)
+    windows = rng.choice([(None,), (None,), (None,), (window,), (window, None), (None, window, window, 5)])
+    kinds = tuple(map(rng.choice([PagedKv] * 4 + [OneWayKv]), windows))
+    demand = BlockDemand(kinds, config.block_size, config.max_num_batched_tokens)
     world_size = rng.choice([1, 2, 2, 3])
     poison_rate, poisons = rng.choice([0, 0, 0.1, 0.3]), dict[int, Poison]()
-    clients = _draw_clients(rng, config.max_model_len)
+    clients = _draw_clients(rng, config)
     for client in clients:
         for index, request in enumerate(client.requests):
             if rng.random() < poison_rate:
                 client.requests[index], poisons[request.sampling.seed] = _poisoned(rng, request, world_size)
-    kinds = rng.sample(get_args(Injection), rng.randint(1, 5))
+    all_chunked = all(request.task.chunked for client in clients for request in client.requests)
+    injections = rng.sample(get_args(Injection), rng.randint(1, 5))
     return Scenario(
         config=config,
         demand=demand,
         num_blocks=int(demand.blocks(config.max_model_len) * rng.choice([1, 1, 1.5, 2, 8])),
         world_size=world_size,
-        tokens_that_fit=rng.randint(1, 12) if rng.random() < 0.1 else config.max_num_batched_tokens,
+        tokens_that_fit=rng.randint(1, 12) if rng.random() < 0.1 and all_chunked else config.max_num_batched_tokens,
         over_wire=rng.random() < 0.2,
         clients=clients,
         poisons=poisons,
-        injections=rng.choices(kinds, k=rng.choice([0, 1, 2, 4, 8, 16])),
+        injections=rng.choices(injections, k=rng.choice([0, 1, 2, 4, 8, 16])),
         injection_rate=rng.choice([0.01, 0.03, 0.1, 0.3]),
         rope_switch=rng.choice([None, None, rng.randrange(2, config.max_model_len)]),
     )
 
 
-def _draw_clients(rng: Random, max_model_len: int) -> list[Client]:
+def _draw_clients(rng: Random, config: EngineConfig) -> list[Client]:
+    max_model_len, task_rate = config.max_model_len, rng.choice([0, 0, 0, 0.5])
     stems = [rng.choices(range(VOCAB_SIZE), k=max_model_len) for _ in range(2)]
     span, leaving_rate = rng.choice([1, 30, 200]), rng.choice([0, 0.1, 0.4])
     grammar_rate = rng.choice([0, 0, 0.5])
@@ -109,11 +123,14 @@ def _draw_clients(rng: Random, max_model_len: int) -> list[Client]:
         logprobs = 0 if score_from or rng.random() < 0.5 else None
         stops, salt = rng.sample(range(VOCAB_SIZE), rng.choice([0, 0, 8])), rng.choice(["", "", "", "salt"])
         temperature, grammar = rng.choice([0, 1]), Grammar("toy", []) if rng.random() < grammar_rate else None
+        task = Task(rng.random() < 0.5, rng.random() < 0.5, rng.choice([b"", b"key"]))
+        if rng.random() >= task_rate or prompt_len + max_tokens > config.max_num_batched_tokens:
+            task = GENERATE
         requests, priority = [], rng.choice(priorities)
         for _ in range(rng.choice([1, 1, 1, 3])):
             sampling = SamplingParams(temperature, seed=seed, logprobs=logprobs)
             request = Request(str(seed), prompt, prompt_len, max_tokens, sampling, stops, salt, score_from)
-            requests.append(replace(request, grammar=grammar, priority=priority))
+            requests.append(replace(request, grammar=grammar, priority=priority, task=task))
             seed += 1
         arrives_at = rng.randrange(span)
         clients.append(

@@ -39,8 +39,6 @@ def simulate(seed: int) -> Counter[str]:
         if rng.random() < 0.5:
             ingress.turn()
         if turn >= last_arrival and not ingress.streams and controller.idle:
-            assert not controller.engine.sequences, f"the engine still has {list(controller.engine.sequences)}"
+            controller.check_empty()
             return tally
-    raise AssertionError(
-        f"requests {list(ingress.streams)} never ended; the group is {controller.engine.recovery.state}"
-    )
+    raise AssertionError(f"requests {list(ingress.streams)} never ended; the group is {controller.engine.state}")

@@ -1,8 +1,8 @@
 """Two ways to run requests: on a group of rank processes, or on one runner in this process."""
 
 from lockstep.cluster.controller.local import Generation, LocalGroup
-from lockstep.cluster.engine.config import EngineConfig
-from lockstep.cluster.engine.scheduler import Scheduler
+from lockstep.cluster.engine.config import EngineConfig, EpochConfig
+from lockstep.cluster.engine.epoch import Epoch
 from lockstep.cluster.engine.sequence import Sequence
 from lockstep.cluster.group.config import GroupConfig
 from lockstep.cluster.protocol.request import Request
@@ -26,14 +26,19 @@ def request(name, prompt, max_tokens, *, salt="", score_from=None, **sampling):
     return Request(name, prompt, len(prompt), max_tokens, SamplingParams(**sampling), [], salt, score_from)
 
 
+def scheduler_for(runner, num_blocks, **engine_options):
+    context = runner.context
+    offered = EpochConfig(num_blocks, context.spec.cache.kinds, context.rope_switch)
+    return Epoch(EngineConfig.matching(context.config, **engine_options), 0, offered).scheduler
+
+
 class LoneRank:
     """The real scheduler and a runner, with nothing between them, so that a test can reach into either."""
 
     def __init__(self, worker, threads=1, num_blocks=128):
         self.runner = Runner(worker, Placement(threads=threads), Watch())
         self.runner.backend.join(None, num_blocks + 1)
-        windows, rope_switch = self.runner.context.spec.cache.windows, self.runner.context.rope_switch
-        self.scheduler = Scheduler(EngineConfig.matching(worker), 0, num_blocks, windows, rope_switch)
+        self.scheduler = scheduler_for(self.runner, num_blocks)
 
     def __enter__(self):
         return self

@@ -1,13 +1,12 @@
-"""Guesses and `min_tokens`, on real back ends."""
+"""Draft tokens and `min_tokens`, on real back ends."""
 
 from dataclasses import replace
 
 import pytest
 
-from lockstep.cluster.engine.config import EngineConfig, Speculation
-from lockstep.cluster.engine.scheduler import Scheduler
+from lockstep.cluster.engine.config import Speculation
 from lockstep.cluster.engine.speculation.ngram import NgramProposer
-from tests.workers.driving import LoneRank, request, worker_config
+from tests.workers.driving import LoneRank, request, scheduler_for, worker_config
 
 PROMPT = list(range(20))
 
@@ -19,19 +18,19 @@ def rank(request, nine_heads):
 
 
 def restart(rank, **options):
-    rank.scheduler = Scheduler(EngineConfig.matching(rank.runner.context.config, **options), 0, 128)
+    rank.scheduler = scheduler_for(rank.runner, 128, **options)
 
 
 @pytest.mark.parametrize(
     "sampling", [{"temperature": 0}, {"seed": 5, "top_p": 0.9, "repetition_penalty": 1.3, "frequency_penalty": 0.4}]
 )
-def test_right_and_wrong_guesses_leave_the_tokens_and_logprobs_of_plain_decoding(rank, monkeypatch, sampling):
+def test_right_and_wrong_drafts_leave_the_tokens_and_logprobs_of_plain_decoding(rank, monkeypatch, sampling):
     each = request("a", PROMPT, 60, logprobs=2, **sampling)
     restart(rank)
     (plain,) = rank.generate([each])
     truth = PROMPT + plain.tokens
     flawed = [token ^ (position % 7 == 0) for position, token in enumerate(truth)]
-    monkeypatch.setattr(NgramProposer, "guess", lambda _, tokens: flawed[len(tokens) : len(tokens) + 4])
+    monkeypatch.setattr(NgramProposer, "propose", lambda _, tokens: flawed[len(tokens) : len(tokens) + 4])
     restart(rank, speculation=Speculation())
     rank.submit([each])
     outputs = [output for plan in iter(rank.scheduler.plan, None) for output in rank.run(plan)]
@@ -40,7 +39,7 @@ def test_right_and_wrong_guesses_leave_the_tokens_and_logprobs_of_plain_decoding
     logprobs = [one.logprob for output in outputs for one in output.logprobs]
     tolerance = 0 if rank.runner.context.config.backend == "cpu" else 1e-4
     assert logprobs == pytest.approx([one.logprob for one in plain.logprobs], abs=tolerance, rel=0)
-    assert rank.scheduler.pool.in_use == 0
+    assert rank.scheduler.cache.pool.in_use == 0
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

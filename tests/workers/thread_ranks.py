@@ -5,15 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from lockstep.cluster.engine.config import EngineConfig
-from lockstep.cluster.engine.scheduler import Scheduler
 from lockstep.workers.backends.cpu.backend import CpuBackend
 from lockstep.workers.collectives.distributed import DistributedCollective
 from lockstep.workers.collectives.shared_memory import new_segment_path
 from lockstep.workers.protocol.messages import Placement
 from lockstep.workers.rank.runner import Runner
 from lockstep.workers.watch import Watch
-from tests.workers.driving import LoneRank
+from tests.workers.driving import LoneRank, scheduler_for
 
 
 class _ThreadCollective(DistributedCollective):
@@ -46,8 +44,7 @@ class ThreadRanks(LoneRank):
         collectives = list(self._threads.map(connect, self.runners)) if size > 1 else [None]
         for runner, collective in zip(self.runners, collectives, strict=True):
             runner.backend.join(collective, num_blocks + 1)
-        windows, rope_switch = self.runners[0].context.spec.cache.windows, self.runners[0].context.rope_switch
-        self.scheduler = Scheduler(EngineConfig.matching(worker, **engine_options), 0, num_blocks, windows, rope_switch)
+        self.scheduler = scheduler_for(self.runners[0], num_blocks, **engine_options)
 
     def __exit__(self, *_):
         self._threads.shutdown()

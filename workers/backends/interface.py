@@ -102,7 +102,7 @@ class Ops(Protocol[Rows, Matrix, Norm, Experts, Bias]):
         """Add `bias`, norm and rotate queries and keys, cache keys and values, and attend over the layer's window.
 
         Scores are multiplied by the spec's `score_scale`, then capped by its `score_cap`. `spec.cache.places` gives
-        the layer's table and cache. Table entries before `first_block_seen` must not be followed.
+        the layer's table and cache. Table entries before `PagedKv.first_block_needed` must not be followed.
         """
 
     def activate(self, x: Rows) -> Rows:
@@ -170,7 +170,7 @@ class Backend(Protocol):
     def admit(self, admission: Admission) -> None: ...
 
     def write_tokens(self, slot: int, position: int, tokens: NDArray[np.int32]) -> None:
-        """Put guesses after a slot's known tokens. Each row that samples then overwrites the guess that it checks."""
+        """Put draft tokens after a slot's known tokens. A row that samples then overwrites the one that it checks."""
 
     def chores(self) -> Iterable[None]:
         """Do what would speed later steps, while there is none. It may be left off at any yield."""

@@ -49,7 +49,7 @@ class Fit:
 
     @property
     def demand(self) -> BlockDemand:
-        return BlockDemand(self.spec.cache.windows, self.config.block_size, self.config.max_num_batched_tokens)
+        return BlockDemand(self.spec.cache.kinds, self.config.block_size, self.config.max_num_batched_tokens)
 
     @cached_property
     def num_blocks(self) -> int:
@@ -63,7 +63,7 @@ class Fit:
     @property
     def kv_tokens(self) -> int:
         """How many tokens the pool holds for every layer."""
-        return self.num_blocks // len(self.demand.windows) * self.config.block_size
+        return self.num_blocks // len(self.demand.kinds) * self.config.block_size
 
     @property
     def context(self) -> int:

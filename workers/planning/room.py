@@ -32,5 +32,5 @@ def host_room_bytes(available: int, ranks_on_host: int) -> int:
 
 def usable_blocks(config: WorkerConfig, demand: BlockDemand, room: int) -> int:
     """Return a group's pool, given the blocks that its fullest rank has `room` for. One of those is the null block."""
-    wanted = config.max_num_seqs * blocks_for(config.max_model_len, config.block_size) * len(demand.windows)
+    wanted = config.max_num_seqs * blocks_for(config.max_model_len, config.block_size) * len(demand.kinds)
     return max(0, min(room - 1, wanted))

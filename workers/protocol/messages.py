@@ -6,6 +6,7 @@ The control connection has a thread of its own, so it answers even while a step 
 
 from typing import Literal
 
+from lockstep.workers.protocol.cache_kinds import CacheKind
 from lockstep.workers.protocol.config import WorkerConfig
 from lockstep.workers.protocol.connection import Endpoint
 from lockstep.workers.protocol.wire import message
@@ -80,7 +81,7 @@ class Loaded:
     threads: int
     weight_bytes: int
     kv_blocks_room: int
-    windows: list[int | None] | None = None
+    cache_kinds: list[CacheKind]
     """Of each cache group; see `workers.protocol.cache_layout`."""
     rope_switch: int | None = None
     """See `workers.specs.rope.rope_switch`."""

@@ -62,9 +62,9 @@ class Logprobs:
     top_logprobs: list[float]
 
 
-def until_wrong_guess(samples: list[int], guesses: list[int]) -> list[int]:
-    """Return the samples that stand: each was drawn as if the guesses before it were right."""
-    right = next((index for index, guess in enumerate(guesses) if samples[index] != guess), len(guesses))
+def until_rejected(samples: list[int], draft: list[int]) -> list[int]:
+    """Return the samples that stand: each was drawn as if the draft tokens before it were right."""
+    right = next((index for index, token in enumerate(draft) if samples[index] != token), len(draft))
     return samples[: right + 1]
 
 

@@ -38,7 +38,7 @@ class StepPlan:
     counts: NDArray[np.int32]
     samples: NDArray[np.bool_]
     """Whether each sequence samples the token after its last position."""
-    guesses: dict[int, list[int]] | None = None
+    drafts: dict[int, list[int]] | None = None
     """By index: the sequence's last tokens in this step, which are not known. It samples at each, until one differs."""
     masked: list[int] | None = None
     """The indexes of the sequences that follow a grammar. If there are any, `StepMasks` is the next command."""

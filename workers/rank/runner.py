@@ -20,7 +20,7 @@ from lockstep.workers.planning.rank_check import require_rank_room
 from lockstep.workers.protocol.block_tables import blocks_for
 from lockstep.workers.protocol.config import WorkerConfig
 from lockstep.workers.protocol.messages import KernelFailure, Placement, Progress
-from lockstep.workers.protocol.sampling import Logprobs, position_key, sequence_key, until_wrong_guess
+from lockstep.workers.protocol.sampling import Logprobs, position_key, sequence_key, until_rejected
 from lockstep.workers.protocol.steps import Admission, StepPlan, StepResult
 from lockstep.workers.rank.masking import Masking
 from lockstep.workers.specs.families import read_spec
@@ -87,8 +87,8 @@ class Runner:
     def forward(self, plan: StepPlan) -> ForwardedStep:
         for admission in plan.admissions:
             self._admit(admission)
-        for index, guess in (plan.guesses or {}).items():
-            self.backend.write_tokens(int(plan.slots[index]), int(plan.starts[index]) + 1, np.array(guess, np.int32))
+        for index, draft in (plan.drafts or {}).items():
+            self.backend.write_tokens(int(plan.slots[index]), int(plan.starts[index]) + 1, np.array(draft, np.int32))
         self.backend.edit_tables(plan.table_edits)
         longest = max(map(operator.add, plan.starts.tolist(), plan.counts.tolist()))
         digest = self.backend.digest_tables(plan.slots, blocks_for(longest, self.context.config.block_size))
@@ -108,11 +108,11 @@ class Runner:
         samples = step.samples.wait()
         sampled, wanted = samples["token"].tolist(), step.rows["logprobs"].tolist()
         result = StepResult(step.plan.epoch, step.plan.step, step.digest, [], {}, [])
-        first, guesses = 0, step.plan.guesses or {}
+        first, drafts = 0, step.plan.drafts or {}
         for index, count in enumerate(step.rows_per_sequence):
             tokens = sampled[first : first + count]
-            if index in guesses:
-                tokens = until_wrong_guess(tokens, guesses[index])
+            if index in drafts:
+                tokens = until_rejected(tokens, drafts[index])
             result.tokens.append(tokens)
             if NON_FINITE in tokens:
                 result.non_finite.append(index)

@@ -125,8 +125,8 @@ class Rank:
             return KernelsFailed(failures)
         self._runner = runner = runner_class(command.config, command.placement, self._control.watch, self._report)
         backend, context = runner.backend, runner.context
-        windows, room = list(context.spec.cache.windows), backend.kv_blocks_room()
-        return Loaded(backend.device, context.threads, backend.weight_bytes, room, windows, context.rope_switch)
+        kinds, room = list(context.spec.cache.kinds), backend.kv_blocks_room()
+        return Loaded(backend.device, context.threads, backend.weight_bytes, room, kinds, context.rope_switch)
 
     def _report(self, progress: Progress) -> None:
         if time.monotonic() - self._reported_at > _PROGRESS_INTERVAL_S:

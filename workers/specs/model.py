@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from lockstep.workers.protocol.cache_kinds import PagedKv
 from lockstep.workers.protocol.cache_layout import CacheLayout, lay_out_cache
 from lockstep.workers.quantization.scheme import Declared
 
@@ -111,4 +112,4 @@ class ModelSpec:
 
     @property
     def cache(self) -> CacheLayout:
-        return lay_out_cache(self.windows or (None,) * self.num_layers)
+        return lay_out_cache(tuple(map(PagedKv, self.windows or (None,) * self.num_layers)))

@@ -1,123 +1,166 @@
-"""Which blocks each running sequence holds: taken from the prefix cache, grown, and let go behind a window."""
+"""Which blocks each running sequence holds: taken from the prefix cache, grown, committed and freed."""
 
 from collections.abc import Iterable
 
 from lockstep.cluster.engine.cache.block_pool import BlockPool
-from lockstep.cluster.engine.config import EngineConfig
+from lockstep.cluster.engine.config import EngineConfig, EpochConfig
 from lockstep.cluster.engine.plan_writer import PlanWriter
-from lockstep.cluster.engine.sequence import RunningSequence, Sequence
+from lockstep.cluster.engine.running import Batch, BlockAllocation, RunningSequence
+from lockstep.cluster.engine.sequence import Sequence
 from lockstep.workers.protocol.block_tables import NULL_BLOCK, blocks_for
-from lockstep.workers.protocol.cache_layout import BlockDemand, Windows, first_block_seen
+from lockstep.workers.protocol.cache_layout import BlockDemand
 
 _WORTH_WAITING_TOKENS = 64
 """A shared prefix that is shorter than this costs less to compute twice than to wait for."""
 
 
 class KvCache:
-    """Every change to a lease's tables goes through here, and on to the writer."""
+    """One epoch's. Every change to a sequence's tables goes through here, and on to the writer."""
 
-    def __init__(self, config: EngineConfig, num_blocks: int, windows: Windows, writer: PlanWriter) -> None:
-        self.pool = BlockPool(num_blocks)
-        self.demand = BlockDemand(windows, config.block_size, config.max_num_batched_tokens)
+    def __init__(self, config: EngineConfig, epoch: int, offered: EpochConfig) -> None:
+        self._kinds, self._rope_switch = offered.cache_kinds, offered.rope_switch
         self._caching, self._block_size = config.enable_prefix_caching, config.block_size
-        self._windows, self._writer = windows, writer
+        self._demand = BlockDemand(self._kinds, config.block_size, config.max_num_batched_tokens)
+        self._filling: dict[RunningSequence, None] = {}
+        """Running sequences whose known blocks have yet to reach the prefix cache."""
+        width = blocks_for(config.max_model_len, config.block_size)
+        self.writer = PlanWriter(epoch, config.max_num_seqs, width, len(self._kinds))
+        self.pool = BlockPool(offered.num_blocks)
+        self.context = self._demand.context(offered.num_blocks, config.max_model_len)
+        """No sequence is taken past this many tokens."""
+        self.can_rewind = all(kind.can_rewind for kind in self._kinds)
+        self._keeps_all_blocks = all(kind.keeps_all_blocks for kind in self._kinds)
 
-    def find(self, sequence: Sequence) -> list[list[int]]:
+    def prepare(self, sequence: Sequence) -> None:
+        """Choose its RoPE factors by its length, as the ranks will when it starts. It must not be running."""
+        if self._rope_switch is not None and len(sequence.tokens) > self._rope_switch:
+            sequence.use_long_rope()
+
+    def reach(self, sequence: Sequence) -> int:
+        """Return the length at which it must stop. If that is short of `context`, it goes on from an empty cache."""
+        if self._rope_switch is None or sequence.long_rope:
+            return self.context
+        return min(self.context, self._rope_switch + 1)
+
+    def find_prefix(self, sequence: Sequence) -> list[list[int]]:
         """Return tables for the longest cached start of `sequence` that every group can go on from."""
-        count, groups = self._reusable(sequence), range(len(self._windows))
-        for group in groups:
-            if self._windows[group] is None:
+        count = self._reusable(sequence)
+        for group, kind in enumerate(self._kinds):
+            if kind.keeps_all_blocks:
                 count = len(self.pool.find_prefix(self._key(sequence, group, index) for index in range(count)))
         while count and (gap := self._last_gap(sequence, count)) is not None:
             count = gap
-        firsts = [first_block_seen(count * self._block_size, window, self._block_size) for window in self._windows]
+        firsts = [kind.first_block_needed(count * self._block_size, self._block_size) for kind in self._kinds]
         return [
             [NULL_BLOCK] * first + self.pool.find_prefix(self._key(sequence, group, i) for i in range(first, count))
             for group, first in enumerate(firsts)
         ]
 
-    def leader_of(
-        self, sequence: Sequence, found: int, leases: Iterable[RunningSequence]
-    ) -> tuple[RunningSequence, int] | None:
-        """Return one of `leases` that will cache what follows the `found` blocks of `sequence`, and up to where."""
+    def find_leader(self, sequence: Sequence, found: int) -> tuple[RunningSequence, int] | None:
+        """Return a running sequence that will cache what follows the `found` blocks of `sequence`, and up to where."""
         size = self._block_size
         first = max(found, blocks_for(_WORTH_WAITING_TOKENS, size) - 1)
-        for lease in leases:
-            end = min(self._reusable(sequence), (len(lease.sequence.tokens) - 1) // size)
+        for running in self._filling:
+            end = min(self._reusable(sequence), (len(running.sequence.tokens) - 1) // size)
             shared = first
-            while shared < end and lease.sequence.block_hash(shared, size) == sequence.block_hash(shared, size):
+            while shared < end and running.sequence.block_hash(shared, size) == sequence.block_hash(shared, size):
                 shared += 1
-            if shared > max(first, lease.settled):
-                return lease, shared
+            if shared > max(first, running.blocks.committed) and not running.ended:
+                return running, shared
         return None
 
-    def blocks_to_start(self, sequence: Sequence, tables: list[list[int]]) -> int:
-        """Count what computing all its known tokens would take out of the pool, given what `find` returned."""
-        found = _held(tables)
-        return self.demand.blocks(len(sequence.tokens)) - len(found) + self.pool.count_unheld(found)
+    def blocks_to_start(self, sequence: Sequence, prefix: list[list[int]]) -> int:
+        """Count what computing all its known tokens would take out of the pool, given what `find_prefix` returned."""
+        found = _held(prefix)
+        return self._demand.blocks(len(sequence.tokens)) - len(found) + self.pool.count_unheld(found)
 
-    def blocks_to_catch_up(self, lease: RunningSequence) -> int:
-        return max(0, self.demand.blocks(lease.known) - len(_held(lease.tables)))
+    def blocks_to_catch_up(self, running: RunningSequence) -> int:
+        return max(0, self._demand.blocks(running.known) - len(_held(running.blocks.tables)))
 
-    def blocks_to_reach(self, lease: RunningSequence, tokens: int) -> int:
-        return blocks_for(tokens - lease.room, self._block_size) * len(lease.tables)
+    def blocks_for_batch(self, batch: Batch) -> int:
+        lacking = [
+            tokens for running, size in batch if (tokens := running.computed + size - running.blocks.capacity) > 0
+        ]
+        return sum([blocks_for(tokens, self._block_size) for tokens in lacking]) * len(self._kinds)
 
-    def start(self, lease: RunningSequence) -> None:
-        """Take hold of the blocks that `find` gave."""
-        lease.settled = len(lease.tables[0])
-        lease.planned = lease.reused = lease.room = lease.settled * self._block_size
-        for group, table in enumerate(lease.tables):
+    def has_room_for(self, batch: Batch) -> bool:
+        return self.blocks_for_batch(batch) <= self.pool.free
+
+    def start(self, sequence: Sequence, slot: int, prefix: list[list[int]]) -> RunningSequence:
+        """Take hold of the blocks that `find_prefix` gave."""
+        cached = len(prefix[0]) * self._block_size
+        blocks = BlockAllocation(prefix, capacity=cached, committed=len(prefix[0]))
+        end = min(sequence.end, self.reach(sequence))
+        running = RunningSequence(sequence, slot, blocks, end, known=len(sequence.tokens), computed=cached)
+        self.writer.admit(sequence, slot)
+        for group, table in enumerate(prefix):
             for index, block in enumerate(table):
                 if block != NULL_BLOCK:
                     self.pool.share(block)
-                    self._writer.edit(group, lease.slot, index, NULL_BLOCK, block)
+                    self.writer.edit(group, slot, index, NULL_BLOCK, block)
+        if self._is_cached(sequence):
+            self._filling[running] = None
+        return running
 
-    def grow(self, lease: RunningSequence) -> None:
-        while lease.room < lease.planned:
-            lease.room += self._block_size
-            for group, table in enumerate(lease.tables):
+    def grow(self, running: RunningSequence) -> None:
+        blocks = running.blocks
+        while blocks.capacity < running.computed:
+            blocks.capacity += self._block_size
+            for group, table in enumerate(blocks.tables):
                 table.append(self.pool.allocate())
-                self._writer.edit(group, lease.slot, len(table) - 1, NULL_BLOCK, table[-1])
+                self.writer.edit(group, running.slot, len(table) - 1, NULL_BLOCK, table[-1])
 
-    def trim(self, lease: RunningSequence) -> None:
-        """Give back the blocks that only wrong guesses were in."""
-        while lease.room - self._block_size >= lease.planned:
-            lease.room -= self._block_size
-            for group, table in enumerate(lease.tables):
-                self._drop(lease, group, len(table) - 1)
+    def trim(self, running: RunningSequence) -> None:
+        """Give back the blocks that a rewind has emptied. It must have no step in flight."""
+        blocks = running.blocks
+        while blocks.capacity - self._block_size >= running.computed:
+            blocks.capacity -= self._block_size
+            for group, table in enumerate(blocks.tables):
+                self._drop(running, group, len(table) - 1)
                 table.pop()
 
-    def settle(self, lease: RunningSequence, computed: int) -> None:
-        """Offer newly full blocks to the prefix cache, and let go of those that no later token sees."""
+    def commit(self, running: RunningSequence, computed: int) -> None:
+        """Offer newly full blocks to the prefix cache, and free those that no later token reads."""
+        if computed // self._block_size == running.blocks.committed and self._keeps_all_blocks:
+            return
+        sequence, blocks = running.sequence, running.blocks
+        computed = min(computed, len(sequence.tokens) - 1)  # Any more were computed from tokens that it did not keep.
         full = computed // self._block_size
-        for group, (table, window) in enumerate(zip(lease.tables, self._windows, strict=True)):
-            for index in range(lease.settled, full) if self._caching else ():
-                self.pool.publish(table[index], self._key(lease.sequence, group, index))
-            first = end = first_block_seen(computed, window, self._block_size)
+        for group, (table, kind) in enumerate(zip(blocks.tables, self._kinds, strict=True)):
+            for index in range(blocks.committed, full) if self._is_cached(sequence) else ():
+                self.pool.publish(table[index], self._key(sequence, group, index))
+            first = end = kind.first_block_needed(computed, self._block_size)
             while first and table[first - 1] != NULL_BLOCK:
                 first -= 1
             for index in range(first, end):
-                self._drop(lease, group, index)
-        lease.settled = full
+                self._drop(running, group, index)
+        blocks.committed = full
+        if computed + self._block_size > len(sequence.tokens):
+            self._filling.pop(running, None)
 
-    def release(self, lease: RunningSequence) -> None:
+    def release(self, running: RunningSequence) -> None:
         """A prefix is of use only in every group at once, so their blocks of one index go together."""
-        self.pool.release(_held(zip(*lease.tables, strict=True)))
+        self._filling.pop(running, None)
+        self.pool.release(_held(zip(*running.blocks.tables, strict=True)))
 
-    def _drop(self, lease: RunningSequence, group: int, index: int) -> None:
-        block, lease.tables[group][index] = lease.tables[group][index], NULL_BLOCK
+    def _drop(self, running: RunningSequence, group: int, index: int) -> None:
+        table = running.blocks.tables[group]
+        block, table[index] = table[index], NULL_BLOCK
         self.pool.release([block])
-        self._writer.edit(group, lease.slot, index, block, NULL_BLOCK)
+        self.writer.edit(group, running.slot, index, block, NULL_BLOCK)
+
+    def _is_cached(self, sequence: Sequence) -> bool:
+        return self._caching and sequence.request.task.prefix_cached
 
     def _reusable(self, sequence: Sequence) -> int:
         """The token before the next one to report must be computed again, for its logits."""
-        return (sequence.next_position - 1) // self._block_size if self._caching else 0
+        return (sequence.next_position - 1) // self._block_size if self._is_cached(sequence) else 0
 
     def _last_gap(self, sequence: Sequence, count: int) -> int | None:
-        """Return the index of a block that a window lacks after `count` blocks: no longer start can do without it."""
-        for group, window in enumerate(self._windows):
-            if window is not None:
-                first = first_block_seen(count * self._block_size, window, self._block_size)
+        """Return the index of a block that a group needs after `count` blocks and lacks. No longer prefix will do."""
+        for group, kind in enumerate(self._kinds):
+            if not kind.keeps_all_blocks:
+                first = kind.first_block_needed(count * self._block_size, self._block_size)
                 for index in reversed(range(first, count)):
                     if not self.pool.has(self._key(sequence, group, index)):
                         return index

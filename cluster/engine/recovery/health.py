@@ -6,12 +6,8 @@ loading ──canary passes──▶ ready ──fault──▶ recovering ─�
 
 from collections import Counter, deque
 from dataclasses import dataclass
-from typing import Literal
 
-from lockstep.cluster.protocol.faults import Fault, FaultKind, root_cause
-from lockstep.workers.protocol.wire import message
-
-State = Literal["loading", "ready", "recovering", "unhealthy"]
+from lockstep.cluster.protocol.faults import Fault, FaultKind, Incident, State, root_cause
 
 SUSTAINED_S = 10.0
 """Serving for this long makes the next failure count as a first one."""
@@ -21,14 +17,6 @@ DEVICE_FAULTS_TO_RETIRE = 3
 _FAILED_REGROUPS_TO_RESTART = 3
 _DEVICE_MEMORY_S = 3600.0
 _INCIDENTS_KEPT = 20
-
-
-@message
-class Incident:
-    epoch: int
-    kind: str
-    cause: str
-    action: str
 
 
 @dataclass(frozen=True)

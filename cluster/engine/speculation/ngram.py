@@ -1,7 +1,7 @@
-"""Prompt lookup: guess that a sequence goes on as it did the last time that it ended in the same few tokens.
+"""Prompt lookup: propose that a sequence goes on as it did the last time that it ended in the same few tokens.
 
-A guess is kept only if it equals the token that is sampled at its position. Sampling is a pure function of the
-logits and the position, so guesses change how many steps a text takes, and never the text.
+A draft token is accepted only if it equals the token that is sampled at its position. Sampling is a pure function of
+the logits and the position, so drafts change how many steps a text takes, and never the text.
 """
 
 from lockstep.cluster.engine.config import Speculation
@@ -10,7 +10,7 @@ _LONGEST_PAUSE = 32
 
 
 class NgramProposer:
-    """One sequence's. It guesses further after a hit, less far after a miss, and pauses while it only misses."""
+    """One sequence's. Its drafts grow after a hit, shrink after a miss, and pause while it only misses."""
 
     def __init__(self, config: Speculation) -> None:
         self._config = config
@@ -21,7 +21,7 @@ class NgramProposer:
         self._reach = -(-config.tokens // 2)
         self._pause = self._resume_at = 0
 
-    def guess(self, tokens: list[int]) -> list[int]:
+    def propose(self, tokens: list[int]) -> list[int]:
         """Return what may follow `tokens`, which only ever grow."""
         if len(tokens) < self._resume_at:
             return []
@@ -32,10 +32,12 @@ class NgramProposer:
         # A copy that runs into its own output repeats.
         return (tokens[self._source : self._source + self._reach] * self._reach)[: self._reach]
 
-    def learn(self, guessed: int, kept: int, length: int) -> None:
-        """Note that `kept` of `guessed` were right, which left the sequence with `length` tokens."""
-        self._reach = min(2 * self._reach, self._config.tokens) if kept == guessed else max(kept, self._reach // 2, 1)
-        self._pause = 0 if kept else min(2 * self._pause + 1, _LONGEST_PAUSE)
+    def learn(self, proposed: int, accepted: int, length: int) -> None:
+        """Note that `accepted` of `proposed` tokens were right, which left the sequence with `length` tokens."""
+        self._reach = (
+            min(2 * self._reach, self._config.tokens) if accepted == proposed else max(accepted, self._reach // 2, 1)
+        )
+        self._pause = 0 if accepted else min(2 * self._pause + 1, _LONGEST_PAUSE)
         self._resume_at = length + self._pause // 2
 
     def _follow(self, new: str) -> None:

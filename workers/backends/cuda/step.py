@@ -14,7 +14,7 @@ from lockstep.workers.backends.cuda.kernels.tiling import AttentionPlan
 from lockstep.workers.batch import Batch, expand_runs
 
 LONGEST_DECODE = 9
-"""A sequence with no more rows than this, such as a token and its guesses, is limited by reading its keys."""
+"""A sequence with no more rows than this, such as a token and its draft tokens, is limited by reading its keys."""
 _SHORTEST_SPLIT = 128
 """Fewer keys than this are read sooner than their result is merged."""
 

@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 
 from lockstep.workers.protocol.block_tables import NULL_BLOCK, BlockTables, blocks_for
-from lockstep.workers.protocol.cache_layout import first_block_seen
+from lockstep.workers.protocol.cache_kinds import PagedKv
 from lockstep.workers.protocol.config import ModelSource, WorkerConfig
 from lockstep.workers.protocol.messages import Placement
 from lockstep.workers.protocol.steps import Admission, StepPlan
@@ -54,21 +54,21 @@ class Driver:
         self._known[slot], self._computed[slot] = len(prompt), 0
         self.tables.clear(slot)
 
-    def launch(self, counts_by_slot, guesses=None):
-        return self.runner.launch(self.plan(counts_by_slot, guesses))
+    def launch(self, counts_by_slot, drafts=None):
+        return self.runner.launch(self.plan(counts_by_slot, drafts))
 
-    def step(self, counts_by_slot, guesses=None):
-        return self.runner.finish(self.launch(counts_by_slot, guesses))
+    def step(self, counts_by_slot, drafts=None):
+        return self.runner.finish(self.launch(counts_by_slot, drafts))
 
-    def plan(self, counts_by_slot, guesses=None):
-        """`guesses`, by index in the step, are among its counts and are taken to be right."""
+    def plan(self, counts_by_slot, drafts=None):
+        """`drafts`, by index in the step, are among its counts and are taken to be right."""
         slots, counts = np.array(list(counts_by_slot.items()), np.int32).T
         starts = np.array([self._computed[slot] for slot in slots], np.int32)
         ends = starts + counts
         samples = ends >= [self._known[slot] for slot in slots]
         edits, spans = [], zip(slots, starts, ends, strict=True)
         for (group, window), (slot, start, end) in product(enumerate(self._windows), spans):
-            edits += [(group, slot, index, NULL_BLOCK) for index in range(first_block_seen(start, window, 4))]
+            edits += [(group, slot, index, NULL_BLOCK) for index in range(PagedKv(window).first_block_needed(start, 4))]
             edits += [
                 (group, slot, index, self._free.pop()) for index in range(blocks_for(start, 4), blocks_for(end, 4))
             ]
@@ -78,4 +78,4 @@ class Driver:
             self._computed[slot] = end
             self._known[slot] = end + 1 if sampled else self._known[slot]
         admissions, self._admissions = self._admissions, []
-        return StepPlan(1, 0, admissions, edits, self.tables.digest(slots, 16), slots, starts, counts, samples, guesses)
+        return StepPlan(1, 0, admissions, edits, self.tables.digest(slots, 16), slots, starts, counts, samples, drafts)

@@ -108,7 +108,7 @@ def test_each_rank_holds_the_bytes_that_the_planner_counts(tmp_path, name):
         assert driver.backend.weight_bytes == pytest.approx(planned, rel=0.05)
 
 
-def test_right_guesses_give_the_tokens_of_plain_decoding_and_a_wrong_one_is_replaced(tmp_path):
+def test_right_drafts_give_the_tokens_of_plain_decoding_and_a_wrong_one_is_replaced(tmp_path):
     sampling = SamplingParams(temperature=0.05, frequency_penalty=2, seed=3)
     plain, driver = Driver(tmp_path, GPT2, backend="reference"), Driver(tmp_path, GPT2, max_draft_tokens=5)
     plain.admit(0, [4, 4], sampling)

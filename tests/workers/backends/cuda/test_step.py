@@ -85,7 +85,7 @@ def test_one_long_decode_among_short_ones_is_split_and_they_are_not():
     assert (decodes["key_stop"] - decodes["key_start"]).max() < 4000
 
 
-def test_a_decode_spends_its_parts_within_the_window_and_shares_them_with_its_guesses():
+def test_a_decode_spends_its_parts_within_the_window_and_shares_them_with_its_drafts():
     plan = plan_attention(Heads(32, 8, 128, 4), 2, CHIPS[90], False, (4096,))
     _, decodes, merges = unpack(*pack(batch_of([(100_000, 4)]), plan))
     assert decodes["key_start"].min() > 100_000 - 4096 - plan.decode.keys

@@ -57,7 +57,7 @@ def sample(logits: Tensor, rows: Tensor, params: Tensor, ids: Tensor, samples: T
         **pass_options(logits.shape[1]),
         enable_fp_fusion=False,  # A penalty must round as the reference's does, or a tie breaks differently.
     )
-    # A row that checks a guess reads what the row before it replaces. In one kernel, each rank would see
+    # A row that checks a draft token reads what the row before it replaces. In one kernel, each rank would see
     # that race end its own way.
     _keep_samples[(len(logits),)](rows, samples, ids, ids.stride(0), num_warps=1)
 

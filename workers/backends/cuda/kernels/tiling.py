@@ -73,7 +73,7 @@ class AttentionPlan:
 
     @property
     def tokens_per_decode(self) -> int:
-        """A token and the guesses that follow it share a tile, and so the reads of their keys."""
+        """A token and the draft tokens that follow it share a tile, and so the reads of their keys."""
         return min(self.decode.rows // self.heads.widest, _MOST_TOKENS_PER_DECODE)
 
 

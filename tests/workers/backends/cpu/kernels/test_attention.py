@@ -10,7 +10,7 @@ from lockstep.workers.backends.cpu.native.program import Program, Team
 from lockstep.workers.backends.cpu.native.vectors import padded
 from lockstep.workers.batch import Batch
 from lockstep.workers.protocol.block_tables import blocks_for
-from lockstep.workers.protocol.cache_layout import first_block_seen
+from lockstep.workers.protocol.cache_kinds import PagedKv
 from lockstep.workers.watch import Watch
 
 LENGTH, SLOTS, SCALE = 600, 8, 0.2
@@ -45,7 +45,7 @@ class Rig:
     def step(self, *runs):
         """Compute each (slot, start, count), and return [tokens, heads, head size]."""
         for slot, start, _ in runs:
-            self.tables[slot, : first_block_seen(start, self.window, self.block_size)] = UNMAPPED
+            self.tables[slot, : PagedKv(self.window).first_block_needed(start, self.block_size)] = UNMAPPED
         runs, head_size = np.array(runs, np.int32), self.qkv.shape[2]
         batch = Batch.of(*runs.T)
         count, tokens = len(batch.positions), (batch.token_slots, batch.positions)

@@ -1,0 +1,48 @@
+"""Assembles one epoch's cache, scheduler and plugins, and puts their commands for the ranks in order."""
+
+from typing import NamedTuple
+
+from lockstep.cluster.engine.cache.kv_cache import KvCache
+from lockstep.cluster.engine.config import EngineConfig, EpochConfig
+from lockstep.cluster.engine.grammar_masks import PendingGrammarMasks
+from lockstep.cluster.engine.plugin import SchedulerPlugin
+from lockstep.cluster.engine.running import RunningSequence
+from lockstep.cluster.engine.scheduler import Scheduler
+from lockstep.cluster.engine.speculation.drafts import DraftTokens
+from lockstep.workers.protocol.steps import StepMasks, StepPlan
+
+
+class SequenceStart(NamedTuple):
+    request_id: str
+    cached_tokens: int
+
+
+class _StartLog(SchedulerPlugin):
+    def __init__(self) -> None:
+        self.starts: list[SequenceStart] = []
+
+    def on_start(self, running: RunningSequence) -> None:
+        self.starts.append(SequenceStart(running.sequence.id, running.computed))
+
+
+class Epoch:
+    def __init__(self, config: EngineConfig, number: int, offered: EpochConfig) -> None:
+        self.cache = KvCache(config, number, offered)
+        self.masks, self._log = PendingGrammarMasks(can_rewind=self.cache.can_rewind), _StartLog()
+        plugins = [self.masks, self._log]
+        if config.speculation is not None and self.cache.can_rewind:
+            plugins.append(DraftTokens(config.speculation, self.cache))
+        self.scheduler = Scheduler(config, self.cache, offered.layout.max_steps_in_flight, plugins)
+
+    def next_command(self, *, drop_late_masks: bool = False) -> StepPlan | StepMasks | None:
+        """A step's masks go out before the next plan."""
+        return self.masks.take_step_masks(drop_late=drop_late_masks) or self.scheduler.plan()
+
+    @property
+    def masks_awaited(self) -> int:
+        """Count the masks that the ranks have nothing to do but wait for."""
+        return self.masks.missing if len(self.scheduler.in_flight) == 1 else 0
+
+    def take_starts(self) -> list[SequenceStart]:
+        starts, self._log.starts = self._log.starts, []
+        return starts

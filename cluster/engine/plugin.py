@@ -1,0 +1,30 @@
+"""How a feature takes part in scheduling without a branch in the scheduler."""
+
+from typing import Any
+
+from lockstep.cluster.engine.running import Batch, Chunk, RunningSequence
+from lockstep.workers.protocol.steps import StepPlan, StepResult
+
+
+class SchedulerPlugin:
+    """The scheduler calls these in the order in which they stand. Each does nothing unless it is overridden."""
+
+    def on_start(self, running: RunningSequence) -> None:
+        """A sequence has been given a slot."""
+
+    def allows_step(self, running: dict[str, RunningSequence], steps_in_flight: int) -> bool:
+        """Return whether the next step may be planned now."""
+        return True
+
+    def extend_batch(self, batch: Batch, spare_tokens: int) -> None:
+        """Lengthen entries of `batch` in place, within the spare tokens and the free blocks."""
+
+    def plan_fields(self, chunks: list[Chunk]) -> dict[str, Any]:
+        """Return the fields of the `StepPlan` that this feature sets."""
+        return {}
+
+    def on_plan(self, plan: StepPlan, chunks: list[Chunk]) -> None:
+        """The plan is about to go to the ranks."""
+
+    def on_commit(self, plan: StepPlan, chunks: list[Chunk], result: StepResult) -> None:
+        """The sequences have taken the step's tokens. Some may have ended."""
