@@ -16,8 +16,8 @@ from lockstep.cluster.garbage import calm_collector
 from lockstep.cluster.haproxy_folder import make_haproxy_folder_private
 from lockstep.cluster.ingress.config import IngressConfig
 from lockstep.cluster.ingress.grpc.service import Inference
-from lockstep.cluster.ingress.http.app import create_app
-from lockstep.cluster.ingress.inputs.preparer import Preparer
+from lockstep.cluster.ingress.http.app import create_app_for
+from lockstep.cluster.ingress.preparer import Preparer
 from lockstep.cluster.ingress.succession import check_succession
 from lockstep.cluster.logs import configure_logging
 from lockstep.cluster.router.router import Router, RouterConfig
@@ -54,9 +54,8 @@ class IngressActor:
             # Only Serve knows where it listens: `serve deploy` and `serve run` tell it, and not the builder.
             client: Any = _get_global_client()
             here = replace(here, host=client.http_config.host, has_tls=bool(client.http_config.ssl_certfile))
-            preparer = Preparer(here)
-            app = create_app(here, self._router, proxy_sends_id=True, preparer=preparer)
-            return app, Inference(preparer, self._router)
+            preparer = Preparer.of_one_model(here, self._router)
+            return create_app_for(preparer, proxy_sends_id=True), Inference(preparer)
 
         self._app, self._inference = await asyncio.to_thread(build)
         calm_collector()

@@ -65,11 +65,11 @@ async def kill_a_rank_midway(router):
 def test_32_users_of_a_few_prompts_a_structured_stream_and_a_tool_call_lose_nothing(tmp_path):
     model = oracle.save_random_llama(tmp_path / "model", vocab_size=49_152, max_position_embeddings=320)
     settings = parse_settings(["serve", str(model), "--tokenizer", str(write_chat_tokenizer(tmp_path)), *FLAGS.split()])
-    blueprint = configure_server(settings, inspect_model(settings, download_weights=False), 0, one_host=True)
+    config = configure_server(settings, inspect_model(settings, download_weights=False), 0, one_host=True)
     bodies, samples = [STRUCTURED, CALL, *OPEN_ENDED], [0, 1, *random.Random(0).choices([2, 3, 4], k=32)]
 
     async def run():
-        async with embed(blueprint, [ProcessLauncher()]) as server:
+        async with embed(config, [ProcessLauncher()]) as server:
             http = httpx.AsyncClient(transport=httpx.ASGITransport(server.app), base_url="http://lockstep")
             undisturbed = await asyncio.gather(*(answer(http, body) for body in bodies))
             users = (answer(http, bodies[sample]) for sample in samples)

@@ -66,7 +66,7 @@ def tokenizer_of(folder, has_markers, tool_template=None):
     )
 
 
-def intake_for(folder, dialect, has_markers=True, **settings):
+def processor_for(folder, dialect, has_markers=True, **settings):
     tokenizer = tokenizer_of(folder, has_markers)
     settings |= {"chat_template": TEMPLATES.get(dialect, dialect), "vocab_size": tokenizer.pipeline.get_vocab_size()}
     return InputProcessor(config_for(folder, **settings), tokenizer)

@@ -11,7 +11,8 @@ import openai
 import uvicorn
 
 from lockstep.cluster.ingress.config import IngressConfig
-from lockstep.cluster.ingress.http.app import create_app
+from lockstep.cluster.ingress.http.app import create_app_for
+from lockstep.cluster.ingress.preparer import Preparer
 from lockstep.cluster.text.loading import load_tokenizer
 from tests.ingress.scripted import ScriptedSource
 
@@ -91,7 +92,13 @@ class Served:
 @contextlib.contextmanager
 def serve(folder, proxy_sends_id=False, **settings):
     config, source = config_for(folder, **settings), ScriptedSource()
-    app = create_app(config, source, proxy_sends_id=proxy_sends_id)
+    app = create_app_for(Preparer.of_one_model(config, source), proxy_sends_id=proxy_sends_id)
+    with serve_app(app, config, source) as served:
+        yield served
+
+
+@contextlib.contextmanager
+def serve_app(app, config, source):
     server = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -79,10 +79,10 @@ def test_a_temperature_or_a_cutoff_in_the_request_turns_sampling_on(greedy, fiel
 
 @pytest.mark.parametrize(("fields", "expected"), [({}, (0, 20)), ({"temperature": 1, "max_tokens": 25}, (1, 25))])
 def test_grpc_has_the_same_defaults(folders, tmp_path, fields, expected):
-    intake = InputProcessor(config := config_for(folders["pieces"], model_folder=write(tmp_path, GREEDY)))
+    processor = InputProcessor(config := config_for(folders["pieces"], model_folder=write(tmp_path, GREEDY)))
     for reply in (
-        completions.prepare(completion_body(pb.GenerateRequest(prompt="Hello", **fields), config, 64), intake, 64),
-        chat.prepare(chat_body(pb.ChatRequest(messages=HELLO, **fields), config, 64), intake, 64),
+        completions.prepare(completion_body(pb.GenerateRequest(prompt="Hello", **fields), config, 64), processor, 64),
+        chat.prepare(chat_body(pb.ChatRequest(messages=HELLO, **fields), config, 64), processor, 64),
     ):
         (prompt,) = reply.job.prompts
         assert (prompt.sampling.temperature, prompt.max_tokens) == expected

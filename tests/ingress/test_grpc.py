@@ -17,7 +17,7 @@ from lockstep.cluster.ingress.grpc.requests import completion_body, measure
 from lockstep.cluster.ingress.grpc.service import Inference
 from lockstep.cluster.ingress.http import request_log
 from lockstep.cluster.ingress.http.auth import ApiKeys
-from lockstep.cluster.ingress.inputs.preparer import Preparer
+from lockstep.cluster.ingress.preparer import Preparer
 from lockstep.cluster.protocol.request import RequestError
 from lockstep.v1 import inference_pb2 as pb
 from lockstep.v1.inference_pb2_grpc import InferenceStub, add_InferenceServicer_to_server
@@ -50,11 +50,11 @@ class Servicer(Inference):
 @pytest.fixture(scope="module")
 def running(folders):
     source, loop = ScriptedSource(), asyncio.new_event_loop()
-    preparer = Preparer(config_for(folders["smol"], api_keys=["first", "second"], **LIMITS))
+    preparer = Preparer.of_one_model(config_for(folders["smol"], api_keys=["first", "second"], **LIMITS), source)
 
     async def start():
         server = grpc.aio.server()
-        add_InferenceServicer_to_server(Servicer(preparer, source), server)
+        add_InferenceServicer_to_server(Servicer(preparer), server)
         port = server.add_insecure_port("127.0.0.1:0")
         await server.start()
         return server, port

@@ -9,7 +9,7 @@ from pathlib import Path
 import grpc
 
 from lockstep.cluster.ingress.grpc.service import Inference
-from lockstep.cluster.ingress.inputs.preparer import Preparer
+from lockstep.cluster.ingress.preparer import Preparer
 from lockstep.v1 import inference_pb2 as pb
 from lockstep.v1.inference_pb2_grpc import InferenceStub, add_InferenceServicer_to_server
 from tests.end_to_end.two_hosts import NEAR, two_hosts
@@ -30,7 +30,8 @@ CASES = [
 async def served_addresses(folder, settings, keys=("key",)):
     """Return the addresses at which a call is answered, and the salts of those calls."""
     server, source, served = grpc.aio.server(), ScriptedSource(), []
-    add_InferenceServicer_to_server(Inference(Preparer(config_for(folder, api_keys=keys, **settings)), source), server)
+    preparer = Preparer.of_one_model(config_for(folder, api_keys=keys, **settings), source)
+    add_InferenceServicer_to_server(Inference(preparer), server)
     port = server.add_insecure_port("[::]:0")
     await server.start()
     for address in CALLED:

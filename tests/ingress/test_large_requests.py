@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from lockstep.cluster.ingress.apis.openai import completions
 from lockstep.cluster.ingress.inputs.body import JsonReader, TooManyItemsError
 from lockstep.cluster.ingress.inputs.processor import InputProcessor
-from lockstep.cluster.ingress.outputs.generation import Generation
+from lockstep.cluster.ingress.outputs.running_job import RunningJob
 from lockstep.cluster.protocol.request import RequestError
 from lockstep.cluster.text import substitution
 from tests.ingress.scripted import ScriptedSource
@@ -91,16 +91,16 @@ def test_one_whole_context_is_allowed_however_low_the_limit(strict):
 
 
 def test_the_default_limits_take_large_batches_and_many_choices_of_a_short_prompt(folders):
-    intake = InputProcessor(config_for(folders["pieces"]))
+    processor = InputProcessor(config_for(folders["pieces"]))
     for fields in [{"prompt": [[5] * 4096] * 256}, {"prompt": [5] * 1024, "n": 2048}]:
-        completions.prepare(fields, intake, 8192)
+        completions.prepare(fields, processor, 8192)
 
 
 def test_setting_up_a_choice_does_not_read_its_prompt(folders):
-    intake = InputProcessor(config_for(folders["pieces"]))
-    job = completions.prepare({"prompt": [1] * 9, "n": 3}, intake, 64).job
+    processor = InputProcessor(config_for(folders["pieces"]))
+    job = completions.prepare({"prompt": [1] * 9, "n": 3}, processor, 64).job
     job.prompts[0].tokens[:] = [[]] * 9  # Looking any of these up would raise.
-    Generation(job, intake.tokenizer, ScriptedSource())
+    RunningJob(job, processor.tokenizer, ScriptedSource())
 
 
 def test_items_are_limited_before_parsing_but_brackets_in_text_and_numbers_are_not(strict, monkeypatch):

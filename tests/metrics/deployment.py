@@ -31,7 +31,7 @@ SHAPE = {
 }
 
 
-def tiny_blueprint(folder):
+def tiny_server_config(folder):
     write_checkpoint(folder)
     config = folder / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | SHAPE))
@@ -117,12 +117,12 @@ class Ingress:
 
 class Deployment(contextlib.ExitStack):
     def start(self, folder):
-        self._blueprint, self._loop = tiny_blueprint(folder), asyncio.new_event_loop()
+        self._config, self._loop = tiny_server_config(folder), asyncio.new_event_loop()
         thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         thread.start()
         self.callback(thread.join)
         self.callback(self._loop.call_soon_threadsafe, self._loop.stop)
-        embedded = self.enter_context(self._entered(embed(self._blueprint, [ProcessLauncher(), ProcessLauncher()])))
+        embedded = self.enter_context(self._entered(embed(self._config, [ProcessLauncher(), ProcessLauncher()])))
         records = embedded.directory.entries
         self.relays = {record.id: Relay() for record in records}
         self._directory = FixedDirectory([self.run(self.relays[record.id].start(record)) for record in records])
@@ -144,9 +144,9 @@ class Deployment(contextlib.ExitStack):
 
     @contextlib.asynccontextmanager
     async def _serving(self, listener):
-        router = Router(self._blueprint.router, self._directory)
+        router = Router(self._config.router, self._directory)
         router.start()
-        server = uvicorn.Server(uvicorn.Config(create_app(self._blueprint.ingress, router), log_level="critical"))
+        server = uvicorn.Server(uvicorn.Config(create_app(self._config.ingress, router), log_level="critical"))
         serving = asyncio.create_task(server.serve([listener]))
         yield
         server.should_exit = True

@@ -16,9 +16,9 @@ from lockstep.deploy.runtime.embedded import embed
 from tests import oracle
 
 
-async def measure(blueprint, directory, routing):
-    routers = [Router(replace(blueprint.router, routing=routing), directory) for _ in range(2)]
-    apps = itertools.cycle([create_app(blueprint.ingress, router) for router in routers])
+async def measure(config, directory, routing):
+    routers = [Router(replace(config.router, routing=routing), directory) for _ in range(2)]
+    apps = itertools.cycle([create_app(config.ingress, router) for router in routers])
     for router in routers:
         router.start()
     while any(len(router.describe()["groups"]) < 2 for router in routers):  # noqa: ASYNC110
@@ -37,11 +37,11 @@ def test_conversations_find_their_cache_whichever_ingress_they_come_through(tmp_
     tokenizer = str(oracle.model_folder(oracle.DISTILGPT2))
     flags = {"tokenizer": tokenizer, "threads_per_rank": 1, "num_gpu_blocks_override": 320}
     settings = make_settings({"model": str(tmp_path), **flags})
-    blueprint = configure_server(settings, inspect_model(settings, download_weights=False), gpus=0)
+    config = configure_server(settings, inspect_model(settings, download_weights=False), gpus=0)
 
     async def compare():
-        async with embed(blueprint, [ProcessLauncher(), ProcessLauncher()]) as server:
-            return [await measure(blueprint, server.directory, routing) for routing in ("prefix", "round_robin")]
+        async with embed(config, [ProcessLauncher(), ProcessLauncher()]) as server:
+            return [await measure(config, server.directory, routing) for routing in ("prefix", "round_robin")]
 
     by_prefix, in_turn = asyncio.run(compare())
     print(f"cached: {by_prefix:.1%} by prefix, {in_turn:.1%} in turn")

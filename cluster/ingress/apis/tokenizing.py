@@ -34,37 +34,35 @@ class DetokenizeFields(Checked):
     tokens: list[int] = Field(fail_fast=True)
 
 
-def tokenize(data: Json, intake: InputProcessor, max_model_len: int) -> Json:
+def tokenize(data: Json, processor: InputProcessor, max_model_len: int) -> Json:
     has_messages = data.get("messages") is not None
     if has_messages == (data.get("prompt") is not None):
         raise ApiError("Send either `prompt` or `messages`.", param="prompt")
     refuse_unsupported(data, {"chat_template": (), "documents": ([],)})
-    count_messages(data, "messages", intake.config.max_messages)
+    count_messages(data, "messages", processor.config.max_messages)
     fields = TokenizeChatFields.check(data) if has_messages else TokenizePromptFields.check(data)
-    intake.check_model(fields.model)
     if isinstance(fields, TokenizeChatFields):
-        tokens = intake.chat_tokens(fields.conversation(), max_model_len)
+        tokens = processor.chat_tokens(fields.conversation(), max_model_len)
     else:
-        encode = partial(intake.tokenizer.encode, add_special_tokens=fields.add_special_tokens)
-        tokens = encode_within(fields.prompt, encode, intake.max_counted_tokens(max_model_len), "prompt")
+        encode = partial(processor.tokenizer.encode, add_special_tokens=fields.add_special_tokens)
+        tokens = encode_within(fields.prompt, encode, processor.max_counted_tokens(max_model_len), "prompt")
     names = None
     if fields.return_token_strs:
-        name_of = {token: intake.tokenizer.pipeline.id_to_token(token) for token in set(tokens)}
+        name_of = {token: processor.tokenizer.pipeline.id_to_token(token) for token in set(tokens)}
         names = [name_of[token] for token in tokens]
     return {"count": len(tokens), "max_model_len": max_model_len, "tokens": tokens, "token_strs": names}
 
 
-def detokenize(data: Json, intake: InputProcessor, max_model_len: int) -> Json:
-    limit = intake.max_counted_tokens(max_model_len)
+def detokenize(data: Json, processor: InputProcessor, max_model_len: int) -> Json:
+    limit = processor.max_counted_tokens(max_model_len)
     if isinstance(given := data.get("tokens"), list) and len(given) > limit:
         raise too_long_to_count("tokens", f"{len(given)} tokens", limit)
     fields = DetokenizeFields.check(data)
-    intake.check_model(fields.model)
-    intake.check_tokens(fields.tokens, "tokens")
+    processor.check_tokens(fields.tokens, "tokens")
     # One id can spell a hundred characters. A token that is part of a character adds none here.
-    spell, counts = intake.tokenizer.spell, Counter(fields.tokens)
+    spell, counts = processor.tokenizer.spell, Counter(fields.tokens)
     chars = sum(len(spell(token)[1].decode(errors="ignore")) * count for token, count in counts.items())
     check_chars(chars, limit, "tokens")
     # The batch call is the one that releases the GIL.
-    (text,) = intake.tokenizer.pipeline.decode_batch([fields.tokens], skip_special_tokens=False)
+    (text,) = processor.tokenizer.pipeline.decode_batch([fields.tokens], skip_special_tokens=False)
     return {"prompt": text}

@@ -14,16 +14,14 @@ from grpc import StatusCode
 
 from lockstep.cluster.ingress.apis.openai import chat, completions
 from lockstep.cluster.ingress.errors import ApiError
-from lockstep.cluster.ingress.grammar.checker import for_tenant
 from lockstep.cluster.ingress.grpc.peers import PeerCheck
 from lockstep.cluster.ingress.grpc.replies import R, Replies
 from lockstep.cluster.ingress.grpc.requests import chat_body, completion_body, measure
 from lockstep.cluster.ingress.http.auth import ApiKeys
-from lockstep.cluster.ingress.http.request_log import Record, clean_id, report
-from lockstep.cluster.ingress.inputs.preparer import Preparer
-from lockstep.cluster.ingress.job import Job
-from lockstep.cluster.ingress.outputs.generation import Generation
-from lockstep.cluster.router.interface import TokenSource
+from lockstep.cluster.ingress.http.request_log import LogEntry, clean_id, report
+from lockstep.cluster.ingress.outputs.formatter import ResponseFormatter
+from lockstep.cluster.ingress.outputs.running_job import RunningJob
+from lockstep.cluster.ingress.preparer import Preparer, Translate
 from lockstep.v1 import inference_pb2 as pb
 
 logger = logging.getLogger("lockstep.ingress")
@@ -40,7 +38,7 @@ _CODE_OF_STATUS = {
 _DETAILS_BYTES = 2048
 """Each may be sent as three, and a client drops trailers of over 8 KiB."""
 
-Request = pb.GenerateRequest | pb.ChatRequest
+GeneratingRequest = pb.GenerateRequest | pb.ChatRequest
 
 
 class Context(Protocol):
@@ -55,9 +53,8 @@ class Context(Protocol):
 class Inference:
     """A method that fails sets the status on its context, and returns."""
 
-    def __init__(self, preparer: Preparer, source: TokenSource) -> None:
-        self._preparer, self._source = preparer, source
-        self._config = preparer.intake.config
+    def __init__(self, preparer: Preparer) -> None:
+        self._preparer, self._config, self._models = preparer, preparer.config, preparer.models
         self._keys = ApiKeys(self._config.api_keys) if self._config.api_keys else None
         self._peers = PeerCheck(self._config)
 
@@ -80,64 +77,63 @@ class Inference:
         except ApiError as error:
             _set_status(context, error)
         else:
-            for name in self._config.served_model_names:
-                reply.models.add(id=name, max_model_len=self._source.max_model_len)
+            for name, model in self._models.by_name.items():
+                reply.models.add(id=name, max_model_len=model.router.max_model_len)
         return reply
 
-    async def _whole(self, method: str, kind: type[R], request: Request, context: Context) -> R:
-        with self._call(method, context) as record:
-            generation, replies = await self._admit(kind, request, context, record)
-            with generation:
-                deltas = await generation.read_all()
+    async def _whole(self, method: str, kind: type[R], request: GeneratingRequest, context: Context) -> R:
+        with self._call(method, context) as entry:
+            running, replies = await self._admit(kind, request, context, entry)
+            with running:
+                deltas = await running.read_all()
             if deltas[0].scores:
-                # ResponseFormatter the logprobs of many long prompts takes seconds.
-                return await asyncio.to_thread(replies.reply, deltas, generation.usage())
-            return replies.reply(deltas, generation.usage())
+                # Formatting the logprobs of many long prompts takes seconds.
+                return await asyncio.to_thread(replies.reply, deltas, running.usage())
+            return replies.reply(deltas, running.usage())
         return kind()
 
-    async def _stream(self, method: str, kind: type[R], request: Request, context: Context) -> AsyncGenerator[R, None]:
-        with self._call(method, context) as record:
-            generation, replies = await self._admit(kind, request, context, record)
-            with generation:
-                while not generation.is_finished:
-                    deltas = [*filter(replies.shows, await generation.read())]
+    async def _stream(
+        self, method: str, kind: type[R], request: GeneratingRequest, context: Context
+    ) -> AsyncGenerator[R, None]:
+        with self._call(method, context) as entry:
+            running, replies = await self._admit(kind, request, context, entry)
+            with running:
+                while not running.is_finished:
+                    deltas = [*filter(replies.shows, await running.read())]
                     if deltas:
-                        yield replies.reply(deltas, generation.usage() if generation.is_finished else None)
+                        yield replies.reply(deltas, running.usage() if running.is_finished else None)
 
     @contextmanager
-    def _call(self, method: str, context: Context) -> Iterator[Record]:
+    def _call(self, method: str, context: Context) -> Iterator[LogEntry]:
         """Turn a failure into the call's status. Calls are counted and logged with the status that HTTP would give."""
-        record = Record(clean_id(_headers(context).get(b"x-request-id", b"")), proxy_sends_id=True)
+        offered_id = clean_id(_headers(context).get(b"x-request-id", b""))
+        entry = LogEntry(offered_id, proxy_sends_id=True, model=self._models.default)
         try:
-            yield record
-            record.status = 200
+            yield entry
+            entry.status = 200
         except Exception as raised:
             error = raised if isinstance(raised, ApiError) else ApiError.internal()
             if error is not raised:
-                logger.exception("request %s met a bug", record.id)
-            record.status = error.status
+                logger.exception("request %s met a bug", entry.id)
+            entry.status = error.status
             _set_status(context, error)
         finally:
             path = f"/lockstep.v1.Inference/{method}"
-            report(record, path, self._source.courier, writes_lines=self._config.log_requests)
+            report(entry, path, writes_lines=self._config.log_requests)
 
     async def _admit(
-        self, kind: type[R], request: Request, context: Context, record: Record
-    ) -> tuple[Generation, Replies[R]]:
-        tenant = self._check_caller(context)
-        size = measure(request, self._config, self._source.max_model_len)
-        prepare = partial(self._job, request, self._source.max_model_len)
-        job = await self._preparer.run(size, partial(for_tenant, tenant, prepare))
-        tokenizer = self._preparer.intake.tokenizer
-        record.id, record.generation = job.id, Generation(job, tokenizer, self._source, record.arrived, tenant)
-        model = self._config.served_model_names[0]
-        return record.generation, Replies(kind, job, model, tokenizer, request.return_token_ids)
-
-    def _job(self, request: Request, max_model_len: int) -> Job:
-        intake = self._preparer.intake
+        self, kind: type[R], request: GeneratingRequest, context: Context, entry: LogEntry
+    ) -> tuple[RunningJob, Replies[R]]:
+        tenant, longest_context = self._check_caller(context), self._models.longest_context
+        size_bytes = measure(request, self._config, longest_context)
+        translate: Translate[ResponseFormatter]
         if isinstance(request, pb.ChatRequest):
-            return chat.prepare(chat_body(request, self._config, max_model_len), intake, max_model_len).job
-        return completions.prepare(completion_body(request, self._config, max_model_len), intake, max_model_len).job
+            parse, translate = partial(chat_body, request, self._config, longest_context), chat.prepare
+        else:
+            parse, translate = partial(completion_body, request, self._config, longest_context), completions.prepare
+        model, formatter = await self._preparer.prepare(parse, translate, size_bytes=size_bytes, tenant=tenant)
+        replies = Replies(kind, formatter.job, model.names[0], model.tokenizer, request.return_token_ids)
+        return entry.start(formatter.job, model, tenant), replies
 
     def _check_caller(self, context: Context) -> str:
         """Return the tenant of the call's key, or "" on a server without keys."""

@@ -17,29 +17,30 @@ from lockstep.cluster.ingress.http.origins import RefuseOtherOrigins
 from lockstep.cluster.ingress.http.request_log import RequestLog
 from lockstep.cluster.ingress.http.root_path import StripRootPath, as_prefix
 from lockstep.cluster.ingress.http.sending import error_response, json_response
-from lockstep.cluster.ingress.inputs.preparer import Preparer
+from lockstep.cluster.ingress.preparer import Preparer
 from lockstep.cluster.router.interface import TokenSource
 
 
-def create_app(
-    config: IngressConfig, source: TokenSource, *, proxy_sends_id: bool = False, preparer: Preparer | None = None
-) -> FastAPI:
-    """Build the app. Without a `preparer` to share, this makes one, which can block for seconds.
+def create_app(config: IngressConfig, router: TokenSource) -> FastAPI:
+    """Return the app of one model. This loads its tokenizer, which can block for seconds."""
+    return create_app_for(Preparer.of_one_model(config, router))
 
-    Serve gives each request an `x-request-id` and adds it to the response. `proxy_sends_id` avoids a second.
-    """
+
+def create_app_for(preparer: Preparer, *, proxy_sends_id: bool = False) -> FastAPI:
+    """Serve gives each request an `x-request-id` and adds it to the response. `proxy_sends_id` avoids a second."""
+    config, models = preparer.config, preparer.models
 
     class Layered(FastAPI):
         def build_middleware_stack(self) -> ASGIApp:
             """These go outside the layer that answers a bug, so that its answer gets their headers too."""
             inner = _with_cors(RefuseOtherOrigins(super().build_middleware_stack(), config), config)
-            logged = RequestLog(inner, source.courier, writes_lines=config.log_requests, proxy_sends_id=proxy_sends_id)
+            logged = RequestLog(inner, models, writes_lines=config.log_requests, proxy_sends_id=proxy_sends_id)
             return StripRootPath(logged, config.root_path)
 
     app = Layered(title="Lockstep", version=_version(), openapi_url=None, redirect_slashes=False)
-    add_model_routes(app, preparer or Preparer(config), source)
-    _add_status_routes(app, source)
-    add_monitoring_routes(app, config, source)
+    add_model_routes(app, preparer)
+    _add_status_routes(app, models.default.router)
+    add_monitoring_routes(app, config, models.default.router)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer_error)
     open_paths = {"/health", "/ready", DOCS_PATH, *PAGE_FILES, *(["/metrics"] if config.public_metrics else [])}

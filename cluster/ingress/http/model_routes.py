@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
@@ -10,35 +9,23 @@ from fastapi import FastAPI, Request, Response
 from lockstep.cluster.ingress.apis import tokenizing
 from lockstep.cluster.ingress.apis.anthropic import reply as messages
 from lockstep.cluster.ingress.apis.openai import chat, completions
-from lockstep.cluster.ingress.apis.openai.chunks import ChunkFormatter
-from lockstep.cluster.ingress.apis.openai.reply import Reply
 from lockstep.cluster.ingress.apis.responses import reply as responses
-from lockstep.cluster.ingress.fingerprint import require_fingerprint
-from lockstep.cluster.ingress.grammar.checker import for_tenant
+from lockstep.cluster.ingress.fingerprint import HEADER, require_fingerprint
 from lockstep.cluster.ingress.http.auth import tenant_of
-from lockstep.cluster.ingress.http.request_log import Record
+from lockstep.cluster.ingress.http.request_log import LogEntry
 from lockstep.cluster.ingress.http.sending import GeneratedResponse, json_response
 from lockstep.cluster.ingress.inputs.body import JsonReader, most_numbers, read_body
-from lockstep.cluster.ingress.inputs.preparer import Preparer
-from lockstep.cluster.ingress.inputs.processor import InputProcessor
 from lockstep.cluster.ingress.outputs.formatter import Json, ResponseFormatter
-from lockstep.cluster.ingress.outputs.generation import Generation
-from lockstep.cluster.router.interface import TokenSource
+from lockstep.cluster.ingress.preparer import Preparer, Translate
+from lockstep.cluster.ingress.served_model import ServedModel, ServedModels
 
 T = TypeVar("T")
-Translate = Callable[[Json, InputProcessor, int], T]
-"""From a request's JSON and the context's length. It runs on a thread."""
-
-
-def _in_chunks(prepare: Translate[Reply]) -> Translate[ResponseFormatter]:
-    return lambda data, intake, max_model_len: ChunkFormatter(prepare(data, intake, max_model_len))
-
 
 _GENERATING: dict[str, Translate[ResponseFormatter]] = {
-    "/v1/completions": _in_chunks(completions.prepare),
-    "/completions": _in_chunks(completions.prepare),
-    "/v1/chat/completions": _in_chunks(chat.prepare),
-    "/chat/completions": _in_chunks(chat.prepare),
+    "/v1/completions": completions.prepare,
+    "/completions": completions.prepare,
+    "/v1/chat/completions": chat.prepare,
+    "/chat/completions": chat.prepare,
     "/v1/responses": responses.prepare,
     "/v1/messages": messages.prepare,
 }
@@ -51,33 +38,36 @@ MAX_TOKENIZED_BYTES = 8 * 2**20
 """No context bounds the text of a request that only counts, and tokenizing takes many times the text's memory."""
 
 
-def add_model_routes(app: FastAPI, preparer: Preparer, source: TokenSource) -> None:
-    intake, config = preparer.intake, preparer.intake.config
+def add_model_routes(app: FastAPI, preparer: Preparer) -> None:
+    config, models = preparer.config, preparer.models
 
-    async def read(request: Request, translate: Translate[T], max_bytes: int = config.max_body_bytes) -> T:
-        body, max_model_len = await read_body(request, max_bytes), source.max_model_len
-
-        def work() -> T:
-            reader = JsonReader(config.max_json_depth, config.max_json_items, most_numbers(config, max_model_len))
-            return translate(reader.parse_object(body), intake, max_model_len)
-
-        return await preparer.run(len(body), partial(for_tenant, tenant_of(request.scope), work))
+    async def read(
+        request: Request, translate: Translate[T], max_bytes: int, fingerprint: str | None = None
+    ) -> tuple[ServedModel, T]:
+        body, max_numbers = await read_body(request, max_bytes), most_numbers(config, models.longest_context)
+        return await preparer.prepare(
+            lambda: JsonReader(config.max_json_depth, config.max_json_items, max_numbers).parse_object(body),
+            translate,
+            size_bytes=len(body),
+            tenant=tenant_of(request.scope),
+            fingerprint=fingerprint,
+        )
 
     def generating(translate: Translate[ResponseFormatter]) -> Callable[[Request], Awaitable[Response]]:
         async def generate(request: Request) -> Response:
-            require_fingerprint(request.headers, config.fingerprint)
-            wording, record = await read(request, translate), Record.of(request.scope)
-            record.id = wording.job.id
-            tenant = tenant_of(request.scope)
-            record.generation = Generation(wording.job, intake.tokenizer, source, record.arrived, tenant)
-            return GeneratedResponse(record.generation, wording, config.keep_alive_s)
+            # A client whose model has been replaced must hear so, even if the name that it sends is gone too.
+            require_fingerprint(fingerprint := request.headers.get(HEADER), [model.fingerprint for model in models])
+            model, formatter = await read(request, translate, config.max_body_bytes, fingerprint)
+            running = LogEntry.of(request.scope).start(formatter.job, model, tenant_of(request.scope))
+            return GeneratedResponse(running, formatter, config.keep_alive_s)
 
         return generate
 
     def counting(translate: Translate[Json]) -> Callable[[Request], Awaitable[Response]]:
         async def count(request: Request) -> Response:
             max_bytes = min(config.max_body_bytes, MAX_TOKENIZED_BYTES)
-            return await read(request, lambda *given: json_response(translate(*given)), max_bytes)
+            _, response = await read(request, lambda *given: json_response(translate(*given)), max_bytes)
+            return response
 
         return count
 
@@ -85,21 +75,21 @@ def add_model_routes(app: FastAPI, preparer: Preparer, source: TokenSource) -> N
         app.post(path)(counting(answer))
     for path, prepare in _GENERATING.items():
         app.post(path)(generating(prepare))
-    _add_model_cards(app, intake, source)
+    _add_model_cards(app, models)
 
 
-def _add_model_cards(app: FastAPI, intake: InputProcessor, source: TokenSource) -> None:
-    names, created = intake.config.served_model_names, int(time.time())
+def _add_model_cards(app: FastAPI, models: ServedModels) -> None:
+    created = int(time.time())
 
     def model_card(name: str) -> Json:
-        card = {"id": name, "object": "model", "created": created, "owned_by": "lockstep"}
-        return card | {"max_model_len": source.max_model_len, "fingerprint": intake.config.fingerprint}
+        model = models.find(name)
+        card = {"id": name or model.names[0], "object": "model", "created": created, "owned_by": "lockstep"}
+        return card | {"max_model_len": model.router.max_model_len, "fingerprint": model.fingerprint}
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": [*map(model_card, names)]})
+        return json_response({"object": "list", "data": [*map(model_card, models.by_name)]})
 
     @app.get("/v1/models/{name:path}")
     async def get_model(name: str) -> Response:
-        intake.check_model(name)
-        return json_response(model_card(name or names[0]))
+        return json_response(model_card(name))

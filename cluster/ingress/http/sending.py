@@ -11,7 +11,7 @@ from lockstep.cluster.ingress.apis.error_shapes import anthropic_error, is_anthr
 from lockstep.cluster.ingress.errors import ApiError
 from lockstep.cluster.ingress.http.event_stream import EventStream
 from lockstep.cluster.ingress.outputs.formatter import Json, ResponseFormatter
-from lockstep.cluster.ingress.outputs.generation import Generation
+from lockstep.cluster.ingress.outputs.running_job import RunningJob
 
 logger = logging.getLogger("lockstep.ingress")
 
@@ -31,18 +31,18 @@ def error_response(error: ApiError, path: str = "") -> Response:
 
 
 class GeneratedResponse(Response):
-    """Runs a generation for as long as its client listens. Nothing starts until this is sent."""
+    """Runs a job for as long as its client listens. Nothing starts until this is sent."""
 
-    def __init__(self, generation: Generation, wording: ResponseFormatter, keep_alive_s: float) -> None:
+    def __init__(self, running: RunningJob, formatter: ResponseFormatter, keep_alive_s: float) -> None:
         super().__init__()
-        self._generation = generation
-        self._wording = wording
+        self._running = running
+        self._formatter = formatter
         self._keep_alive_s = keep_alive_s
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            with self._generation:
-                sending = self._stream(send) if self._wording.is_streamed else self._whole(scope, receive, send)
+            with self._running:
+                sending = self._stream(send) if self._formatter.is_streamed else self._whole(scope, receive, send)
                 work, watch = asyncio.create_task(sending), asyncio.create_task(_disconnect(receive))
                 try:
                     await asyncio.wait((work, watch), return_when=asyncio.FIRST_COMPLETED)
@@ -55,12 +55,12 @@ class GeneratedResponse(Response):
             await error_response(error, scope["path"])(scope, receive, send)
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        deltas, usage = await self._generation.read_all(), self._generation.usage()
+        deltas, usage = await self._running.read_all(), self._running.usage()
         if deltas[0].scores or deltas[0].prompt_scores:
-            # ResponseFormatter the logprobs of many long prompts takes seconds.
-            body = await asyncio.to_thread(self._wording.body, deltas, usage)
+            # Formatting the logprobs of many long prompts takes seconds.
+            body = await asyncio.to_thread(self._formatter.body, deltas, usage)
         else:
-            body = self._wording.body(deltas, usage)
+            body = self._formatter.body(deltas, usage)
         await Response(body, media_type="application/json")(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
@@ -72,18 +72,18 @@ class GeneratedResponse(Response):
                 if not stream.has_started:
                     raise
                 if not isinstance(error, ApiError):
-                    logger.exception("request %s met a bug", self._wording.job.id)
-                    self._generation.error = ApiError.internal()
-                ending = self._wording.failure(error if isinstance(error, ApiError) else ApiError.internal())
+                    logger.exception("request %s met a bug", self._formatter.job.id)
+                    self._running.error = ApiError.internal()
+                ending = self._formatter.failure(error if isinstance(error, ApiError) else ApiError.internal())
             await stream.write(ending, is_last=True)
 
     async def _stream_all_but_the_end(self, stream: EventStream) -> bytes:
         """Return the last events unsent, so that they can share a write with the end of the body."""
-        generation, wording = self._generation, self._wording
+        running, formatter = self._running, self._formatter
         while True:
-            events = wording.events(await generation.read(), generation.usage)
-            if generation.is_finished:
-                return events + wording.ending(generation.usage())
+            events = formatter.events(await running.read(), running.usage)
+            if running.is_finished:
+                return events + formatter.ending(running.usage())
             if events:
                 await stream.write(events)
 

@@ -13,7 +13,7 @@ RESERVED_VARIABLES = frozenset({"messages", "tools", "documents", "add_generatio
 _THINKING_TAGS = ("<think>", "</think>")
 """In the assistant's turns these are the model's own, and templates look for them there."""
 
-Message = dict[str, Any]
+TemplateMessage = dict[str, Any]
 
 
 class ChatTemplate:
@@ -30,7 +30,7 @@ class ChatTemplate:
 
     def render(
         self,
-        messages: list[Message],
+        messages: list[TemplateMessage],
         variables: dict[str, Any],
         *,
         add_generation_prompt: bool,
@@ -60,7 +60,7 @@ class ChatTemplate:
             del tokens[0]
         return tokens
 
-    def _run(self, messages: list[Message], variables: dict[str, Any]) -> str:
+    def _run(self, messages: list[TemplateMessage], variables: dict[str, Any]) -> str:
         try:
             return self._template.render(variables, messages=messages)
         except Exception as error:
@@ -68,7 +68,7 @@ class ChatTemplate:
             reason = self._guard.reveal(str(error))[:1000]
             raise ApiError(f"The chat template refused the messages: {reason}", param="messages") from error
 
-    def _run_until_final_content_ends(self, messages: list[Message], variables: dict[str, Any]) -> str:
+    def _run_until_final_content_ends(self, messages: list[TemplateMessage], variables: dict[str, Any]) -> str:
         mark = str(secrets.randbits(128))
         final = messages[-1] | {"content": f"{messages[-1]['content']}{mark} "}
         head, found, tail = self._run([*messages[:-1], final], variables).partition(mark)

@@ -14,7 +14,6 @@ from lockstep.cluster.ingress.conversation import Constraint, Conversation
 from lockstep.cluster.ingress.errors import ApiError
 from lockstep.cluster.ingress.grammar.checker import GrammarChecker
 from lockstep.cluster.ingress.grammar.writing import write_grammar
-from lockstep.cluster.ingress.inputs.chat_template import ChatTemplate
 from lockstep.cluster.ingress.inputs.defaults import load_defaults
 from lockstep.cluster.ingress.inputs.echo import echo_of
 from lockstep.cluster.ingress.inputs.overflow import check_chars, encode_within, max_chars
@@ -43,16 +42,6 @@ class InputProcessor:
         self._defaults = load_defaults(config, self.tokenizer.named_token_id("eos_token"))
         self._seeds = random.Random(config.seed)
 
-    @property
-    def chat_template(self) -> ChatTemplate:
-        return self.prompter.template()
-
-    def check_model(self, name: str | None) -> None:
-        served = self.config.served_model_names
-        if name and name not in served:
-            message = f"The model {name[:200]!r} is not served here. Use one of: {', '.join(served)}."
-            raise ApiError(message, param="model", status=404, code="model_not_found")
-
     def admit_chat(
         self,
         conversation: Conversation,
@@ -65,7 +54,7 @@ class InputProcessor:
         constraint: Constraint | None = None,
     ) -> Job:
         rendered = self.prompter.render(conversation)
-        draft = UntokenizedRequest(
+        request = UntokenizedRequest(
             prompts=[rendered.text],
             prompt_field=conversation.field,
             encode=partial(rendered.template.encode, add_special_tokens=conversation.add_special_tokens),
@@ -77,7 +66,7 @@ class InputProcessor:
             layout=rendered.layout,
             tools=rendered.tools,
         )
-        return self.admit(draft, max_model_len)
+        return self.admit(request, max_model_len)
 
     def max_counted_tokens(self, max_model_len: int) -> int:
         """Clients count a prompt that is too long, so as to cut it. No use for more is worth seconds of CPU."""
@@ -91,40 +80,40 @@ class InputProcessor:
         encode = partial(rendered.template.encode, add_special_tokens=conversation.add_special_tokens)
         return encode_within(rendered.text, encode, limit, conversation.field)
 
-    def admit(self, draft: UntokenizedRequest, max_model_len: int) -> Job:
-        options, limit = draft.options, self.config.max_sequences_per_request
-        if len(draft.prompts) * options.n > limit:
+    def admit(self, request: UntokenizedRequest, max_model_len: int) -> Job:
+        options, limit = request.options, self.config.max_sequences_per_request
+        if len(request.prompts) * options.n > limit:
             raise ApiError(
-                f"{len(draft.prompts)} prompts times n={reprlib.repr(options.n)} is more than the limit of "
+                f"{len(request.prompts)} prompts times n={reprlib.repr(options.n)} is more than the limit of "
                 f"{limit} sequences in one request. Split the request.",
-                param="n" if options.n > 1 else draft.prompt_field,
+                param="n" if options.n > 1 else request.prompt_field,
             )
         self.check_tokens(options.stop_token_ids, "stop_token_ids")
-        markers = {text: self._added_tokens[text] for text in draft.layout.markers if text in self._added_tokens}
-        grammar = self._grammar(draft, markers)
+        markers = {text: self._added_tokens[text] for text in request.layout.markers if text in self._added_tokens}
+        grammar = self._grammar(request, markers)
         if default_max_tokens := self._defaults.max_tokens_for(options):
-            draft = replace(draft, default_max_tokens=default_max_tokens)
+            request = replace(request, default_max_tokens=default_max_tokens)
         ends = self._defaults.end_tokens if grammar or not options.ignore_eos else frozenset()
         if not (grammar or options.ignore_eos or "stop" in options.model_fields_set):
             options, ends = self._with_checkpoints_stops(options, ends)
         stops = ends.union(options.stop_token_ids)
-        alternatives = [count for count in (draft.logprobs, draft.prompt_logprobs) if count is not None]
+        alternatives = [count for count in (request.logprobs, request.prompt_logprobs) if count is not None]
         sampling = self._sampling(options, max(alternatives, default=None))
         if options.min_tokens:
             sampling = replace(sampling, min_tokens=options.min_tokens, end_tokens=sorted(stops))
         elif "min_tokens" not in options.model_fields_set and self._defaults.min_tokens_after(0):
             # The checkpoint's minimum holds back only the checkpoint's own end tokens.
             sampling = replace(sampling, end_tokens=sorted(ends.difference(options.stop_token_ids)))
-        pairs = zip(draft.prompts, self._all_tokens(draft, max_model_len), strict=True)
+        pairs = zip(request.prompts, self._all_tokens(request, max_model_len), strict=True)
         return Job(
             uuid.uuid4().hex,
-            [self._prompt(given, tokens, draft, sampling, max_model_len) for given, tokens in pairs],
+            [self._prompt(given, tokens, request, sampling, max_model_len) for given, tokens in pairs],
             options,
             stops,
-            logprobs=draft.logprobs,
-            prompt_logprobs=draft.prompt_logprobs,
+            logprobs=request.logprobs,
+            prompt_logprobs=request.prompt_logprobs,
             grammar=grammar,
-            layout=draft.layout,
+            layout=request.layout,
             marker_tokens=frozenset(markers.values()),
         )
 
@@ -139,27 +128,27 @@ class InputProcessor:
         self,
         given: str | list[int],
         tokens: list[int],
-        draft: UntokenizedRequest,
+        request: UntokenizedRequest,
         sampling: SamplingParams,
         max_model_len: int,
     ) -> Prompt:
-        options, skip = draft.options, draft.options.skip_special_tokens
-        max_tokens = draft.max_tokens_after(len(tokens), max_model_len)
+        options, skip = request.options, request.options.skip_special_tokens
+        max_tokens = request.max_tokens_after(len(tokens), max_model_len)
         if sampling.end_tokens and not sampling.min_tokens:
             sampling = replace(sampling, min_tokens=min(self._defaults.min_tokens_after(len(tokens)), max_tokens))
         seed = self._seeds.getrandbits(64) if options.seed is None else options.seed % 2**64
         shown = given if options.truncate_prompt_tokens is None else tokens
-        echo = echo_of(shown, tokens, self.tokenizer, skip_special_tokens=skip) if draft.echo else None
+        echo = echo_of(shown, tokens, self.tokenizer, skip_special_tokens=skip) if request.echo else None
         is_text = has_text(self.tokenizer, tokens, skip_special_tokens=skip)
         return Prompt(tokens, max_tokens, replace(sampling, seed=seed), echo, is_text)
 
-    def _grammar(self, draft: UntokenizedRequest, markers: dict[str, int]) -> Grammar | None:
-        if not (parts := write_grammar(draft.constraint, draft.layout, draft.tools, markers)):
+    def _grammar(self, request: UntokenizedRequest, markers: dict[str, int]) -> Grammar | None:
+        if not (parts := write_grammar(request.constraint, request.layout, request.tools, markers)):
             return None
-        if not (ends := self._defaults.end_tokens or draft.options.stop_token_ids):
+        if not (ends := self._defaults.end_tokens or request.options.stop_token_ids):
             message = "This model has no end token to close a structured reply with. Name one in `stop_token_ids`."
             raise ApiError(message, param=parts[0].field)
-        source, sequences = self._checker.check(parts), len(draft.prompts) * draft.options.n
+        source, sequences = self._checker.check(parts), len(request.prompts) * request.options.n
         if len(source) * sequences > MAX_GRAMMAR_CHARS_PER_REQUEST:
             raise ApiError(
                 f"A grammar of {len(source)} characters times {sequences} sequences is more than the limit of "
@@ -199,20 +188,20 @@ class InputProcessor:
             )
         return {token: min(max(bias, -MAX_LOGIT_BIAS), MAX_LOGIT_BIAS) for token, bias in biases.items()}
 
-    def _all_tokens(self, draft: UntokenizedRequest, max_model_len: int) -> list[list[int]]:
+    def _all_tokens(self, request: UntokenizedRequest, max_model_len: int) -> list[list[int]]:
         """Each choice carries its own copy of its prompt to the controller, so each counts against the limit."""
-        n, limit = draft.options.n, max(self.config.max_prompt_tokens_per_request, max_model_len)
+        n, limit = request.options.n, max(self.config.max_prompt_tokens_per_request, max_model_len)
         token_chars = min(self.tokenizer.longest_token_chars, max_chars(2 * max_model_len) // max_model_len)
         prompts, total = [], 0
-        for given in draft.prompts:
-            prompts.append(draft.tokens_of(given, max_model_len, token_chars))
-            self.check_tokens(prompts[-1], draft.prompt_field)
+        for given in request.prompts:
+            prompts.append(request.tokens_of(given, max_model_len, token_chars))
+            self.check_tokens(prompts[-1], request.prompt_field)
             total += len(prompts[-1])
             if total * n > limit:
                 raise ApiError(
                     f"At least {total} prompt tokens times n={n} is more than the limit of {limit} prompt tokens "
                     "in one request (--max-prompt-tokens-per-request). Split the request.",
-                    param="n" if n > 1 else draft.prompt_field,
+                    param="n" if n > 1 else request.prompt_field,
                 )
         return prompts
 

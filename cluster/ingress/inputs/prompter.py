@@ -1,4 +1,4 @@
-"""Words a conversation as the served model's prompt, and says what the reply to it may hold."""
+"""Renders a conversation as the served model's prompt, and says what the reply to it may hold."""
 
 import re
 import reprlib

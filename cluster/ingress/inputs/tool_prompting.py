@@ -5,12 +5,12 @@ from typing import Any
 
 from lockstep.cluster.ingress.conversation import Tool
 from lockstep.cluster.ingress.errors import ApiError
-from lockstep.cluster.ingress.inputs.chat_template import ChatTemplate, Message
+from lockstep.cluster.ingress.inputs.chat_template import ChatTemplate, TemplateMessage
 from lockstep.cluster.ingress.tools.formats import HERMES, choose_format, to_json
 
 _PROBE = "probe4817"
 """Nine letters and digits, so that it can also be an id."""
-_QUESTION: Message = {"role": "user", "content": "?"}
+_QUESTION: TemplateMessage = {"role": "user", "content": "?"}
 
 
 class ToolPrompting:
@@ -26,9 +26,11 @@ class ToolPrompting:
         self._shows_parallel_calls = self._shows(_exchange(calls=2), "f")
         self._shows_system = self._shows([{"role": "system", "content": _PROBE}, _QUESTION], None)
         self.fits_every_chat = self._shows_calls or not self._shows(_exchange(calls=1, result=_PROBE, last=""), None)
-        """Otherwise a chat that offers no tools is the template's to word, as it has a way to show results."""
+        """Otherwise a chat that offers no tools is the template's to render, as it has a way to show results."""
 
-    def fit(self, messages: list[Message], tools: list[Tool]) -> tuple[list[Message], list[dict[str, Any]] | None]:
+    def fit(
+        self, messages: list[TemplateMessage], tools: list[Tool]
+    ) -> tuple[list[TemplateMessage], list[dict[str, Any]] | None]:
         """Return the messages and tools to render."""
         if not self._shows_calls:
             messages = self._with_calls_as_text(messages)
@@ -39,7 +41,7 @@ class ToolPrompting:
             return self._with_instructions(messages, described), None
         return messages, described or None
 
-    def _shows(self, messages: list[Message], tool_name: str | None) -> bool:
+    def _shows(self, messages: list[TemplateMessage], tool_name: str | None) -> bool:
         tools = [_describe(Tool(tool_name))] if tool_name else None
         try:
             return _PROBE in self.template.render(
@@ -48,9 +50,9 @@ class ToolPrompting:
         except ApiError:
             return False
 
-    def _with_calls_as_text(self, messages: list[Message]) -> list[Message]:
+    def _with_calls_as_text(self, messages: list[TemplateMessage]) -> list[TemplateMessage]:
         """Results share a turn with the user's words beside them: many templates insist that speakers alternate."""
-        plain: list[Message] = []
+        plain: list[TemplateMessage] = []
         for _, group in groupby(messages, lambda message: message["role"] in ("tool", "user")):
             run = list(group)
             if any(message["role"] == "tool" for message in run):
@@ -59,14 +61,14 @@ class ToolPrompting:
                 plain += map(self._calls_in_content, run)
         return plain
 
-    def _calls_in_content(self, message: Message) -> Message:
+    def _calls_in_content(self, message: TemplateMessage) -> TemplateMessage:
         if "tool_calls" not in message:
             return message
         calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"]]
         content = "\n".join(filter(None, [message["content"], self.format.write(calls)]))
         return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": content}
 
-    def _with_instructions(self, messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
+    def _with_instructions(self, messages: list[TemplateMessage], tools: list[dict[str, Any]]) -> list[TemplateMessage]:
         listed = "\n".join(to_json(tool["function"]) for tool in tools)
         example = self.format.write([("TOOL_NAME", {"ARGUMENT_NAME": "VALUE"})])
         text = f"You can call these tools:\n{listed}\n\nTo call one, write:\n{example}\nIf none helps, answer directly."
@@ -80,7 +82,7 @@ class ToolPrompting:
         return [{"role": "system", "content": text}, *messages]
 
 
-def _in_users_turn(message: Message) -> str:
+def _in_users_turn(message: TemplateMessage) -> str:
     content: str = message["content"]
     return f"<tool_response>\n{content}\n</tool_response>" if message["role"] == "tool" else content
 
@@ -92,7 +94,7 @@ def _describe(tool: Tool) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-def _exchange(calls: int, *, last: str = _PROBE, result: str = "!") -> list[Message]:
+def _exchange(calls: int, *, last: str = _PROBE, result: str = "!") -> list[TemplateMessage]:
     """Return a conversation with `last` in the arguments of its last call."""
     ids = [f"{nth:09}" for nth in range(calls)]
     made = [
@@ -103,10 +105,10 @@ def _exchange(calls: int, *, last: str = _PROBE, result: str = "!") -> list[Mess
     return [_QUESTION, {"role": "assistant", "content": "", "tool_calls": made}, *results]
 
 
-def _one_call_a_turn(messages: list[Message]) -> list[Message]:
+def _one_call_a_turn(messages: list[TemplateMessage]) -> list[TemplateMessage]:
     """Give each call after a turn's first a turn of its own, just before its result if it has one."""
-    turns: list[Message] = []
-    waiting: dict[object, Message] = {}
+    turns: list[TemplateMessage] = []
+    waiting: dict[object, TemplateMessage] = {}
     for message in messages:
         if message["role"] != "tool":
             turns += waiting.values()

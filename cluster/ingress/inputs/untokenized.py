@@ -14,7 +14,7 @@ from lockstep.cluster.ingress.tools.formats import Layout
 _FIRST_TAIL_CHARS = 2**16
 _FIRST_TAILS_CHARS = 2**20
 """Of all of a request's prompts together."""
-_GUESSED_CHARS_A_TOKEN = 5
+_ESTIMATED_CHARS_A_TOKEN = 5
 _SPOILT_TOKENS = 64
 """Far more than are changed by cutting the text before them."""
 
@@ -79,7 +79,7 @@ class UntokenizedRequest:
 
     def _last_tokens(self, text: str, count: int, max_model_len: int) -> list[int]:
         wanted, most = count + _SPOILT_TOKENS, max_chars(2 * max_model_len)
-        chars = max(_GUESSED_CHARS_A_TOKEN * wanted, min(_FIRST_TAIL_CHARS, _FIRST_TAILS_CHARS // len(self.prompts)))
+        chars = max(_ESTIMATED_CHARS_A_TOKEN * wanted, min(_FIRST_TAIL_CHARS, _FIRST_TAILS_CHARS // len(self.prompts)))
         while len(tokens := self.encode(text[-chars:])) < wanted and chars < len(text):
             if chars >= most:
                 problem = f"the prompt's last {count} tokens take {most} characters or more"

@@ -1,4 +1,4 @@
-"""What an HTTP protocol must be able to say about a job. `sending` decides when it is said."""
+"""Formats a job's output as JSON or as server-sent events. `http.sending` decides when they are sent."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -13,7 +13,7 @@ Json = dict[str, Any]
 
 
 class ResponseFormatter(ABC):
-    """It words one job once: with `body`, or with `events` and then one of the two endings."""
+    """It formats one job once: with `body`, or with `events` and then one of the two endings."""
 
     def __init__(self, job: Job, *, is_streamed: bool) -> None:
         self.job = job

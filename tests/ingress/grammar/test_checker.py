@@ -6,17 +6,17 @@ import pytest
 from lockstep.cluster.ingress.apis.openai import chat
 from lockstep.cluster.ingress.errors import ApiError
 from lockstep.cluster.ingress.grammar.checker import NewGrammarError, without_waiting
-from tests.ingress.dialects import intake_for
+from tests.ingress.dialects import processor_for
 from tests.ingress.serving import HELLO
 
 
 @pytest.fixture(scope="module")
-def intake(folders):
-    return intake_for(folders["pieces"], "hermes")
+def processor(folders):
+    return processor_for(folders["pieces"], "hermes")
 
 
-def job_for(intake, **fields):
-    return chat.prepare({"messages": HELLO} | fields, intake, 4096).job
+def job_for(processor, **fields):
+    return chat.prepare({"messages": HELLO} | fields, processor, 4096).job
 
 
 def schema(value):
@@ -61,41 +61,41 @@ UNIQUE = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
         (tool(UNIQUE, strict=True), "tool 'odd': .*uniqueItems"),
     ],
 )
-def test_a_bad_grammar_is_refused_with_its_cause_and_the_next_is_served(intake, fields, cause):
+def test_a_bad_grammar_is_refused_with_its_cause_and_the_next_is_served(processor, fields, cause):
     with pytest.raises(ApiError, match=cause) as refusal:
-        job_for(intake, **fields)
+        job_for(processor, **fields)
     assert (refusal.value.status, refusal.value.param) == (400, next(iter(fields)))
     assert len(refusal.value.message) < 500
-    assert job_for(intake, guided_choice=[cause]).grammar
+    assert job_for(processor, guided_choice=[cause]).grammar
 
 
-def test_a_tool_that_is_not_strict_may_use_keywords_that_cannot_be_enforced(intake):
-    assert job_for(intake, **tool(UNIQUE)).grammar
+def test_a_tool_that_is_not_strict_may_use_keywords_that_cannot_be_enforced(processor):
+    assert job_for(processor, **tool(UNIQUE)).grammar
 
 
-def test_a_null_keyword_of_a_tools_parameters_is_an_absent_one(intake):
+def test_a_null_keyword_of_a_tools_parameters_is_an_absent_one(processor):
     plain = {"type": "object", "properties": {"a": {"type": "string"}}}
-    assert job_for(intake, **tool(plain | {"required": None})).grammar == job_for(intake, **tool(plain)).grammar
+    assert job_for(processor, **tool(plain | {"required": None})).grammar == job_for(processor, **tool(plain)).grammar
 
 
-def test_only_a_grammar_that_is_new_needs_a_thread_that_can_wait(intake):
+def test_only_a_grammar_that_is_new_needs_a_thread_that_can_wait(processor):
     with pytest.raises(NewGrammarError):
-        without_waiting(lambda: job_for(intake, guided_regex="new"))
+        without_waiting(lambda: job_for(processor, guided_regex="new"))
     assert (
-        job_for(intake, guided_regex="new").grammar
-        == without_waiting(lambda: job_for(intake, guided_regex="new")).grammar
+        job_for(processor, guided_regex="new").grammar
+        == without_waiting(lambda: job_for(processor, guided_regex="new")).grammar
     )
 
 
 def test_a_checker_that_was_killed_is_replaced(folders):
-    intake, before = intake_for(folders["pieces"], "hermes"), set(psutil.Process().children())
-    job_for(intake, guided_regex="a")
+    processor, before = processor_for(folders["pieces"], "hermes"), set(psutil.Process().children())
+    job_for(processor, guided_regex="a")
     (child,) = set(psutil.Process().children()) - before
     child.kill()
     child.wait()
-    assert job_for(intake, guided_regex="b").grammar
+    assert job_for(processor, guided_regex="b").grammar
 
 
-def test_the_end_tokens_close_a_grammar_even_if_they_are_to_be_ignored(intake):
-    job = job_for(intake, guided_regex="a", ignore_eos=True, stop_token_ids=[9])
+def test_the_end_tokens_close_a_grammar_even_if_they_are_to_be_ignored(processor):
+    job = job_for(processor, guided_regex="a", ignore_eos=True, stop_token_ids=[9])
     assert (job.grammar.end_tokens, job.sorted_stop_token_ids) == ([2, 7], [2, 7, 9])

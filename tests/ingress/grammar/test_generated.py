@@ -64,10 +64,10 @@ def ask(folders, tmp_path_factory):
         threads_per_rank=1,
         num_gpu_blocks_override=256,
     )
-    blueprint = configure_server(settings, inspect_model(settings, download_weights=False), gpus=0)
+    config = configure_server(settings, inspect_model(settings, download_weights=False), gpus=0)
     with asyncio.Runner() as runner:
         stack = contextlib.AsyncExitStack()
-        app = runner.run(stack.enter_async_context(embed(blueprint, [ProcessLauncher()]))).app
+        app = runner.run(stack.enter_async_context(embed(config, [ProcessLauncher()]))).app
         client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://lockstep")
 
         def ask(path, **body):

@@ -12,7 +12,7 @@ from lockstep.cluster.ingress.apis.openai import chat
 from lockstep.cluster.ingress.grammar.checker import GrammarChecker
 from lockstep.cluster.ingress.outputs.choice import Choice
 from lockstep.cluster.protocol.request import Output
-from tests.ingress.dialects import TEMPLATES, TOOLS, WEATHER, calls_in, intake_for, tokenizer_of
+from tests.ingress.dialects import TEMPLATES, TOOLS, WEATHER, calls_in, processor_for, tokenizer_of
 from tests.ingress.serving import HELLO
 
 STRICT_TOOLS = [{"function": tool["function"] | {"strict": True}} for tool in TOOLS]
@@ -22,11 +22,11 @@ GOOD, BAD = [("weather", {"city": "Oslo"}), ("time", {})], [("weather", {"city":
 
 
 class Model:
-    def __init__(self, intake, **fields):
-        self._intake = intake
-        self._reply = chat.prepare({"messages": HELLO} | fields, intake, 4096)
+    def __init__(self, processor, **fields):
+        self._processor = processor
+        self._reply = chat.prepare({"messages": HELLO} | fields, processor, 4096)
         self._job = self._reply.job
-        self._tokenizer = intake.tokenizer.for_grammars(intake.config.vocab_size)
+        self._tokenizer = processor.tokenizer.for_grammars(processor.config.vocab_size)
         self.thought = {"never": "", "maybe": "<think>Hm</think>\n\n", "begun": "Hm</think>\n\n"}[
             self._job.layout.thinking
         ]
@@ -36,7 +36,7 @@ class Model:
 
     def tokens(self, text):
         """A newline goes first and is dropped, as the tokenizer puts a space before whatever is first."""
-        return self._intake.tokenizer.encode(f"\n{text}", add_special_tokens=False)[2:]
+        return self._processor.tokenizer.encode(f"\n{text}", add_special_tokens=False)[2:]
 
     def allows(self, text):
         matcher = llguidance.LLMatcher(self._tokenizer, self._job.grammar.source, log_level=0)
@@ -51,32 +51,32 @@ class Model:
             allowed = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8))
             tokens.append(chance.choice([int(one) for one in allowed if one not in self._job.stop_token_ids]))
             assert matcher.consume_token(tokens[-1])
-        choice = Choice(self._job, 0, self._intake.tokenizer)
+        choice = Choice(self._job, 0, self._processor.tokenizer)
         choice.take(Output("", len(self._job.prompts[0].tokens), [*tokens, 2], finish_reason="stop"))
         return self._reply._choice(choice.drain())
 
 
 @pytest.fixture(scope="module")
-def intakes(folders):
+def processors(folders):
     """They share one child process, which has the markers."""
     tokenizer = tokenizer_of(folders["pieces"], True)
     checker = GrammarChecker(tokenizer.pipeline.get_vocab_size(), tokenizer.added_tokens)
 
-    def intake(dialect, has_markers=True):
-        made = intake_for(folders["pieces"], dialect, has_markers)
+    def processor(dialect, has_markers=True):
+        made = processor_for(folders["pieces"], dialect, has_markers)
         made._checker = checker
         return made
 
-    return intake
+    return processor
 
 
 @pytest.fixture(params=[(dialect, has_markers) for dialect in TEMPLATES for has_markers in (True, False)], ids=str)
-def intake(request, intakes):
-    return intakes(*request.param)
+def processor(request, processors):
+    return processors(*request.param)
 
 
-def test_a_required_call_cannot_be_avoided_or_be_wrong(intake):
-    model = Model(intake, tools=TOOLS, tool_choice="required")
+def test_a_required_call_cannot_be_avoided_or_be_wrong(processor):
+    model = Model(processor, tools=TOOLS, tool_choice="required")
     assert model.allows(model.write(GOOD))
     assert not any(map(model.allows, ["", "Hello", model.write(BAD), model.write([("other", {})])]))
     for seed in range(4):
@@ -87,30 +87,30 @@ def test_a_required_call_cannot_be_avoided_or_be_wrong(intake):
             jsonschema.validate(arguments, SCHEMAS[name])
 
 
-def test_a_named_tool_or_a_ban_on_parallel_calls_allows_one(intake):
+def test_a_named_tool_or_a_ban_on_parallel_calls_allows_one(processor):
     for fields in [{"tool_choice": TOOLS[0]}, {"tool_choice": "required", "parallel_tool_calls": False}]:
-        model = Model(intake, tools=TOOLS, **fields)
+        model = Model(processor, tools=TOOLS, **fields)
         assert model.allows(model.write(GOOD[:1]))
         assert not model.allows(model.write(GOOD[:1] * 2))
         assert model.allows(model.write(GOOD[1:])) == ("parallel_tool_calls" in fields)
 
 
-def test_a_strict_tool_need_not_be_called_but_cannot_be_called_wrongly(intake):
-    model = Model(intake, tools=STRICT_TOOLS)
+def test_a_strict_tool_need_not_be_called_but_cannot_be_called_wrongly(processor):
+    model = Model(processor, tools=STRICT_TOOLS)
     assert all(map(model.allows, ["", "Hello <world> {", model.write(GOOD)]))
     assert not model.allows(model.write(BAD))
 
 
-def test_with_tools_and_a_schema_the_reply_is_calls_or_the_answer(intake):
-    model = Model(intake, tools=TOOLS, response_format=ANSWER)
+def test_with_tools_and_a_schema_the_reply_is_calls_or_the_answer(processor):
+    model = Model(processor, tools=TOOLS, response_format=ANSWER)
     assert all(map(model.allows, ['{"city": "Oslo"}', '{\n  "city":"Oslo"\n}', model.write(GOOD)]))
     assert not any(map(model.allows, ["Hello", '{"city": 7}', model.write(BAD)]))
 
 
 @pytest.mark.parametrize("has_markers", [True, False])
 @pytest.mark.parametrize("dialect", ["may_think", "must_think"])
-def test_a_schema_starts_after_the_reasoning(intakes, dialect, has_markers):
-    model = Model(intakes(dialect, has_markers), response_format=ANSWER)
+def test_a_schema_starts_after_the_reasoning(processors, dialect, has_markers):
+    model = Model(processors(dialect, has_markers), response_format=ANSWER)
     message = model.ramble(0)["message"]
     assert message["reasoning_content"] == "Hm"
     jsonschema.validate(json.loads(message["content"]), WEATHER)
@@ -137,13 +137,13 @@ def test_a_schema_starts_after_the_reasoning(intakes, dialect, has_markers):
         ({"guided_grammar": '\n    ?start: "a" rest\n\n    ?rest: /[0-9]+/\n'}, ["a12"], ["a"]),
     ],
 )
-def test_each_kind_of_constraint_allows_its_texts_alone(intakes, dialect, fields, allowed, refused):
-    model = Model(intakes(dialect), **fields)
+def test_each_kind_of_constraint_allows_its_texts_alone(processors, dialect, fields, allowed, refused):
+    model = Model(processors(dialect), **fields)
     assert [text for text in allowed + refused if model.allows(text)] == allowed
 
 
-def test_the_last_of_the_most_tools_can_be_called(intakes):
+def test_the_last_of_the_most_tools_can_be_called(processors):
     tools = [{"function": {"name": f"f{nth}", "parameters": WEATHER}} for nth in range(512)]
-    intake = intakes("{{ messages[-1].content }}{# <tool_call> #}{{ tools[0].function.name if tools }}")
-    model = Model(intake, tools=tools, tool_choice="required")
+    processor = processors("{{ messages[-1].content }}{# <tool_call> #}{{ tools[0].function.name if tools }}")
+    model = Model(processor, tools=tools, tool_choice="required")
     assert model.allows(model.write([("f511", {"city": "Oslo"})]))

@@ -21,21 +21,19 @@ _SIGNATURE = "unsigned"
 """Nothing checks it, but some clients drop a thinking block whose signature is empty."""
 
 
-def prepare(data: Json, intake: InputProcessor, max_model_len: int) -> "MessageFormatter":
-    count_messages(data, "messages", intake.config.max_messages, max_model_len)
+def prepare(data: Json, processor: InputProcessor, max_model_len: int) -> "MessageFormatter":
+    count_messages(data, "messages", processor.config.max_messages, max_model_len)
     fields = MessagesFields.check(data)
-    intake.check_model(fields.model)
-    job = intake.admit_chat(
+    job = processor.admit_chat(
         fields.conversation(), fields, max_model_len, max_tokens=fields.max_tokens, constraint=fields.constraint()
     )
-    return MessageFormatter(job, fields, intake.config.served_model_names[0])
+    return MessageFormatter(job, fields, processor.config.served_model_names[0])
 
 
-def count_tokens(data: Json, intake: InputProcessor, max_model_len: int) -> Json:
-    count_messages(data, "messages", intake.config.max_messages)
+def count_tokens(data: Json, processor: InputProcessor, max_model_len: int) -> Json:
+    count_messages(data, "messages", processor.config.max_messages)
     fields = CountTokensFields.check(data)
-    intake.check_model(fields.model)
-    return {"input_tokens": len(intake.chat_tokens(fields.conversation(), max_model_len))}
+    return {"input_tokens": len(processor.chat_tokens(fields.conversation(), max_model_len))}
 
 
 class MessageFormatter(BlockFormatter):

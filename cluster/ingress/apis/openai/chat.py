@@ -4,11 +4,12 @@ from pydantic import Field
 
 from lockstep.cluster.ingress.apis.openai.fields import SharedFields
 from lockstep.cluster.ingress.apis.openai.messages import ConversationFields
-from lockstep.cluster.ingress.apis.openai.reply import Json, Reply
+from lockstep.cluster.ingress.apis.openai.reply import ChoicesFormatter
 from lockstep.cluster.ingress.errors import ApiError
 from lockstep.cluster.ingress.inputs.processor import InputProcessor
 from lockstep.cluster.ingress.inputs.untokenized import count_messages
 from lockstep.cluster.ingress.job import CallDelta, Delta, Job, Score
+from lockstep.cluster.ingress.outputs.formatter import Json
 from lockstep.workers.protocol.sampling import MAX_LOGPROBS
 
 
@@ -20,40 +21,39 @@ class ChatFields(ConversationFields, SharedFields):
     include_reasoning: bool = True
 
 
-def prepare(data: Json, intake: InputProcessor, max_model_len: int) -> Reply:
-    count_messages(data, "messages", intake.config.max_messages, max_model_len)
+def prepare(data: Json, processor: InputProcessor, max_model_len: int) -> "ChatFormatter":
+    count_messages(data, "messages", processor.config.max_messages, max_model_len)
     fields = ChatFields.check(data)
-    intake.check_model(fields.model)
-    _refuse_conflicts(fields, intake)
-    job = intake.admit_chat(
+    _refuse_conflicts(fields, processor)
+    job = processor.admit_chat(
         fields.conversation(),
         fields,
         max_model_len,
         max_tokens=fields.token_limit,
         logprobs=fields.top_logprobs if fields.logprobs else None,
         prompt_logprobs=fields.prompt_logprobs,
-        constraint=fields.constraint(intake.config),
+        constraint=fields.constraint(processor.config),
     )
-    return ChatReply(job, fields, intake)
+    return ChatFormatter(job, fields, processor)
 
 
-def _refuse_conflicts(fields: ChatFields, intake: InputProcessor) -> None:
+def _refuse_conflicts(fields: ChatFields, processor: InputProcessor) -> None:
     if fields.top_logprobs and not fields.logprobs:
         raise ApiError("`top_logprobs` needs `logprobs` to be true.", param="top_logprobs")
     if fields.echo and fields.messages[-1].role != "assistant":
         raise ApiError("`echo` repeats the final message, which must be the assistant's.", param="echo")
-    if fields.reasoning_effort not in (None, "none") and not intake.prompter.takes_effort(bool(fields.tools)):
+    if fields.reasoning_effort not in (None, "none") and not processor.prompter.takes_effort(bool(fields.tools)):
         message = "This model's chat template has no setting for `reasoning_effort`. Leave it out."
         raise ApiError(message, param="reasoning_effort", code="unsupported_parameter")
 
 
-class ChatReply(Reply):
+class ChatFormatter(ChoicesFormatter):
     id_prefix = "chatcmpl"
     body_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, job: Job, fields: ChatFields, intake: InputProcessor) -> None:
-        super().__init__(job, fields, intake)
+    def __init__(self, job: Job, fields: ChatFields, processor: InputProcessor) -> None:
+        super().__init__(job, fields, processor)
         self._echo = fields.messages[-1].neutral().content if fields.echo else ""
         self._shows_reasoning = fields.include_reasoning
         self._callers: set[int] = set()

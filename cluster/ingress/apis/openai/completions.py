@@ -6,11 +6,12 @@ from typing import Any, ClassVar
 from pydantic import Field, field_validator
 
 from lockstep.cluster.ingress.apis.openai.fields import UNSUPPORTED, SharedFields
-from lockstep.cluster.ingress.apis.openai.reply import Json, Reply
+from lockstep.cluster.ingress.apis.openai.reply import ChoicesFormatter
 from lockstep.cluster.ingress.inputs.processor import InputProcessor
 from lockstep.cluster.ingress.inputs.unsupported import Unsupported
 from lockstep.cluster.ingress.inputs.untokenized import UntokenizedRequest
 from lockstep.cluster.ingress.job import Delta, Score
+from lockstep.cluster.ingress.outputs.formatter import Json
 from lockstep.workers.protocol.sampling import MAX_LOGPROBS
 
 DEFAULT_MAX_TOKENS = 16
@@ -44,25 +45,24 @@ def _is_list_of(kind: type, value: object) -> bool:
     return isinstance(value, list) and all(type(item) is kind for item in value)
 
 
-def prepare(data: Json, intake: InputProcessor, max_model_len: int) -> Reply:
+def prepare(data: Json, processor: InputProcessor, max_model_len: int) -> "CompletionFormatter":
     fields = CompletionFields.check(data)
-    intake.check_model(fields.model)
-    draft = UntokenizedRequest(
+    request = UntokenizedRequest(
         prompts=fields.prompt,
         prompt_field="prompt",
-        encode=partial(intake.tokenizer.encode, add_special_tokens=fields.add_special_tokens),
+        encode=partial(processor.tokenizer.encode, add_special_tokens=fields.add_special_tokens),
         options=fields,
         max_tokens=fields.token_limit,
         default_max_tokens=DEFAULT_MAX_TOKENS,
         logprobs=fields.logprobs,
         echo=fields.echo,
         prompt_logprobs=fields.prompt_logprobs,
-        constraint=fields.constraint(intake.config),
+        constraint=fields.constraint(processor.config),
     )
-    return CompletionReply(intake.admit(draft, max_model_len), fields, intake)
+    return CompletionFormatter(processor.admit(request, max_model_len), fields, processor)
 
 
-class CompletionReply(Reply):
+class CompletionFormatter(ChoicesFormatter):
     id_prefix = "cmpl"
     body_object = chunk_object = "text_completion"
 

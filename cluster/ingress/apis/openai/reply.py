@@ -1,42 +1,46 @@
 """The JSON that completions and chat both put around their choices."""
 
 import time
-from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import ClassVar
 
 import orjson
 
+from lockstep.cluster.ingress.apis.error_shapes import openai_error
 from lockstep.cluster.ingress.apis.openai.fields import SharedFields
+from lockstep.cluster.ingress.errors import ApiError
 from lockstep.cluster.ingress.inputs.processor import InputProcessor
 from lockstep.cluster.ingress.job import Delta, Job, Usage
+from lockstep.cluster.ingress.outputs.formatter import Json, ResponseFormatter
 
-Json = dict[str, Any]
+_DONE = b"data: [DONE]\n\n"
 
 
-class Reply(ABC):
-    """Words one job's deltas, as a whole body or as chunks."""
+class ChoicesFormatter(ResponseFormatter):
+    """A stream is chunks without names, perhaps one of usage, and an end mark."""
 
     id_prefix: ClassVar[str]
     body_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, job: Job, fields: SharedFields, intake: InputProcessor) -> None:
-        self.job = job
+    def __init__(self, job: Job, fields: SharedFields, processor: InputProcessor) -> None:
+        super().__init__(job, is_streamed=fields.stream)
         self.fields = fields
-        self._tokenizer = intake.tokenizer
+        self._tokenizer = processor.tokenizer
         self._head: Json = {
             "id": f"{self.id_prefix}-{job.id}",
             "object": self.chunk_object if fields.stream else self.body_object,
             "created": int(time.time()),
-            "model": intake.config.served_model_names[0],
+            "model": processor.config.served_model_names[0],
         }
 
     def body(self, deltas: list[Delta], usage: Usage) -> bytes:
         return orjson.dumps(self._envelope(deltas) | {"usage": _usage(usage)})
 
-    def chunks(self, deltas: list[Delta], usage: Usage | None) -> bytes:
+    def events(self, deltas: list[Delta], count_usage: Callable[[], Usage]) -> bytes:
         """Return an event for each delta that shows anything: many clients read one choice a chunk."""
-        events = []
+        events, usage = [], count_usage() if self.fields.stream_options.continuous_usage_stats else None
         for delta in deltas:
             has_content = delta.text or delta.reasoning or delta.calls or delta.scores
             if has_content or delta.is_first or delta.finish_reason or self.fields.return_token_ids:
@@ -46,8 +50,13 @@ class Reply(ABC):
                 events.append(event(chunk))
         return b"".join(events)
 
-    def usage_chunk(self, usage: Usage) -> bytes:
-        return event(self._head | {"choices": [], "usage": _usage(usage)})
+    def ending(self, usage: Usage) -> bytes:
+        if not self.fields.stream_options.include_usage:
+            return _DONE
+        return event(self._head | {"choices": [], "usage": _usage(usage)}) + _DONE
+
+    def failure(self, error: ApiError) -> bytes:
+        return event(openai_error(error)) + _DONE
 
     @abstractmethod
     def _content(self, delta: Delta) -> Json:

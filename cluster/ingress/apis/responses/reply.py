@@ -30,11 +30,10 @@ _REPEATED = (
 """The fields of a request that its response repeats."""
 
 
-def prepare(data: Json, intake: InputProcessor, max_model_len: int) -> "ResponsesFormatter":
-    count_messages(data, "input", intake.config.max_messages, max_model_len)
+def prepare(data: Json, processor: InputProcessor, max_model_len: int) -> "ResponsesFormatter":
+    count_messages(data, "input", processor.config.max_messages, max_model_len)
     fields = ResponsesFields.check(data)
-    intake.check_model(fields.model)
-    job = intake.admit_chat(
+    job = processor.admit_chat(
         fields.conversation(),
         fields,
         max_model_len,
@@ -42,20 +41,20 @@ def prepare(data: Json, intake: InputProcessor, max_model_len: int) -> "Response
         logprobs=fields.logprobs,
         constraint=fields.constraint(),
     )
-    return ResponsesFormatter(job, fields, intake)
+    return ResponsesFormatter(job, fields, processor)
 
 
 class ResponsesFormatter(BlockFormatter):
-    def __init__(self, job: Job, fields: ResponsesFields, intake: InputProcessor) -> None:
+    def __init__(self, job: Job, fields: ResponsesFields, processor: InputProcessor) -> None:
         super().__init__(job, is_streamed=fields.stream)
-        self._tokenizer = intake.tokenizer
+        self._tokenizer = processor.tokenizer
         self._numbers = itertools.count()
         self._namespaced = {
             flat_name(namespace, function.name): {"namespace": namespace, "name": function.name}
             for namespace, function in fields.functions()
             if namespace
         }
-        # Each is worded once, and goes with the next piece of text. `_scores_of` is by block.
+        # Each is formatted once, and goes with the next piece of text. `_scores_of` is by block.
         self._unsent_scores: list[orjson.Fragment] = []
         self._scores_of: dict[int, list[orjson.Fragment]] = {}
         sampling = job.prompts[0].sampling
@@ -63,7 +62,7 @@ class ResponsesFormatter(BlockFormatter):
             "id": f"resp_{job.id}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": intake.config.served_model_names[0],
+            "model": processor.config.served_model_names[0],
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "store": False,

@@ -34,4 +34,4 @@ def _forms(schema: Json) -> list[Json]:
 
 
 def _bounds(schema: Json) -> str:
-    return ", ".join(wording.format(schema[key]) for key, wording in _BOUNDS.items() if key in schema)
+    return ", ".join(formatter.format(schema[key]) for key, formatter in _BOUNDS.items() if key in schema)

@@ -12,7 +12,7 @@ from lockstep.cluster.router.interface import RefusedError, TokenSource, TokenSt
 from lockstep.cluster.text.tokenizer import Tokenizer
 
 
-class Generation:
+class RunningJob:
     """Entering starts the sequences, and leaving frees whatever is left of them, however that comes about.
 
     Every failure, a refusal to start included, is an `ApiError`.
@@ -97,7 +97,7 @@ class Generation:
     async def _advance(self) -> None:
         if self.error:
             raise self.error
-        assert self._stream is not None, "a generation is read only after it is entered"
+        assert self._stream is not None, "a job is read only after it is entered"
         outputs = await self._stream.read()
         assert outputs, "the stream ended before its sequences did"
         for output in outputs:
