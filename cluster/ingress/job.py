@@ -1,12 +1,14 @@
 """The one request that every protocol translates to, and the one event that each translates from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from lockstep.cluster.ingress.formats import PLAIN_TEXT
+from lockstep.cluster.ingress.formats.base import ReplySpec
+from lockstep.cluster.ingress.formats.builder import CallDelta
 from lockstep.cluster.ingress.options import Options
-from lockstep.cluster.ingress.tools.formats import Layout
 from lockstep.cluster.protocol.request import FinishReason, Grammar
 from lockstep.workers.protocol.sampling import Logprobs, SamplingParams
 
@@ -45,9 +47,9 @@ class Job:
     prompt_logprobs: int | None = None
     """The same for the prompt, apart from any echo."""
     grammar: Grammar | None = None
-    layout: Layout = field(default_factory=Layout)
+    reply_spec: ReplySpec = PLAIN_TEXT
     marker_tokens: frozenset[int] = frozenset()
-    """The layout's markers that are tokens. They are read even if special tokens are skipped."""
+    """The reply's markers that are tokens. They are read even if special tokens are skipped."""
 
     @cached_property
     def sorted_stop_token_ids(self) -> list[int]:
@@ -63,19 +65,6 @@ class Score(NamedTuple):
 
 
 Finish = FinishReason | Literal["tool_calls"]
-
-
-@dataclass(slots=True)
-class CallDelta:
-    """What one tool call has gained. A call ends before the next begins, and before any more text."""
-
-    index: int
-    """Counts the choice's calls from 0."""
-    id: str | None
-    """With `name`, in a call's first delta and no other."""
-    name: str | None
-    arguments: str
-    """The pieces join to the text of a JSON object, unless the call was cut short."""
 
 
 @dataclass(slots=True)

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from lockstep.cluster.ingress.errors import ApiError
 from lockstep.cluster.ingress.grammar import trial
-from lockstep.cluster.ingress.grammar.writing import MAX_GRAMMAR_CHARS, Part, too_large
+from lockstep.cluster.ingress.grammar.parts import MAX_GRAMMAR_CHARS, Part, too_large
 
 _PROCESSES = 2
 _WAIT_S = 10

@@ -10,8 +10,6 @@ from lockstep.cluster.text.template_dialect import compile_template
 from lockstep.cluster.text.tokenizer import Tokenizer
 
 RESERVED_VARIABLES = frozenset({"messages", "tools", "documents", "add_generation_prompt"})
-_THINKING_TAGS = ("<think>", "</think>")
-"""In the assistant's turns these are the model's own, and templates look for them there."""
 
 TemplateMessage = dict[str, Any]
 
@@ -36,12 +34,16 @@ class ChatTemplate:
         add_generation_prompt: bool,
         continue_final_message: bool,
         tools: list[dict[str, Any]] | None = None,
+        reasoning_tags: tuple[str, ...] = (),
     ) -> str:
-        """Return text for `encode`, which alone can tell the template's control tokens from a client's."""
+        """Return text for `encode`, which alone can tell the template's control tokens from a client's.
+
+        In the assistant's turns `reasoning_tags` are the model's own, so they count as the template's.
+        """
         messages = self._guard.hide(messages)
         for message in messages:
             if message["role"] == "assistant":
-                message["content"] = self._guard.restore(message["content"], _THINKING_TAGS)
+                message["content"] = self._guard.restore(message["content"], reasoning_tags)
         if not self._knows_developer:
             messages = [one | {"role": "system"} if one["role"] == "developer" else one for one in messages]
         variables = self._named_tokens | self._guard.hide(variables)

@@ -12,8 +12,8 @@ from functools import partial
 from lockstep.cluster.ingress.config import IngressConfig
 from lockstep.cluster.ingress.conversation import Constraint, Conversation
 from lockstep.cluster.ingress.errors import ApiError
+from lockstep.cluster.ingress.formats.forcing import write_grammar
 from lockstep.cluster.ingress.grammar.checker import GrammarChecker
-from lockstep.cluster.ingress.grammar.writing import write_grammar
 from lockstep.cluster.ingress.inputs.defaults import load_defaults
 from lockstep.cluster.ingress.inputs.echo import echo_of
 from lockstep.cluster.ingress.inputs.overflow import check_chars, encode_within, max_chars
@@ -63,8 +63,7 @@ class InputProcessor:
             logprobs=logprobs,
             prompt_logprobs=prompt_logprobs,
             constraint=constraint,
-            layout=rendered.layout,
-            tools=rendered.tools,
+            reply_spec=rendered.reply_spec,
         )
         return self.admit(request, max_model_len)
 
@@ -89,7 +88,7 @@ class InputProcessor:
                 param="n" if options.n > 1 else request.prompt_field,
             )
         self.check_tokens(options.stop_token_ids, "stop_token_ids")
-        markers = {text: self._added_tokens[text] for text in request.layout.markers if text in self._added_tokens}
+        markers = {text: self._added_tokens[text] for text in request.reply_spec.markers if text in self._added_tokens}
         grammar = self._grammar(request, markers)
         if default_max_tokens := self._defaults.max_tokens_for(options):
             request = replace(request, default_max_tokens=default_max_tokens)
@@ -113,7 +112,7 @@ class InputProcessor:
             logprobs=request.logprobs,
             prompt_logprobs=request.prompt_logprobs,
             grammar=grammar,
-            layout=request.layout,
+            reply_spec=request.reply_spec,
             marker_tokens=frozenset(markers.values()),
         )
 
@@ -143,7 +142,7 @@ class InputProcessor:
         return Prompt(tokens, max_tokens, replace(sampling, seed=seed), echo, is_text)
 
     def _grammar(self, request: UntokenizedRequest, markers: dict[str, int]) -> Grammar | None:
-        if not (parts := write_grammar(request.constraint, request.layout, request.tools, markers)):
+        if not (parts := write_grammar(request.constraint, request.reply_spec, markers)):
             return None
         if not (ends := self._defaults.end_tokens or request.options.stop_token_ids):
             message = "This model has no end token to close a structured reply with. Name one in `stop_token_ids`."

@@ -3,15 +3,15 @@
 import re
 import reprlib
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from lockstep.cluster.ingress.config import IngressConfig
 from lockstep.cluster.ingress.conversation import Call, Conversation, Message, NamedTool, Tool
 from lockstep.cluster.ingress.errors import ApiError
+from lockstep.cluster.ingress.formats.base import ReplyFormat, ReplySpec, Thinking
 from lockstep.cluster.ingress.inputs.body import JsonReader, TooManyItemsError
 from lockstep.cluster.ingress.inputs.chat_template import RESERVED_VARIABLES, ChatTemplate
 from lockstep.cluster.ingress.inputs.tool_prompting import ToolPrompting
-from lockstep.cluster.ingress.tools.formats import END_THINK, THINK, CallFormat, Layout
 from lockstep.cluster.text.tokenizer import Tokenizer
 
 MAX_TOOLS = 512
@@ -19,13 +19,11 @@ _TOOL_NAME = re.compile(r'[^\[\]{}"\\\s\x00-\x1f]{1,256}')
 
 
 @dataclass(frozen=True)
-class Rendered:
+class RenderedChat:
     text: str
     template: ChatTemplate
     """Only its `encode` can read `text`."""
-    layout: Layout
-    tools: list[Tool]
-    """Those that may be called."""
+    reply_spec: ReplySpec
 
 
 class Prompter:
@@ -48,7 +46,7 @@ class Prompter:
         source = self.template(has_tools=has_tools).source
         return "reasoning_effort" in source or "enable_thinking" in source
 
-    def render(self, conversation: Conversation) -> Rendered:
+    def render(self, conversation: Conversation) -> RenderedChat:
         _refuse_conflicts(conversation)
         callable_tools = self._callable_tools(conversation)
         prompting = self._prompting(bool(callable_tools))
@@ -63,15 +61,16 @@ class Prompter:
             add_generation_prompt=conversation.add_generation_prompt is not False and not continues,
             continue_final_message=continues,
             tools=described,
+            reasoning_tags=prompting.format.reasoning_tags,
         )
-        layout = Layout(
-            thinking=self._thinking(conversation, template, text),
+        reply_spec = ReplySpec(
+            thinking=self._thinking(conversation, prompting, text),
             format=prompting.format,
-            tool_names=frozenset(tool.name for tool in callable_tools),
+            tools={tool.name: tool for tool in callable_tools},
             must_call=conversation.tool_choice not in ("auto", "none"),
             parallel_calls=conversation.parallel_calls and not isinstance(conversation.tool_choice, NamedTool),
         )
-        return Rendered(text, template, layout, callable_tools)
+        return RenderedChat(text, template, reply_spec)
 
     def _prompting(self, has_tools: bool) -> ToolPrompting:
         if (prompting := self._for_tools if has_tools else self._plain) is None:
@@ -95,16 +94,12 @@ class Prompter:
             raise ApiError(message, param="tool_choice")
         return [] if choice == "none" else list(tools.values())
 
-    def _thinking(
-        self, conversation: Conversation, template: ChatTemplate, prompt: str
-    ) -> Literal["never", "maybe", "begun"]:
+    def _thinking(self, conversation: Conversation, prompting: ToolPrompting, prompt: str) -> Thinking:
         parser = self._config.reasoning_parser
-        if parser == "none" or (parser == "auto" and "think>" not in template.source):
+        if parser == "none" or (parser == "auto" and not prompting.format.reasons(prompting.template.source)):
             return "never"
-        if conversation.continue_final_message and (begun := conversation.messages[-1].content.strip()):
-            return "begun" if begun.startswith(THINK) and END_THINK not in begun else "never"
-        ending = prompt[-64:].rstrip()
-        return "begun" if ending.endswith(THINK) else "never" if ending.endswith(END_THINK) else "maybe"
+        continued = conversation.messages[-1].content.strip() if conversation.continue_final_message else ""
+        return prompting.format.thinking_after(prompt, continued)
 
 
 def _refuse_conflicts(conversation: Conversation) -> None:
@@ -135,11 +130,11 @@ def _by_name(conversation: Conversation) -> dict[str, Tool]:
     return tools
 
 
-def _for_template(message: Message, format_: CallFormat, reader: JsonReader) -> dict[str, Any]:
+def _for_template(message: Message, format_: ReplyFormat, reader: JsonReader) -> dict[str, Any]:
     """Templates test for keys, join `content` to strings and expect arguments to be objects."""
     calls = [
         _without_nulls(
-            id=format_.fit_id(call.id),
+            id=format_.fit_call_id(call.id),
             type="function",
             function={"name": call.name, "arguments": _arguments(call, reader)},
         )
@@ -151,7 +146,7 @@ def _for_template(message: Message, format_: CallFormat, reader: JsonReader) -> 
         content=message.content,
         name=message.name,
         reasoning_content=message.reasoning,
-        tool_call_id=format_.fit_id(message.call_id) if role == "tool" else message.call_id,
+        tool_call_id=format_.fit_call_id(message.call_id) if role == "tool" else message.call_id,
         tool_calls=calls or None,
     )
 

@@ -5,8 +5,9 @@ from typing import Any
 
 from lockstep.cluster.ingress.conversation import Tool
 from lockstep.cluster.ingress.errors import ApiError
+from lockstep.cluster.ingress.formats import FALLBACK_FORMAT, choose_format
+from lockstep.cluster.ingress.formats.base import to_json
 from lockstep.cluster.ingress.inputs.chat_template import ChatTemplate, TemplateMessage
-from lockstep.cluster.ingress.tools.formats import HERMES, choose_format, to_json
 
 _PROBE = "probe4817"
 """Nine letters and digits, so that it can also be an id."""
@@ -19,7 +20,7 @@ class ToolPrompting:
     def __init__(self, template: ChatTemplate, parser: str) -> None:
         self.template = template
         known = choose_format(parser, template.source)
-        self.format = known or HERMES
+        self.format = known or FALLBACK_FORMAT
         # A template would ask for calls in its own format, which is of no use if that cannot be read.
         self._shows_tools = known is not None and self._shows([_QUESTION], _PROBE)
         self._shows_calls = known is not None and self._shows(_exchange(calls=1), "f")
@@ -65,12 +66,12 @@ class ToolPrompting:
         if "tool_calls" not in message:
             return message
         calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"]]
-        content = "\n".join(filter(None, [message["content"], self.format.write(calls)]))
+        content = "\n".join(filter(None, [message["content"], self.format.write_calls(calls)]))
         return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": content}
 
     def _with_instructions(self, messages: list[TemplateMessage], tools: list[dict[str, Any]]) -> list[TemplateMessage]:
         listed = "\n".join(to_json(tool["function"]) for tool in tools)
-        example = self.format.write([("TOOL_NAME", {"ARGUMENT_NAME": "VALUE"})])
+        example = self.format.write_calls([("TOOL_NAME", {"ARGUMENT_NAME": "VALUE"})])
         text = f"You can call these tools:\n{listed}\n\nTo call one, write:\n{example}\nIf none helps, answer directly."
         if not self._shows_system:
             at = next((nth for nth, message in enumerate(messages) if message["role"] == "user"), 0)

@@ -2,14 +2,15 @@
 
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from lockstep.cluster.ingress.conversation import Constraint, Tool
+from lockstep.cluster.ingress.conversation import Constraint
 from lockstep.cluster.ingress.errors import ApiError
+from lockstep.cluster.ingress.formats import PLAIN_TEXT
+from lockstep.cluster.ingress.formats.base import ReplySpec
 from lockstep.cluster.ingress.inputs.overflow import max_chars, overflows
 from lockstep.cluster.ingress.options import Options
-from lockstep.cluster.ingress.tools.formats import Layout
 
 _FIRST_TAIL_CHARS = 2**16
 _FIRST_TAILS_CHARS = 2**20
@@ -33,9 +34,7 @@ class UntokenizedRequest:
     echo: bool = False
     prompt_logprobs: int | None = None
     constraint: Constraint | None = None
-    layout: Layout = field(default_factory=Layout)
-    tools: Sequence[Tool] = ()
-    """Those that the layout names."""
+    reply_spec: ReplySpec = PLAIN_TEXT
 
     def tokens_of(self, given: str | list[int], max_model_len: int, longest_token_chars: int) -> list[int]:
         """Return one prompt's tokens. Tokenizing the largest body takes gigabytes, so hopeless text is spared it."""

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from lockstep.cluster.ingress.formats.parser import ReplyParser
 from lockstep.cluster.ingress.job import Delta, Job, Score
-from lockstep.cluster.ingress.tools.parser import ReplyParser
 from lockstep.cluster.protocol.request import FinishReason, Output, Request
 from lockstep.cluster.text.detokenizer import Detokenizer
 from lockstep.cluster.text.stop_strings import StopStrings
@@ -28,7 +28,7 @@ class Choice:
         self._stops = (
             StopStrings(options.stop, include_stop=options.include_stop_str_in_output) if options.stop else None
         )
-        self._parser = ReplyParser(job.layout) if job.layout.markers else None
+        self._parser = ReplyParser(job.reply_spec) if job.reply_spec.markers else None
         self._is_scored = job.logprobs is not None
         self._is_first = True
         self._stop_reason: str | int | None = None

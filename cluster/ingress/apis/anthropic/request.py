@@ -7,9 +7,9 @@ from pydantic import Field
 from lockstep.cluster.ingress.apis.anthropic.content import TextBlocks, Turn
 from lockstep.cluster.ingress.apis.turns import join_turns
 from lockstep.cluster.ingress.conversation import Constraint, Conversation, Message, NamedTool, Tool, ToolChoice
+from lockstep.cluster.ingress.formats.base import to_json
 from lockstep.cluster.ingress.inputs.unsupported import CHAT_ONLY, VLLM_EXTRAS, Unsupported, refuse_unsupported
 from lockstep.cluster.ingress.options import MAX_STOP_STRINGS, Checked, Options, StopString
-from lockstep.cluster.ingress.tools.formats import to_json
 
 UNSUPPORTED: Unsupported = {
     **VLLM_EXTRAS,

@@ -6,9 +6,10 @@ from lockstep.cluster.ingress.apis.openai.fields import SharedFields
 from lockstep.cluster.ingress.apis.openai.messages import ConversationFields
 from lockstep.cluster.ingress.apis.openai.reply import ChoicesFormatter
 from lockstep.cluster.ingress.errors import ApiError
+from lockstep.cluster.ingress.formats.builder import CallDelta
 from lockstep.cluster.ingress.inputs.processor import InputProcessor
 from lockstep.cluster.ingress.inputs.untokenized import count_messages
-from lockstep.cluster.ingress.job import CallDelta, Delta, Job, Score
+from lockstep.cluster.ingress.job import Delta, Job, Score
 from lockstep.cluster.ingress.outputs.formatter import Json
 from lockstep.workers.protocol.sampling import MAX_LOGPROBS
 
@@ -80,7 +81,7 @@ class ChatFormatter(ChoicesFormatter):
             self._callers.add(delta.index)
             message["tool_calls"] = [self._call(call) for call in delta.calls]
         # A reply of calls alone has null content, and only its end shows that a reply is not one.
-        if not text and self.job.layout.tool_names and (delta.index in self._callers or not delta.finish_reason):
+        if not text and self.job.reply_spec.tools and (delta.index in self._callers or not delta.finish_reason):
             if delta.is_first:
                 message["content"] = None
             else:

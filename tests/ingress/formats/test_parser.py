@@ -7,21 +7,28 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lockstep.cluster.ingress.tools.formats import HERMES, LLAMA3_JSON, MISTRAL_LIST, MISTRAL_NAMED, Layout
-from lockstep.cluster.ingress.tools.parser import HELD_ARGUMENT_CHARS, ReplyParser
+from lockstep.cluster.ingress.conversation import Tool
+from lockstep.cluster.ingress.formats import FORMATS
+from lockstep.cluster.ingress.formats.base import ReplySpec
+from lockstep.cluster.ingress.formats.hermes import Hermes
+from lockstep.cluster.ingress.formats.json_calls import HELD_ARGUMENT_CHARS
+from lockstep.cluster.ingress.formats.llama3_json import Llama3Json
+from lockstep.cluster.ingress.formats.mistral import ListedCalls, NamedCalls
+from lockstep.cluster.ingress.formats.parser import ReplyParser
 
+HERMES, LLAMA3_JSON, MISTRAL_LIST, MISTRAL_NAMED = Hermes(), Llama3Json(), ListedCalls(), NamedCalls()
 ARGUMENTS = r'{"a": ["}", "\\", "\"</tool_call>"], "é": {"b": -1.5e3, "c": null}}'
 F, G = f'{{"name": "f", "arguments": {ARGUMENTS}}}', '{"name":"g","arguments":{}}'
 BOTH = [("f", ARGUMENTS), ("g", "{}")]
 LONG = json.dumps({"a": "x" * HELD_ARGUMENT_CHARS})
 
 
-def layout_of(form, **more):
-    return Layout(format=form, tool_names=frozenset("fg"), **more)
+def spec_of(form, **more):
+    return ReplySpec(format=form, tools={name: Tool(name) for name in "fg"}, **more)
 
 
-def parse(layout, pieces):
-    parser, reasoning, content, calls = ReplyParser(layout), "", "", []
+def parse(spec, pieces):
+    parser, reasoning, content, calls = ReplyParser(spec), "", "", []
     for piece in [*pieces, None]:
         parser.finish() if piece is None else parser.push(piece)
         more_reasoning, more_content, deltas = parser.drain()
@@ -34,11 +41,11 @@ def parse(layout, pieces):
     return reasoning, content, calls
 
 
-def parse_every_way(layout, text):
-    whole = parse(layout, [text])
-    assert parse(layout, text) == whole
+def parse_every_way(spec, text):
+    whole = parse(spec, [text])
+    assert parse(spec, text) == whole
     for cut in range(len(text)):
-        assert parse(layout, [text[:cut], text[cut:]]) == whole
+        assert parse(spec, [text[:cut], text[cut:]]) == whole
     return whole
 
 
@@ -59,7 +66,7 @@ def parse_every_way(layout, text):
     ],
 )
 def test_calls_are_read_wherever_the_text_is_cut(form, text, content, calls, must_call):
-    assert parse_every_way(layout_of(form, must_call=must_call), text) == ("", content, calls)
+    assert parse_every_way(spec_of(form, must_call=must_call), text) == ("", content, calls)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +91,7 @@ def test_calls_are_read_wherever_the_text_is_cut(form, text, content, calls, mus
     ],
 )
 def test_text_that_only_looks_like_a_call_is_content(form, text):
-    assert parse_every_way(layout_of(form), text) == ("", text, [])
+    assert parse_every_way(spec_of(form), text) == ("", text, [])
 
 
 @pytest.mark.parametrize(
@@ -100,12 +107,12 @@ def test_text_that_only_looks_like_a_call_is_content(form, text):
     ],
 )
 def test_reasoning_is_apart_from_the_rest(thinking, text, expected):
-    assert parse_every_way(layout_of(HERMES, thinking=thinking), text) == expected
+    assert parse_every_way(spec_of(HERMES, thinking=thinking), text) == expected
 
 
 @pytest.mark.parametrize(("must_call", "arguments"), [(True, '{"a'), (False, LONG[:-2])])
 def test_arguments_flow_before_their_end_if_they_are_forced_or_long(must_call, arguments):
-    parser = ReplyParser(layout_of(HERMES, must_call=must_call))
+    parser = ReplyParser(spec_of(HERMES, must_call=must_call))
     parser.push(f'<tool_call>{{"name": "f", "arguments": {arguments}')
     assert [(call.name, call.arguments) for call in parser.drain()[2]] == [("f", arguments)]
     parser.finish()
@@ -114,7 +121,7 @@ def test_arguments_flow_before_their_end_if_they_are_forced_or_long(must_call, a
 
 def test_only_the_first_call_is_kept_if_calls_may_not_be_parallel():
     text = f"<tool_call>{F}</tool_call><tool_call>{G}</tool_call>"
-    assert parse_every_way(layout_of(HERMES, parallel_calls=False), text) == ("", "", BOTH[:1])
+    assert parse_every_way(spec_of(HERMES, parallel_calls=False), text) == ("", "", BOTH[:1])
 
 
 FRAGMENTS = [
@@ -125,13 +132,13 @@ FRAGMENTS = [
 
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(
-    form=st.sampled_from([HERMES, LLAMA3_JSON, MISTRAL_LIST, MISTRAL_NAMED]),
+    form=st.sampled_from(FORMATS),
     thinking=st.sampled_from(["never", "maybe", "begun"]),
     must_call=st.booleans(),
     text=st.lists(st.sampled_from(FRAGMENTS), max_size=12).map("".join),
 )
 def test_any_text_reads_the_same_whole_and_by_characters_and_none_is_lost(form, thinking, must_call, text):
-    layout = layout_of(form, thinking=thinking, must_call=must_call)
-    assert parse(layout, text) == parse(layout, [text])
-    _, content, calls = parse(replace(layout, thinking="never"), text)
+    spec = spec_of(form, thinking=thinking, must_call=must_call)
+    assert parse(spec, text) == parse(spec, [text])
+    _, content, calls = parse(replace(spec, thinking="never"), text)
     assert calls or content == text

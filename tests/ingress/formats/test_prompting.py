@@ -6,8 +6,10 @@ import pytest
 
 from lockstep.cluster.ingress.apis.openai import chat
 from lockstep.cluster.ingress.errors import ApiError
+from lockstep.cluster.ingress.formats.hermes import Hermes
+from lockstep.cluster.ingress.formats.llama3_json import Llama3Json
+from lockstep.cluster.ingress.formats.mistral import ListedCalls, NamedCalls
 from lockstep.cluster.ingress.inputs.processor import InputProcessor
-from lockstep.cluster.ingress.tools.formats import HERMES, LLAMA3_JSON, MISTRAL_LIST, MISTRAL_NAMED
 from tests.ingress.dialects import TEMPLATES, TOOLS, processor_for, tokenizer_of
 from tests.ingress.serving import HELLO, config_for
 
@@ -43,16 +45,19 @@ def prompt_for(processor, messages=HELLO, **fields):
 @pytest.mark.parametrize(
     ("dialect", "parser", "expected"),
     [
-        ("hermes", "auto", HERMES),
-        ("llama3_json", "auto", LLAMA3_JSON),
-        ("mistral_list", "auto", MISTRAL_LIST),
-        ("mistral_named", "auto", MISTRAL_NAMED),
-        (BARE, "auto", HERMES),
-        ("hermes", "llama3_json", LLAMA3_JSON),
+        ("hermes", "auto", Hermes),
+        ("llama3_json", "auto", Llama3Json),
+        ("mistral_list", "auto", ListedCalls),
+        ("mistral_named", "auto", NamedCalls),
+        (BARE, "auto", Hermes),
+        ("hermes", "llama3_json", Llama3Json),
+        ("hermes", "mistral", ListedCalls),
+        ("mistral_named", "mistral", NamedCalls),
     ],
 )
 def test_the_template_chooses_the_format_unless_a_flag_does(folders, dialect, parser, expected):
-    assert job_for(processor_for(folders["pieces"], dialect, tool_call_parser=parser)).layout.format is expected
+    job = job_for(processor_for(folders["pieces"], dialect, tool_call_parser=parser))
+    assert type(job.reply_spec.format) is expected
 
 
 def test_a_template_that_knows_tools_is_left_to_word_them(folders):
@@ -106,12 +111,12 @@ def test_the_result_of_a_function_call_is_a_tools(folders):
 def test_a_model_that_may_call_none_is_told_of_none(folders, dialect):
     processor = processor_for(folders["pieces"], dialect)
     assert prompt_for(processor, tool_choice="none") == prompt_for(processor, tools=[])
-    assert not job_for(processor, tool_choice="none").layout.tool_names
+    assert not job_for(processor, tool_choice="none").reply_spec.tools
 
 
 def test_allowed_tools_are_the_only_ones(folders):
     choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
-    assert job_for(processor_for(folders["pieces"], "hermes"), tool_choice=choice).layout.tool_names == {"time"}
+    assert job_for(processor_for(folders["pieces"], "hermes"), tool_choice=choice).reply_spec.tools.keys() == {"time"}
 
 
 def test_parallel_calls_take_turns_if_the_template_allows_one(folders):
@@ -123,7 +128,7 @@ def test_mistral_gets_ids_of_nine_characters_that_still_pair_calls_with_results(
     prompt = prompt_for(processor_for(folders["pieces"], "mistral_list"), ROUND)
     first, second = re.findall(r"\}\](\w{9})", prompt)
     assert re.findall(r"tool (\w+)", prompt) == [first, second] != [second, first]
-    assert MISTRAL_LIST.fit_id(made := MISTRAL_LIST.new_id()) == made
+    assert ListedCalls().fit_call_id(made := ListedCalls().new_call_id()) == made
 
 
 def test_the_template_named_tool_use_serves_requests_with_tools(folders):
@@ -170,12 +175,12 @@ def test_the_prompt_says_whether_reasoning_has_begun(folders, dialect, final, fi
         [{"role": "assistant", "content": final}] if final else [],
     )
     job = job_for(processor, HELLO + begun, continue_final_message=bool(final), **fields)
-    assert job.layout.thinking == thinking
+    assert job.reply_spec.thinking == thinking
     assert not final or processor.tokenizer.added_tokens["<think>"] in job.prompts[0].tokens
 
 
 def test_flags_can_switch_off_reasoning_and_the_free_choice_of_tools(folders):
     processor = processor_for(folders["pieces"], "must_think", reasoning_parser="none", enable_auto_tool_choice=False)
-    assert job_for(processor, tool_choice="none").layout.thinking == "never"
+    assert job_for(processor, tool_choice="none").reply_spec.thinking == "never"
     with pytest.raises(ApiError, match="--enable-auto-tool-choice"):
         job_for(processor)

@@ -28,11 +28,11 @@ class Model:
         self._job = self._reply.job
         self._tokenizer = processor.tokenizer.for_grammars(processor.config.vocab_size)
         self.thought = {"never": "", "maybe": "<think>Hm</think>\n\n", "begun": "Hm</think>\n\n"}[
-            self._job.layout.thinking
+            self._job.reply_spec.thinking
         ]
 
     def write(self, calls):
-        return self._job.layout.format.write(calls)
+        return self._job.reply_spec.format.write_calls(calls)
 
     def tokens(self, text):
         """A newline goes first and is dropped, as the tokenizer puts a space before whatever is first."""
