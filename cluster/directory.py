@@ -5,6 +5,7 @@ import asyncio
 import ray
 from ray.experimental import internal_kv
 
+from lockstep.cluster.count_store import RayCountStore
 from lockstep.cluster.killing import kill_actor
 from lockstep.cluster.protocol.messages import GroupRecord
 from lockstep.workers.protocol.wire import HEADER, decode, encode
@@ -19,6 +20,7 @@ class RayDirectory:
 
     def __init__(self, application: str) -> None:
         self._prefix = f"{application}/".encode()
+        self.counts = RayCountStore(application)
 
     async def register(self, record: GroupRecord) -> None:
         value = encode(record)[HEADER.size :]
@@ -26,6 +28,11 @@ class RayDirectory:
 
     async def remove(self, record: GroupRecord) -> None:
         await asyncio.to_thread(internal_kv._internal_kv_del, self._key(record), namespace=_NAMESPACE)
+
+    async def erase(self, record: GroupRecord) -> None:
+        """Remove the record of a controller that has ended, and what the ingresses counted for it."""
+        await asyncio.to_thread(self.counts.delete, record.id)
+        await self.remove(record)
 
     async def records(self) -> list[GroupRecord]:
         def read() -> list[GroupRecord]:
@@ -44,10 +51,10 @@ class RayDirectory:
             actor = await asyncio.to_thread(ray.get_actor, record.actor_name, _SERVE_NAMESPACE)
             await asyncio.wait_for(actor.get_num_ongoing_requests.remote(), _SECOND_OPINION_S)
         except (ValueError, ray.exceptions.ActorDiedError):
-            await self.remove(record)
+            await self.erase(record)
         except (TimeoutError, ray.exceptions.ActorUnavailableError):
             await kill_actor(actor, record.node_id, record.pid, record.started_at)
-            await self.remove(record)
+            await self.erase(record)
 
     def _key(self, record: GroupRecord) -> bytes:
         return self._prefix + record.id.encode()

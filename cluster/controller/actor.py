@@ -62,3 +62,4 @@ class ControllerActor:
         await self._server.drain(self._drain_s)
         self._server.stop()
         await asyncio.gather(self._controller.stop(), self._server.wait_stopped())
+        await self._directory.erase(self._record)

@@ -10,6 +10,7 @@ from functools import wraps
 from typing import Concatenate, ParamSpec
 
 from lockstep.cluster.controller.mask_maker import MaskMaker
+from lockstep.cluster.controller.meter import GroupMeter
 from lockstep.cluster.controller.requests import RequestRecord, RequestTable
 from lockstep.cluster.engine.config import EngineConfig
 from lockstep.cluster.engine.engine import CanaryError, Engine
@@ -18,7 +19,6 @@ from lockstep.cluster.group.config import GroupConfig
 from lockstep.cluster.group.launcher import Launcher
 from lockstep.cluster.group.worker_group import TICK_S, EpochEndedError, WorkerGroup
 from lockstep.cluster.metrics import catalog
-from lockstep.cluster.metrics.group_meter import GroupMeter
 from lockstep.cluster.protocol.channel import Channel
 from lockstep.cluster.protocol.messages import GroupStatus, RankStatus
 from lockstep.cluster.protocol.request import Output, Request, RequestError

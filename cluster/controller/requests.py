@@ -2,13 +2,17 @@
 
 from dataclasses import dataclass, field
 
-from lockstep.cluster.metrics.group_meter import SequenceTimes
 from lockstep.cluster.protocol.channel import Channel
-from lockstep.cluster.protocol.request import Output
+from lockstep.cluster.protocol.request import Output, Request
 
 
 @dataclass(slots=True)
-class RequestRecord(SequenceTimes):
+class RequestRecord:
+    request: Request
+    arrived: float
+    scheduled: float | None = None
+    first_output: float = 0.0
+    last_output: float | None = None
     owner: Channel | None = None
     """The ingress that gets its outputs; None if it was submitted from this process."""
     held: list[Output] = field(default_factory=list)

@@ -10,8 +10,9 @@ from functools import partial
 
 from lockstep.cluster.controller.controller import Controller
 from lockstep.cluster.controller.outbox import Outbox
+from lockstep.cluster.metrics.snapshot import AskMetrics
 from lockstep.cluster.protocol.channel import Channel, listen
-from lockstep.cluster.protocol.messages import AskMetrics, Cancel, GroupStatus, Heartbeat, Outputs, PrefixSeen, Submit
+from lockstep.cluster.protocol.messages import Cancel, GroupStatus, Outputs, PrefixSeen, Submit
 from lockstep.cluster.protocol.request import Output
 from lockstep.workers.protocol.connection import Endpoint
 from lockstep.workers.protocol.wire import encode
@@ -97,10 +98,8 @@ class ControllerServer:
                     other.send(PrefixSeen(prefix_keys or []))
             case Cancel(request_ids):
                 self._cancel(channel, request_ids)
-            case Heartbeat():
-                self._controller.meter.take_counts(message)
-            case AskMetrics(ticket):
-                channel.send(self._controller.meter.snapshot(ticket, self._status()))
+            case AskMetrics():
+                channel.send(self._controller.meter.snapshot(self._status()))
 
     def _on_close(self, channel: Channel) -> None:
         del self._silence_s[channel]

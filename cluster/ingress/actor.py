@@ -45,7 +45,8 @@ class IngressActor:
         make_haproxy_folder_private()
         application = serve.get_replica_context().app_name
         await asyncio.to_thread(check_succession, config, application)
-        self._router = Router(router, RayDirectory(application))
+        directory = RayDirectory(application)
+        self._router = Router(router, directory, directory.counts)
         self._router.start()
 
         def build() -> tuple[Callable[..., Any], Inference]:

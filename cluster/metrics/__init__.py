@@ -1,5 +1,5 @@
-"""What `/metrics` shows. Controllers keep every count, so that any ingress gives the same answer.
+"""What `/metrics` shows. Each process keeps what it counts, and the ingress that is scraped adds it all up.
 
-ingress: RequestMeter ─▶ MetricsRelay ── counts, with heartbeats ──▶ controller: GroupMeter
-         exposition   ◀─ MetricsRelay ◀─ a snapshot, for each scrape ──┘
+controller: GroupMeter ── a Snapshot, when asked ──▶ exposition, in any ingress
+ingress: JobMeter ─▶ IngressCounts ─▶ CountStore ──────┘
 """

@@ -1,4 +1,4 @@
-"""Every metric that a controller keeps. Where vLLM has one, the name and the buckets are vLLM's."""
+"""Every metric that is counted. Where vLLM has one, the name and the buckets are vLLM's."""
 
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -74,7 +74,9 @@ PREFILL_TIME = _histogram("request_prefill_time_seconds", _REQUEST_S, "From the 
 DECODE_TIME = _histogram("request_decode_time_seconds", _REQUEST_S, "From the first output to the last.")
 INFERENCE_TIME = _histogram("request_inference_time_seconds", _REQUEST_S, "From the first step to the last output.")
 
-# Ingresses count the rest.
+OF_CONTROLLERS = tuple(ALL)
+"""Ingresses count the rest."""
+
 FINISHED = _counter("request_success", "Sequences that ended.", "finished_reason", ("stop", "length", "abort", "error"))
 RESPONSES = _counter(
     "responses",
@@ -84,7 +86,7 @@ RESPONSES = _counter(
 )
 QUEUE_FULL = "max_num_queued_reqs"
 REJECTIONS = _counter("admission_rejections", "Requests refused because a queue was full.", "reason", (QUEUE_FULL,))
-CONTROLLERS_LOST = _counter("controllers_lost", "Controllers that died, froze or were cut off, as told to this one.")
+CONTROLLERS_LOST = _counter("controllers_lost", "Controllers that died, froze or were cut off from an ingress.")
 RESUMED = _counter("resumed_sequences", "Sequences that the group took over from one that was lost or gave them back.")
 
 FIRST_TOKEN = _histogram("time_to_first_token_seconds", _FIRST_TOKEN_S, "From a request's arrival to a first token.")

@@ -39,5 +39,4 @@ class Tally:
                 values[label] = values.get(label, 0) + amount
         for name, added in other.histograms.items():
             cells = self.histograms.setdefault(name, [0] * len(added))
-            if len(cells) == len(added):  # In a rolling update, the other release may have other buckets.
-                cells[:] = map(sum, zip(cells, added, strict=True))
+            cells[:] = map(sum, zip(cells, added, strict=True))

@@ -2,7 +2,6 @@
 
 from typing import Literal
 
-from lockstep.cluster.metrics.tally import Tally
 from lockstep.cluster.protocol.faults import Incident, State
 from lockstep.cluster.protocol.request import Output, Request
 from lockstep.workers.protocol.config import BackendName
@@ -49,26 +48,6 @@ class Cancel:
 @message
 class Heartbeat:
     """From the ingress. When they stop, the controller aborts that ingress's requests."""
-
-    counts: Tally | None = None
-    """To be added to the controller's."""
-    lost_groups: list[str] | None = None
-
-
-@message
-class AskMetrics:
-    """From the ingress. Answered by a `Snapshot` with the same ticket."""
-
-    ticket: int
-
-
-@message
-class Snapshot:
-    ticket: int
-    tally: Tally
-    max_model_len: int
-    """As configured, so that the buckets that depend on it never change."""
-    cache_config: dict[str, str]
 
 
 @message

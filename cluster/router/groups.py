@@ -8,10 +8,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
 
-from lockstep.cluster.metrics.relay import MetricsRelay, Reading
+from lockstep.cluster.metrics.ingress_counts import IngressCounts
+from lockstep.cluster.metrics.snapshot import AskMetrics, GroupMetrics, Snapshot
 from lockstep.cluster.protocol.channel import Channel, connect
 from lockstep.cluster.protocol.faults import Incident
-from lockstep.cluster.protocol.messages import GroupRecord, GroupStatus, Heartbeat, Outputs, PrefixSeen, Snapshot
+from lockstep.cluster.protocol.messages import GroupRecord, GroupStatus, Heartbeat, Outputs, PrefixSeen
 from lockstep.cluster.protocol.request import Output
 from lockstep.cluster.router.placement import RecentPrefixes
 
@@ -20,6 +21,7 @@ logger = logging.getLogger("lockstep.router")
 TICK_S = 0.25
 _TICKS_A_SECOND = round(1 / TICK_S)
 _CONNECT_TIMEOUT_S = 5.0
+SCRAPE_TIMEOUT_S = 1.0
 _INCIDENTS_KEPT = 20
 
 
@@ -34,12 +36,16 @@ class GroupLink:
     record: GroupRecord
     channel: Channel
     status: GroupStatus | None = None
-    assigned: set[str] = field(default_factory=set)
-    """The ids of the sequences whose current attempt is on this group."""
     submitted_since_status: int = 0
     silent_ticks: int = 0
     prefixes: RecentPrefixes = field(default_factory=RecentPrefixes)
     last_turn: int = 0
+    awaited_snapshots: deque[asyncio.Future[Snapshot]] = field(default_factory=deque)
+
+    def ask_metrics(self) -> asyncio.Future[Snapshot]:
+        self.awaited_snapshots.append(answer := asyncio.Future[Snapshot]())
+        self.channel.send(AskMetrics())
+        return answer
 
     @property
     def state(self) -> str:
@@ -63,20 +69,22 @@ class GroupLink:
 
 
 class Groups:
-    def __init__(self, directory: Directory, weights: str, timeout_s: float, block_size: int) -> None:
+    def __init__(
+        self, directory: Directory, counts: IngressCounts, weights: str, timeout_s: float, block_size: int
+    ) -> None:
         self.links: dict[str, GroupLink] = {}
         self.lost: list[GroupStatus] = []
         """The last word of each lost group that nothing has replaced yet."""
         self.other_weights_seen = True
         """Whether the directory, when last read, had a group with other weights. True until it has been read."""
         self.incidents: deque[Incident] = deque(maxlen=_INCIDENTS_KEPT)
-        self.courier = MetricsRelay()
         self.on_outputs: Callable[[GroupLink, list[Output]], None] = lambda link, outputs: None
+        self.count_sequences: Callable[[GroupLink], int] = lambda link: 0
         self.on_lost: Callable[[GroupLink], None] = lambda link: None
         self.on_change: Callable[[], None] = lambda: None
         """Called at every tick, and when a group's state changes."""
         self._directory, self._weights, self._timeout_s = directory, weights, timeout_s
-        self._block_size = block_size
+        self._counts, self._block_size = counts, block_size
         self._busy_with: set[str] = set()
         self._last_unreachable: str | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -86,7 +94,7 @@ class Groups:
         self._spawn(self._run_ticks())
 
     def stop(self) -> None:
-        self.courier.deliver(self._channels())
+        self._counts.close(self._ids_by_age())
         for task in self._tasks:
             task.cancel()
         for link in self.links.values():
@@ -97,18 +105,23 @@ class Groups:
         if link.status is not None:
             link.prefixes.add(keys, link.status.kv_blocks_total * self._block_size)
 
-    async def read_metrics(self) -> list[Reading]:
-        snapshots = await self.courier.fetch(self._channels())
+    async def read_metrics(self) -> list[GroupMetrics]:
+        answers = {group_id: link.ask_metrics() for group_id, link in self.links.items()}
+        counting = asyncio.create_task(self._counts.read_all(self._ids_by_age(), SCRAPE_TIMEOUT_S))
+        if answers:
+            await asyncio.wait(answers.values(), timeout=SCRAPE_TIMEOUT_S)
+        counts = await counting
+        snapshots = {group_id: answer.result() for group_id, answer in answers.items() if answer.done()}
         states = {status.id: "lost" for status in self.lost} | {name: link.state for name, link in self.links.items()}
-        return [Reading(name, state, snapshots.get(name)) for name, state in states.items()]
+        return [GroupMetrics(name, state, snapshots.get(name), counts.get(name)) for name, state in states.items()]
 
-    def _channels(self) -> dict[str, Channel]:
-        """Return them by group, in an order that every ingress agrees on: the likeliest to stay comes first."""
+    def _ids_by_age(self) -> list[str]:
+        """Every ingress agrees on this order, in which the group that is likeliest to stay comes first."""
         links = sorted(
             self.links.values(),
             key=lambda link: (link.state in ("draining", "stopping"), link.record.started_at, link.record.id),
         )
-        return {link.record.id: link.channel for link in links}
+        return [link.record.id for link in links]
 
     async def _discover(self) -> None:
         while True:
@@ -153,7 +166,7 @@ class Groups:
                         link.channel.close()
                     elif tick == 0:
                         link.channel.send(Heartbeat())
-                self.courier.deliver(self._channels())
+                self._counts.publish(self._ids_by_age())
                 self.on_change()
 
     def _on_open(self, record: GroupRecord, channel: Channel) -> None:
@@ -167,7 +180,7 @@ class Groups:
             self.on_outputs(link, message.outputs)
             return
         if isinstance(message, Snapshot):
-            self.courier.receive(message)
+            link.awaited_snapshots.popleft().set_result(message)
             return
         if isinstance(message, PrefixSeen):
             self.remember_prefix(link, message.prefix_keys)
@@ -182,13 +195,15 @@ class Groups:
     def _on_close(self, link: GroupLink) -> None:
         record = link.record
         del self.links[record.id]
-        if link.state != "stopping":
+        if link.state == "stopping":
+            self._counts.forget(record.id)
+        else:
             silent = link.silent_ticks * TICK_S > self._timeout_s
             how = f"was silent for {self._timeout_s:g} s" if silent else "closed its connection"
             cause = f"the controller of group {record.id}, process {record.pid}, {how}"
-            action = f"resuming {len(link.assigned)} sequences elsewhere"
+            action = f"resuming {self.count_sequences(link)} sequences elsewhere"
             logger.error("%s; %s", cause, action)
-            self.courier.note_lost(record.id)
+            self._counts.note_lost(record.id)
             self.incidents.append(Incident(link.status.epoch if link.status else 0, "controller", cause, action))
             if link.status is not None:
                 self.lost.append(replace(link.status, state="lost", kv_blocks_in_use=0, running=0, waiting=0))

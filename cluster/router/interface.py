@@ -2,7 +2,8 @@
 
 from typing import Any, Protocol
 
-from lockstep.cluster.metrics.relay import MetricsRelay, Reading
+from lockstep.cluster.metrics.ingress_counts import IngressCounts
+from lockstep.cluster.metrics.snapshot import GroupMetrics
 from lockstep.cluster.protocol.request import Output, Request, RequestError
 
 
@@ -34,9 +35,9 @@ class TokenStream(Protocol):
 
 
 class TokenSource(Protocol):
-    """Generates tokens. Every method is called on the ingress's event loop."""
+    """Generates tokens. Only `max_model_len` may be used off the ingress's event loop."""
 
-    courier: MetricsRelay
+    counts: IngressCounts
     """Takes the ingress's own counts."""
 
     @property
@@ -54,7 +55,7 @@ class TokenSource(Protocol):
     def describe(self) -> dict[str, Any]:
         """Return the body of `/cluster`."""
 
-    async def read_metrics(self) -> list[Reading]:
+    async def read_metrics(self) -> list[GroupMetrics]:
         """Return every group's counts as they are now. It waits a moment at most."""
 
     def open(self, requests: list[Request]) -> TokenStream:

@@ -8,7 +8,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from lockstep.cluster.metrics import catalog
-from lockstep.cluster.metrics.relay import Reading
+from lockstep.cluster.metrics.ingress_counts import IngressCounts
+from lockstep.cluster.metrics.snapshot import GroupMetrics
+from lockstep.cluster.metrics.store import CountStore, LocalCountStore
 from lockstep.cluster.protocol.messages import Cancel, Submit
 from lockstep.cluster.protocol.request import ErrorKind, Output, Request, RequestError, describe_overload
 from lockstep.cluster.router.groups import Directory, GroupLink, Groups
@@ -40,21 +42,24 @@ class _Entry:
     progress: Progress
     stream: Stream
     link: GroupLink | None = None
+    """The group that has it now. None if it is parked."""
     parked_at: float = 0.0
 
 
 class Router:
     """A `TokenSource`. A sequence is on one group, or is parked here until some group is ready."""
 
-    def __init__(self, config: RouterConfig, directory: Directory) -> None:
+    def __init__(self, config: RouterConfig, directory: Directory, count_store: CountStore | None = None) -> None:
+        """The ingresses of one server must share a `count_store`, if there are several."""
+        self.counts = IngressCounts(count_store or LocalCountStore())
         self._config = config
-        self._groups = Groups(directory, config.weights, config.controller_timeout_s, config.block_size)
+        self._groups = Groups(directory, self.counts, config.weights, config.controller_timeout_s, config.block_size)
         self._groups.on_outputs, self._groups.on_lost = self._on_outputs, self._on_lost
         self._groups.on_change = self._on_change
-        self.courier = self._groups.courier
+        self._groups.count_sequences = lambda link: len(self._entries_on(link))
         self._entries: dict[str, _Entry] = {}
-        self._parked: dict[str, _Entry] = {}
-        self._streams: set[Stream] = set()
+        """The ingress's one table of sequences, in the order of arrival. Each is here until its last output."""
+        self._parked_count = self._open_streams = 0
         self._has_served = self._draining = False
         self._served_at = time.monotonic()
         self.max_model_len = config.max_model_len
@@ -69,7 +74,7 @@ class Router:
         """Refuse new requests, and give those that are running `timeout_s` to finish."""
         self._draining = True
         deadline = time.monotonic() + timeout_s
-        while self._streams and time.monotonic() < deadline:  # noqa: ASYNC110 (off the path of every token)
+        while self._open_streams and time.monotonic() < deadline:  # noqa: ASYNC110 (off the path of every token)
             await asyncio.sleep(0.05)
         self._fail(list(self._entries), "unavailable", "the server shut down before this request finished")
         await asyncio.sleep(_FLUSH_S)
@@ -99,20 +104,20 @@ class Router:
             "ingress": {
                 "pid": os.getpid(),
                 "sequences": len(self._entries),
-                "parked": len(self._parked),
+                "parked": self._parked_count,
                 "draining": self._draining,
                 "incidents": [asdict(incident) for incident in self._groups.incidents],
             },
         }
 
-    async def read_metrics(self) -> list[Reading]:
+    async def read_metrics(self) -> list[GroupMetrics]:
         return await self._groups.read_metrics()
 
     def open(self, requests: list[Request]) -> Stream:
         if (refusal := self._refusal(len(requests))) is not None:
             raise RefusedError(refusal)
-        stream = Stream([request.id for request in requests], self._abort, self._streams.discard)
-        self._streams.add(stream)
+        stream = Stream([request.id for request in requests], self._abort, self._on_stream_closed)
+        self._open_streams += 1
         entries = [_Entry(Progress(request), stream) for request in requests]
         self._entries.update((entry.progress.request.id, entry) for entry in entries)
         keys = prefix_keys(requests[0]) if len(self._groups.links) > 1 else []
@@ -129,7 +134,7 @@ class Router:
         if not self.healthy:
             return RequestError("unavailable", self._outage())
         queues = [link.waiting for link in self._groups.links.values() if link.serves or link.state == "recovering"]
-        waiting = min(queues, default=0) + len(self._parked) + count
+        waiting = min(queues, default=0) + self._parked_count + count
         if waiting > self._config.max_waiting_seqs:
             return RequestError("overloaded", describe_overload(waiting, self._config.max_waiting_seqs))
         return None
@@ -147,19 +152,21 @@ class Router:
         for entry in entries:
             entry.link, request_id = link, entry.progress.request.id
             if request_id in entry.stream.groups:
-                self.courier.tally(link.record.id).add(catalog.RESUMED)
+                self.counts.tally(link.record.id).add(catalog.RESUMED)
             entry.stream.groups[request_id] = link.record.id
-        link.assigned.update(request.id for request in submit.requests)
         link.submitted_since_status += len(entries)
         link.channel.send(submit)
 
     def _park(self, entries: list[_Entry]) -> None:
         for entry in entries:
-            request_id = entry.progress.request.id
-            if entry.link is not None:
-                entry.link.assigned.remove(request_id)
             entry.link, entry.parked_at = None, time.monotonic()
-            self._parked[request_id] = entry
+        self._parked_count += len(entries)
+
+    def _entries_on(self, link: GroupLink | None) -> list[_Entry]:
+        return [entry for entry in self._entries.values() if entry.link is link]
+
+    def _on_stream_closed(self) -> None:
+        self._open_streams -= 1
 
     def _on_outputs(self, link: GroupLink, outputs: list[Output]) -> None:
         for output in outputs:
@@ -172,10 +179,9 @@ class Router:
                 entry.stream.put(accepted)
                 if output.is_last:
                     del self._entries[output.id]
-                    link.assigned.remove(output.id)
 
     def _on_lost(self, link: GroupLink) -> None:
-        entries = [entry for entry in self._entries.values() if entry.link is link]
+        entries = self._entries_on(link)
         self._park(entries)
         for entry in entries:
             entry.progress.strikes += link.state != "stopping"
@@ -187,17 +193,17 @@ class Router:
         now, links = time.monotonic(), self._groups.links.values()
         if contexts := [link.max_model_len for link in links if link.serves]:
             self._has_served, self._served_at, self.max_model_len = True, now, max(contexts)
-        by_arrival = [item for item in self._entries.items() if item[1].link is None] if self._parked else []
-        for request_id, entry in sorted(by_arrival, key=lambda item: item[1].progress.place):
+        parked = self._entries_on(None) if self._parked_count else []
+        for entry in sorted(parked, key=lambda entry: entry.progress.place):
             if (link := self._choose([entry.progress.request], [])) is not None:
-                del self._parked[request_id]
+                self._parked_count -= 1
                 self._submit(link, [entry], Submit([entry.progress.remainder()]))
             elif not self.healthy or now - entry.parked_at > self._config.recovery_timeout_s:
-                self._fail([request_id], "unavailable", self._outage())
+                self._fail([entry.progress.request.id], "unavailable", self._outage())
         self._cut_off_slow_readers(now)
 
     def _cut_off_slow_readers(self, now: float) -> None:
-        for stream in self._streams:
+        for stream in {entry.stream for entry in self._entries.values()}:
             if stream.unread_bytes > self._config.max_unread_bytes and now - stream.unread_since > _READING_TIME_S:
                 limit = f"{self._config.max_unread_bytes} bytes (--max-unread-bytes)"
                 self._fail(list(stream.unfinished), "failed", f"the client left more than {limit} unread")
@@ -217,9 +223,8 @@ class Router:
         by_link: defaultdict[GroupLink, list[str]] = defaultdict(list)
         for request_id in request_ids:
             if (link := self._entries.pop(request_id).link) is None:
-                del self._parked[request_id]
+                self._parked_count -= 1
             else:
-                link.assigned.remove(request_id)
                 by_link[link].append(request_id)
         for link, own in by_link.items():
             link.channel.send(Cancel(own))

@@ -14,12 +14,13 @@ class Stream:
     """A `TokenStream`."""
 
     def __init__(
-        self, request_ids: list[str], abort: Callable[[list[str]], None], on_close: Callable[["Stream"], None]
+        self, request_ids: list[str], abort: Callable[[list[str]], None], on_close: Callable[[], None]
     ) -> None:
         self.unfinished = set(request_ids)
         self.groups: dict[str, str] = {}
         self.unread_bytes = 0
         self.unread_since = 0.0
+        self._is_closed = False
         self._abort, self._on_close = abort, on_close
         self._outputs: list[Output] = []
         self._arrived = asyncio.Event()
@@ -49,7 +50,10 @@ class Stream:
             self._arrived.set()
 
     def close(self) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
         unfinished, self.unfinished, self._outputs = list(self.unfinished), set(), []
         self._abort(unfinished)
-        self._on_close(self)
+        self._on_close()
         self._arrived.set()

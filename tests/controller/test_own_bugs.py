@@ -10,6 +10,7 @@ import pytest
 
 from lockstep.cluster.controller.controller import Controller
 from lockstep.cluster.controller.local import LocalGroup
+from lockstep.cluster.controller.meter import GroupMeter
 from lockstep.cluster.controller.outbox import Outbox
 from lockstep.cluster.controller.server import ControllerServer
 from lockstep.cluster.engine.config import EngineConfig
@@ -19,7 +20,6 @@ from lockstep.cluster.engine.sequence import Sequence
 from lockstep.cluster.group.config import GroupConfig
 from lockstep.cluster.group.process_launcher import ProcessLauncher
 from lockstep.cluster.group.worker_group import WorkerGroup
-from lockstep.cluster.metrics.group_meter import GroupMeter
 from lockstep.cluster.protocol.messages import GroupRecord
 from lockstep.cluster.router.router import Router, RouterConfig
 from lockstep.deploy.runtime.embedded import FixedDirectory

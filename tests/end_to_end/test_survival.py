@@ -17,6 +17,7 @@ from tests.end_to_end.checks import (
     stream_through,
     wait_until_idle,
 )
+from tests.metrics.deployment import Scrape
 from tests.oracle import DISTILGPT2
 from tests.server import is_running, wait_for
 from tests.streams import Stream
@@ -137,11 +138,18 @@ def test_overload_gets_a_429(server):
     assert (response.status_code, "retry-after" in response.headers) == (429, True)
 
 
-def test_a_lost_ingress_has_its_requests_aborted_and_is_replaced(server):
+def not_found_count(server):
+    return Scrape(server.http.get("/metrics").text)("responses_total", status="404")
+
+
+def test_a_lost_ingress_has_its_requests_aborted_and_is_replaced_and_its_counts_stay(server):
     before = server.ready_group()
+    server.http.post("/v1/completions", json={"model": "another"})
+    wait_for(lambda: not_found_count(server) == 1, "the refusal to be counted")
     stream = Stream(server.http, {"prompt": "A", "n": 300, "max_tokens": 500, "ignore_eos": True})
     wait_for(lambda: stream.arrivals, "a token")
     psutil.Process(server.http.get("/cluster").json()["ingress"]["pid"]).kill()
     assert not stream.wait().done
     wait_for(lambda: server.status("/ready") == 200, "a new ingress", 120)
+    assert not_found_count(server) == 1
     assert rank_pids(server.ready_group()) == rank_pids(before)

@@ -3,7 +3,8 @@
 import asyncio
 import itertools
 
-from lockstep.cluster.metrics.relay import MetricsRelay
+from lockstep.cluster.metrics.ingress_counts import IngressCounts
+from lockstep.cluster.metrics.store import LocalCountStore
 from lockstep.cluster.protocol.request import Output
 from lockstep.cluster.router.interface import RefusedError
 from lockstep.workers.protocol import wire
@@ -18,7 +19,7 @@ def logprobs_at(position, alternatives):
 
 class ScriptedSource:
     def __init__(self):
-        self.courier = MetricsRelay()
+        self.counts = IngressCounts(LocalCountStore())
         self.reset()
 
     def reset(self):
@@ -36,13 +37,13 @@ class ScriptedSource:
         self.requests = []
         self.streams = []
         self.cluster = {"groups": [{"id": "a1", "state": "ready"}]}
-        self.readings = []
+        self.metrics = []
 
     def describe(self):
         return self.cluster
 
     async def read_metrics(self):
-        return self.readings
+        return self.metrics
 
     def open(self, requests):
         if self.refusal:

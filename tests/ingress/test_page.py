@@ -7,10 +7,10 @@ import pytest
 from playwright.sync_api import expect
 
 from lockstep.cluster.metrics import catalog
-from lockstep.cluster.metrics.relay import Reading
+from lockstep.cluster.metrics.snapshot import GroupMetrics, Snapshot
 from lockstep.cluster.metrics.tally import Tally
 from lockstep.cluster.protocol.faults import Incident
-from lockstep.cluster.protocol.messages import GroupStatus, RankStatus, Snapshot
+from lockstep.cluster.protocol.messages import GroupStatus, RankStatus
 from lockstep.cluster.protocol.request import RequestError
 from tests.ingress.browser import chromium
 from tests.ingress.serving import serve, wait_until
@@ -115,15 +115,15 @@ def test_a_chat_streams_stops_remembers_and_shows_errors(server, page):
 
 
 def test_figures_are_what_was_gained_while_the_page_watched(server, page, monkeypatch):
-    tally = Tally()
-    tally.observe(catalog.FIRST_TOKEN, 100, 1000)
+    tally, of_ingresses = Tally(), Tally()
+    of_ingresses.observe(catalog.FIRST_TOKEN, 100, 1000)
 
     async def read_metrics():
         tally.add(catalog.GENERATION_TOKENS, 500)
         tally.add(catalog.CACHE_QUERIES, 100)
         tally.add(catalog.CACHE_HITS, 40)
-        tally.observe(catalog.FIRST_TOKEN, 0.2)
-        return [Reading("a1", "ready", Snapshot(0, tally, 64, {})), Reading("b2", "lost", None)]
+        of_ingresses.observe(catalog.FIRST_TOKEN, 0.2)
+        return [GroupMetrics("a1", "ready", Snapshot(tally, 64, {}), of_ingresses), GroupMetrics("b2", "lost")]
 
     monkeypatch.setattr(server.source, "read_metrics", read_metrics)
     show(server, GROUP, replace(GROUP, id="b2", state="lost"))

@@ -93,12 +93,12 @@ def test_a_stream_that_fails_is_logged_with_its_error(pieces, log):
 
 
 def test_a_client_that_leaves_is_logged_as_499_and_counted_as_an_abort(pieces, log):
-    pieces.source.courier.tally("a1").values.clear()
+    pieces.source.counts.tally("a1").values.clear()
     pieces.source.scripts = [[300]]
     with pieces.http.stream("POST", COMPLETIONS, content=json.dumps({"prompt": "a", "stream": True})) as response:
         next(response.iter_lines())
     assert re.search(" status=499 .* completion_tokens=1 ", log.about(response))
-    assert pieces.source.courier.tally("a1").values == {"request_success": {"abort": 1}}
+    assert pieces.source.counts.tally("a1").values == {"request_success": {"abort": 1}}
 
 
 def test_the_answer_to_a_bug_has_the_id_too(pieces, log, monkeypatch):
@@ -114,7 +114,7 @@ def test_with_the_log_off_requests_still_have_ids_and_are_counted(folders, log):
         keyless = served.post(COMPLETIONS, prompt="a")
         served.http.post(COMPLETIONS, json={"prompt": "a"}, headers={"authorization": "Bearer key"})
     assert not any(keyless.headers["x-request-id"] in line for line in log.lines)
-    assert served.source.courier.tally().values == {
+    assert served.source.counts.tally().values == {
         "responses": {"401": 1, "429": 1},
         "admission_rejections": {"max_num_queued_reqs": 1},
     }

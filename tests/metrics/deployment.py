@@ -13,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from lockstep.cluster.group.process_launcher import ProcessLauncher
 from lockstep.cluster.ingress.http.app import create_app
+from lockstep.cluster.metrics.store import LocalCountStore
 from lockstep.cluster.router.router import Router
 from lockstep.deploy.config.server import configure_server, inspect_model
 from lockstep.deploy.config.settings import Settings
@@ -123,7 +124,7 @@ class Deployment(contextlib.ExitStack):
         self.callback(thread.join)
         self.callback(self._loop.call_soon_threadsafe, self._loop.stop)
         embedded = self.enter_context(self._entered(embed(self._config, [ProcessLauncher(), ProcessLauncher()])))
-        records = embedded.directory.entries
+        records, self.count_store = embedded.directory.entries, LocalCountStore()
         self.relays = {record.id: Relay() for record in records}
         self._directory = FixedDirectory([self.run(self.relays[record.id].start(record)) for record in records])
         for relay in self.relays.values():
@@ -144,7 +145,7 @@ class Deployment(contextlib.ExitStack):
 
     @contextlib.asynccontextmanager
     async def _serving(self, listener):
-        router = Router(self._config.router, self._directory)
+        router = Router(self._config.router, self._directory, self.count_store)
         router.start()
         server = uvicorn.Server(uvicorn.Config(create_app(self._config.ingress, router), log_level="critical"))
         serving = asyncio.create_task(server.serve([listener]))

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lockstep.cluster.metrics import relay as courier
+from lockstep.cluster.router import groups
 from tests.faulty_runner import RAISES
 from tests.ingress.serving import wait_until
 from tests.metrics.deployment import KEY, MODEL, Deployment
@@ -25,7 +25,7 @@ def started(tmp_path_factory):
 
 @pytest.fixture
 def served(started, monkeypatch):
-    monkeypatch.setattr(courier, "ANSWER_TIMEOUT_S", 30)
+    monkeypatch.setattr(groups, "SCRAPE_TIMEOUT_S", 30)
     for relay in started.relays.values():
         started.run(relay.mend())
     for ingress in (started.first, started.second):
@@ -115,13 +115,24 @@ def test_no_series_falls_when_scrapes_alternate_under_load(served):
 def test_a_silent_controller_shows_its_state_but_no_stale_counts(served, monkeypatch):
     silent, other = served.relays
     served.run(served.relays[silent].freeze())
-    monkeypatch.setattr(courier, "ANSWER_TIMEOUT_S", 0.3)
+    monkeypatch.setattr(groups, "SCRAPE_TIMEOUT_S", 0.3)
 
     def engines(name):
         return {sample.labels["engine"] for sample in served.first.scrape().samples if name in sample.name}
 
     wait_until(lambda: engines("generation_tokens_total") == {other})
     assert engines("group_state") == {silent, other}
+
+
+def test_while_the_store_is_away_a_scrape_lacks_only_the_ingresses_series_and_no_count_is_lost(served, monkeypatch):
+    since = gains(served.second)
+    with monkeypatch.context() as patch:
+        for method in ("read", "write"):
+            patch.setattr(served.count_store, method, lambda *_: 1 / 0)
+        assert served.first.complete(max_tokens=2).status_code == 200
+        names = {sample.name for sample in served.first.scrape().samples}
+        assert "lockstep:generation_tokens_total" in names and "lockstep:responses_total" not in names
+    wait_until(lambda: since()("responses_total") == 1)
 
 
 def test_a_lost_controller_is_counted_once_and_so_is_each_sequence_that_moved(served):

@@ -38,11 +38,9 @@ PAGE_HEADERS = {
 def add_monitoring_routes(app: FastAPI, config: IngressConfig, source: TokenSource) -> None:
     @app.get("/metrics")
     async def metrics() -> Response:
-        readings = await source.read_metrics()
+        groups = await source.read_metrics()
         # This takes milliseconds for each group, which streams would feel.
-        text = await asyncio.to_thread(
-            exposition.as_text, readings, config.metrics_prefix, config.served_model_names[0]
-        )
+        text = await asyncio.to_thread(exposition.as_text, groups, config.metrics_prefix, config.served_model_names[0])
         return Response(text, media_type=exposition.CONTENT_TYPE)
 
     @app.get("/stats")

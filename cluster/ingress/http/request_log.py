@@ -104,7 +104,7 @@ def report(entry: LogEntry, path: str, *, writes_lines: bool) -> None:
     """Count and log a request that has ended."""
     if entry.running is not None and entry.running.error is not None:
         entry.status = entry.running.error.status  # A stream has sent 200 by then.
-    tally = entry.model.router.courier.tally()
+    tally = entry.model.router.counts.tally()
     tally.add(catalog.RESPONSES, label=str(entry.status))
     if entry.status == 429:
         tally.add(catalog.REJECTIONS, label=catalog.QUEUE_FULL)

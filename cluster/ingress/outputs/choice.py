@@ -18,7 +18,8 @@ class Choice:
         options = job.options
         self._job = job
         self._index = index
-        self._prompt = prompt = job.prompts[index // options.n]
+        self.id = f"{job.id}-{index}"
+        self.prompt = prompt = job.prompts[index // options.n]
         self._detokenizer = Detokenizer(
             tokenizer,
             follows_text=prompt.has_text,
@@ -46,17 +47,18 @@ class Choice:
         self.completion_tokens = 0
         self.reasoning_tokens = 0
         self.cached_tokens = 0
+        self.first_token_s = 0.0
 
-    def request(self) -> Request:
-        job, prompt = self._job, self._prompt
+    def request(self, cache_salt: str) -> Request:
+        job, prompt = self._job, self.prompt
         return Request(
-            id=f"{job.id}-{self._index}",
+            id=self.id,
             tokens=prompt.tokens,
             prompt_len=len(prompt.tokens),
             max_tokens=prompt.max_tokens,
             sampling=replace(prompt.sampling, choice=self._index % job.options.n),
             stop_token_ids=job.sorted_stop_token_ids,
-            cache_salt=job.options.cache_salt,
+            cache_salt=cache_salt,
             score_from=1 if self._scores_prompt else None,
             priority=job.options.priority,
             grammar=job.grammar,
@@ -65,7 +67,7 @@ class Choice:
     def take(self, output: Output) -> None:
         """Add an output's tokens, up to the first that ends the choice."""
         self.cached_tokens = max(self.cached_tokens, output.cached_tokens)
-        job, prompt, logprobs = self._job, self._prompt, output.logprobs
+        job, prompt, logprobs = self._job, self.prompt, output.logprobs
         for nth, token in enumerate(output.tokens):
             position = output.position + nth
             if position < len(prompt.tokens):

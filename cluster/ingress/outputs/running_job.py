@@ -1,13 +1,11 @@
 """A job while it runs: the one event stream that every protocol reads."""
 
 import time
-from dataclasses import replace
 
 from lockstep.cluster.ingress.errors import ApiError
 from lockstep.cluster.ingress.job import Delta, Job, Usage
 from lockstep.cluster.ingress.outputs.choice import Choice
-from lockstep.cluster.metrics.request_meter import RequestMeter
-from lockstep.cluster.protocol.request import Request
+from lockstep.cluster.ingress.outputs.meter import JobMeter
 from lockstep.cluster.router.interface import RefusedError, TokenSource, TokenStream
 from lockstep.cluster.text.tokenizer import Tokenizer
 
@@ -31,18 +29,14 @@ class RunningJob:
         # The choices with something to report: a set that keeps its order.
         self._changed = dict.fromkeys(choice for choice in self._choices if choice.finish_reason)
         self._stream: TokenStream | None = None
-        self._requests: dict[str, Request] = {}
         self.error: ApiError | None = None
-        self.meter = RequestMeter(source.courier, time.monotonic() if arrived is None else arrived)
+        self.meter = JobMeter(source.counts, time.monotonic() if arrived is None else arrived)
 
     def __enter__(self) -> None:
-        unfinished = [choice for choice in self._choices if not choice.finish_reason]
-        requests = {choice: replace(choice.request(), cache_salt=self._cache_salt) for choice in unfinished}
-        self._running = {request.id: choice for choice, request in requests.items()}
-        self._requests = {request.id: request for request in requests.values()}
-        if requests:
+        self._running = {choice.id: choice for choice in self._choices if not choice.finish_reason}
+        if requests := [choice.request(self._cache_salt) for choice in self._running.values()]:
             try:
-                self._stream = self._source.open(list(requests.values()))
+                self._stream = self._source.open(requests)
             except RefusedError as refusal:
                 self.error = ApiError.from_engine(refusal.error)
                 raise self.error from None
@@ -52,11 +46,10 @@ class RunningJob:
         if self._stream is None:
             return
         self._stream.close()
-        for request_id in self._running:
-            self.meter.cut_short(request_id, failed=self.error is not None)
+        for choice in self._running.values():
+            self.meter.cut_short(choice, failed=self.error is not None)
         if not self._running:
-            lengths = [choice.completion_tokens for choice in self._choices]
-            self.meter.answered(next(iter(self._requests)), lengths, self._job.options.n)
+            self.meter.answered(self._choices, self._job.options.n)
 
     @property
     def finish_reasons(self) -> list[str]:
@@ -107,11 +100,11 @@ class RunningJob:
                 had_tokens = choice.completion_tokens
                 choice.take(output)
                 if not had_tokens and choice.completion_tokens:
-                    self.meter.began(output.id)
+                    self.meter.began(choice)
                 self._changed[choice] = None
             if choice.finish_reason:
                 del self._running[output.id]
-                self.meter.finished(self._requests[output.id], choice.finish_reason, choice.completion_tokens)
+                self.meter.finished(choice, choice.finish_reason)
                 if not output.is_last:
                     self._stream.cancel(output.id)
             elif output.error:

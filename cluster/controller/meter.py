@@ -1,30 +1,22 @@
-"""A controller's counts: of its own steps and sequences, and those that ingresses leave with it."""
+"""A controller's counts of its own steps and sequences."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable
 
+from lockstep.cluster.controller.requests import RequestRecord, RequestTable
 from lockstep.cluster.engine.config import EngineConfig
 from lockstep.cluster.engine.epoch import SequenceStart
 from lockstep.cluster.metrics import catalog
+from lockstep.cluster.metrics.snapshot import Snapshot
 from lockstep.cluster.metrics.tally import Tally
-from lockstep.cluster.protocol.messages import GroupStatus, Heartbeat, Snapshot
-from lockstep.cluster.protocol.request import Output, Request
+from lockstep.cluster.protocol.messages import GroupStatus
+from lockstep.cluster.protocol.request import Output
 from lockstep.workers.protocol.steps import StepPlan, StepResult
-
-
-@dataclass(slots=True)
-class SequenceTimes:
-    request: Request
-    arrived: float
-    scheduled: float | None = None
-    first_output: float = 0.0
-    last_output: float | None = None
 
 
 class GroupMeter:
     """Watches an engine from outside. A sequence is timed once, however often it is preempted or recovered."""
 
-    def __init__(self, config: EngineConfig, ranks_wanted: int, sequences: Mapping[str, SequenceTimes]) -> None:
+    def __init__(self, config: EngineConfig, ranks_wanted: int, sequences: RequestTable) -> None:
         """`sequences` is the controller's own table."""
         self.tally = Tally()
         self._config, self._ranks_wanted = config, ranks_wanted
@@ -35,7 +27,6 @@ class GroupMeter:
         """The indexes that have drafts in the step in flight."""
         self._epoch = 0
         self._last_result = 0.0
-        self._lost_groups: set[str] = set()
 
     def planned(self, plan: StepPlan, starts: Iterable[SequenceStart], now: float) -> None:
         if plan.epoch != self._epoch:
@@ -46,12 +37,12 @@ class GroupMeter:
             self.tally.add(catalog.DRAFTS, len(plan.drafts))
             self.tally.add(catalog.DRAFT_TOKENS, sum(map(len, plan.drafts.values())))
         for request_id, cached_tokens in starts:
-            times = self._sequences.get(request_id)
-            if times is not None and times.scheduled is None:
-                times.scheduled = now
-                self.tally.observe(catalog.QUEUE_TIME, now - times.arrived)
+            record = self._sequences.get(request_id)
+            if record is not None and record.scheduled is None:
+                record.scheduled = now
+                self.tally.observe(catalog.QUEUE_TIME, now - record.arrived)
                 if self._config.enable_prefix_caching:
-                    self.tally.add(catalog.CACHE_QUERIES, len(times.request.tokens))
+                    self.tally.add(catalog.CACHE_QUERIES, len(record.request.tokens))
                     self.tally.add(catalog.CACHE_HITS, cached_tokens)
 
     def stepped(self, result: StepResult, now: float, *, is_canary: bool) -> None:
@@ -71,34 +62,29 @@ class GroupMeter:
         generated = 0
         following: dict[float, int] = {}
         for output in outputs:
-            times = self._sequences.get(output.id)
-            if times is None:
+            record = self._sequences.get(output.id)
+            if record is None:
                 continue
             if count := len(output.tokens):
-                scored = times.request.prompt_len - output.position
+                scored = record.request.prompt_len - output.position
                 generated += count if scored <= 0 else max(0, count - scored)
-                if (last := times.last_output) is None:
-                    self._note_first_output(times, output, now)
+                if (last := record.last_output) is None:
+                    self._note_first_output(record, output, now)
                 elif scored < 0:
                     following[last] = following.get(last, 0) + 1
-                times.last_output = now
+                record.last_output = now
             if output.finish_reason or output.error:
-                self.left(times)
+                self.left(record)
         self.tally.add(catalog.GENERATION_TOKENS, generated)
         for last, count in following.items():
             self.tally.observe(catalog.INTER_TOKEN, now - last, count)
 
-    def left(self, times: SequenceTimes) -> None:
-        if times.scheduled is not None and times.last_output is not None:
-            self.tally.observe(catalog.DECODE_TIME, times.last_output - times.first_output)
-            self.tally.observe(catalog.INFERENCE_TIME, times.last_output - times.scheduled)
+    def left(self, record: RequestRecord) -> None:
+        if record.scheduled is not None and record.last_output is not None:
+            self.tally.observe(catalog.DECODE_TIME, record.last_output - record.first_output)
+            self.tally.observe(catalog.INFERENCE_TIME, record.last_output - record.scheduled)
 
-    def take_counts(self, heartbeat: Heartbeat) -> None:
-        if heartbeat.counts is not None:
-            self.tally.merge(heartbeat.counts)
-        self._lost_groups.update(heartbeat.lost_groups or ())  # Every ingress reports the same loss.
-
-    def snapshot(self, ticket: int, status: GroupStatus) -> Snapshot:
+    def snapshot(self, status: GroupStatus) -> Snapshot:
         """Return the counts as they are. They are not copied, so send them at once."""
         tally, config = self.tally, self._config
         tally.set(catalog.RUNNING, status.running)
@@ -109,18 +95,17 @@ class GroupMeter:
         tally.set(catalog.SPARES, status.spares)
         tally.set(catalog.PREEMPTIONS, status.preemptions)
         tally.set(catalog.RECOVERIES, status.recoveries)
-        tally.set(catalog.CONTROLLERS_LOST, len(self._lost_groups))
         cache = {
             "block_size": str(config.block_size),
             "enable_prefix_caching": str(config.enable_prefix_caching),
             "num_gpu_blocks": str(status.kv_blocks_total),
         }
-        return Snapshot(ticket, tally, config.max_model_len, cache)
+        return Snapshot(tally, config.max_model_len, cache)
 
-    def _note_first_output(self, times: SequenceTimes, output: Output, now: float) -> None:
-        request, times.first_output = times.request, now
-        if times.scheduled is not None:
-            self.tally.observe(catalog.PREFILL_TIME, now - times.scheduled)
+    def _note_first_output(self, record: RequestRecord, output: Output, now: float) -> None:
+        request, record.first_output = record.request, now
+        if record.scheduled is not None:
+            self.tally.observe(catalog.PREFILL_TIME, now - record.scheduled)
         # A sequence that had outputs on another group had its prompt counted there.
         if len(request.tokens) == request.prompt_len and request.score_from in (None, 1):
             self.tally.add(catalog.PROMPT_TOKENS, request.prompt_len)
