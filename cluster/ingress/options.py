@@ -13,14 +13,26 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_STRING_CHARS = 1024
 MAX_STOP_TOKEN_IDS = 1024
 MAX_CACHE_SALT_CHARS = 1024
+_ANNOTATIONS = ("default", "description", "title")
 
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_STRING_CHARS)]
+
+
+def _describe_nulls(schema: dict[str, Any]) -> None:
+    """Say in a class's JSON schema that a field which may be left out may also be null."""
+    for name, field in schema["properties"].items():
+        forms = field.get("anyOf") or [{key: field[key] for key in field if key not in _ANNOTATIONS}]
+        if name not in schema.get("required", ()) and forms != [{}] and {"type": "null"} not in forms:
+            notes = {key: field[key] for key in field if key in _ANNOTATIONS}
+            schema["properties"][name] = {"anyOf": [*forms, {"type": "null"}], **notes}
 
 
 class Checked(BaseModel):
     """Data from outside. A null is an absent field, and unknown fields are ignored."""
 
-    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        strict=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, json_schema_extra=_describe_nulls
+    )
 
     @classmethod
     def check(cls, data: dict[str, Any]) -> Self:

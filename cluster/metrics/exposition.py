@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import Any, get_args
+from typing import get_args
 
 from prometheus_client import generate_latest
 from prometheus_client.metrics_core import Metric as Family
+from typing_extensions import TypedDict
 
 from lockstep.cluster.metrics import catalog
 from lockstep.cluster.metrics.catalog import Metric
@@ -17,11 +18,18 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _STATES = (*get_args(State), "draining", "stopping", "lost")
 
 
+class Stats(TypedDict):
+    """Each histogram's buckets, and each group's counts."""
+
+    bounds: dict[str, tuple[float, ...]]
+    groups: dict[str, Tally]
+
+
 def as_text(groups: list[GroupMetrics], prefix: str, model_name: str) -> bytes:
     return generate_latest(_Collector(groups, prefix, model_name))
 
 
-def as_json(groups: list[GroupMetrics]) -> dict[str, Any]:
+def as_json(groups: list[GroupMetrics]) -> Stats:
     """A group with a part missing is left out, as the page would take that part for a fall to zero."""
     tallies = {}
     for group in groups:

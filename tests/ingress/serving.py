@@ -1,6 +1,7 @@
 """The app on a real uvicorn on loopback, with clients for it."""
 
 import contextlib
+import functools
 import json
 import socket
 import threading
@@ -8,6 +9,7 @@ import time
 
 import httpx
 import openai
+import pydantic
 import uvicorn
 
 from lockstep.cluster.ingress.config import IngressConfig
@@ -27,6 +29,15 @@ def config_for(folder, **settings):
     vocab_size = json.loads((folder / "config.json").read_text())["vocab_size"]
     given = {"served_model_names": ["model", "alias"], "vocab_size": vocab_size, "model_folder": folder}
     return IngressConfig(tokenizer_folder=folder, **given | settings)
+
+
+@functools.cache
+def _adapter(shape):
+    return pydantic.TypeAdapter(shape)
+
+
+def assert_has_shape(reply, shape):
+    _adapter(shape).validate_python(reply, extra="forbid")
 
 
 def wait_until(condition, timeout_s=10):

@@ -7,11 +7,11 @@ import pytest
 from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
 from pydantic import TypeAdapter
 
+from lockstep.cluster.ingress.apis.anthropic import shapes
 from lockstep.cluster.ingress.apis.anthropic.request import CountTokensFields
-from lockstep.cluster.ingress.http.openapi import block_replies
 from lockstep.cluster.protocol.request import RequestError
 from tests.ingress.agents import LONG_CITY, PLACE, THINKS, TWO_CALLS, Place, afresh, end_call_with_text, serve_agent
-from tests.ingress.serving import CHAT, HELLO, MESSAGES
+from tests.ingress.serving import CHAT, HELLO, MESSAGES, assert_has_shape
 
 WEATHER = {"name": "weather", "description": "Look outside.", "input_schema": PLACE}
 ASKING = {"model": "model", "max_tokens": 200, "messages": HELLO}
@@ -38,14 +38,14 @@ def client(running):
 
 def ask(server, **body):
     reply = server.reply(MESSAGES, **ASKING | body)
-    block_replies.Message.model_validate(reply, extra="forbid")
+    assert_has_shape(reply, shapes.MessageReply)
     return Message.model_validate(reply)
 
 
 def stream(server, **body):
     events = server.events(MESSAGES, **ASKING | body)
     for event in events:
-        block_replies.MessageEvent.model_validate(event, extra="forbid")
+        assert_has_shape(event, shapes.MessageEvent)
     return [EVENT.validate_python(event) for event in events]
 
 

@@ -1,5 +1,6 @@
 """The description of the API is true of the server."""
 
+import json
 import re
 
 import hypothesis
@@ -8,11 +9,12 @@ import pytest
 import schemathesis
 from schemathesis import checks
 
+from lockstep.cluster.ingress.apis.openai import shapes
+from lockstep.cluster.ingress.http.docs import DOCS_PATHS
 from lockstep.cluster.ingress.http.monitoring import PAGE_FILES
-from lockstep.cluster.ingress.http.openapi import chat_replies
-from lockstep.cluster.ingress.http.openapi.operations import OPERATIONS
+from lockstep.cluster.ingress.http.operations import OPERATIONS
 from tests.ingress.agents import PLACE, THINKS, TWO_CALLS, afresh, serve_agent
-from tests.ingress.serving import CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES
+from tests.ingress.serving import CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES, assert_has_shape
 
 CHECKS = [
     checks.not_a_server_error,
@@ -45,7 +47,7 @@ def schema(spec):
 
 def test_every_route_is_described_and_no_other(server, spec, schema):
     routes = {(method.lower(), route.path_format) for route in server.app.routes for method in route.methods - {"HEAD"}}
-    pages = {("get", path) for path in ("/docs", "/openapi.json", *PAGE_FILES)}
+    pages = {("get", path) for path in ("/openapi.json", *DOCS_PATHS, *PAGE_FILES)}
     assert {(method, path) for path, methods in spec["paths"].items() for method in methods} == routes - pages
     schema.validate()
     assert [name for name in spec["components"]["schemas"] if "__" in name] == [], "two classes share a name"
@@ -78,13 +80,13 @@ def test_no_field_of_a_completion_or_chat_is_left_out(server):
     chat = extras | {"messages": HELLO, "tools": tools, "logprobs": True, "top_logprobs": 1}
     completion = extras | {"prompt": "Hi there", "logprobs": 1, "echo": True}
     for shape, replies in [
-        (chat_replies.ChatCompletion, [server.reply(CHAT, prompt_logprobs=1, **chat)]),
-        (chat_replies.ChatCompletionChunk, server.chunks(CHAT, **chat)),
-        (chat_replies.Completion, [server.reply(COMPLETIONS, prompt_logprobs=1, **completion)]),
-        (chat_replies.Completion, server.chunks(COMPLETIONS, **completion)),
+        (shapes.ChatCompletion, [server.reply(CHAT, prompt_logprobs=1, **chat)]),
+        (shapes.ChatCompletionChunk, server.chunks(CHAT, **chat)),
+        (shapes.Completion, [server.reply(COMPLETIONS, prompt_logprobs=1, **completion)]),
+        (shapes.Completion, server.chunks(COMPLETIONS, **completion)),
     ]:
         for reply in replies:
-            shape.model_validate(reply, extra="forbid")
+            assert_has_shape(reply, shape)
 
 
 @pytest.mark.parametrize("operation", OPERATIONS, ids=lambda one: one.id)
@@ -109,12 +111,11 @@ def test_generated_requests_get_described_answers_and_no_5xx(server, schema, ope
     run()
 
 
-def test_the_page_shows_every_route_and_links_only_to_this_server(server, spec):
-    response = server.http.get("/docs")
-    assert "default-src 'none'" in response.headers["content-security-policy"] and "<script" not in response.text
-    assert all(f"<code>{path}</code>" in response.text for path in spec["paths"])
-    for address in set(re.findall('(?:href|src)="([^"]*)"', response.text)):
-        if address.startswith("#"):
-            assert f'id="{address[1:]}"' in response.text
-        else:
-            assert not re.match(r"/|\w+:", address) and server.http.get(address).status_code == 200
+def test_each_stream_has_its_events_described_and_no_status_is_invented(spec):
+    for operation in OPERATIONS:
+        responses = spec["paths"][operation.path][operation.method]["responses"]
+        assert responses.keys() == {"200", *map(str, operation.errors)}
+        if operation.event:
+            reference = responses["200"]["content"]["text/event-stream"]["x-event-schema"]["$ref"]
+            assert reference.rpartition("/")[2] == operation.event.__name__
+    assert set(re.findall(r'"#/components/schemas/([^"]+)"', json.dumps(spec))) == spec["components"]["schemas"].keys()

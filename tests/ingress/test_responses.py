@@ -8,10 +8,10 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from lockstep.cluster.ingress.http.openapi import block_replies
+from lockstep.cluster.ingress.apis.responses import shapes
 from lockstep.cluster.protocol.request import RequestError
 from tests.ingress.agents import LONG_CITY, PLACE, THINKS, TWO_CALLS, Place, afresh, end_call_with_text, serve_agent
-from tests.ingress.serving import CHAT, HELLO, RESPONSES
+from tests.ingress.serving import CHAT, HELLO, RESPONSES, assert_has_shape
 
 WEATHER = {"type": "function", "name": "weather", "description": "Look outside.", "parameters": PLACE}
 EVENT = TypeAdapter(ResponseStreamEvent)
@@ -30,7 +30,7 @@ def server(running):
 
 def respond(server, **body):
     reply = server.reply(RESPONSES, **body)
-    block_replies.Response.model_validate(reply, extra="forbid")
+    assert_has_shape(reply, shapes.Response)
     return Response.model_validate(reply)
 
 
@@ -38,7 +38,7 @@ def stream(server, **body):
     events = server.events(RESPONSES, **body)
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
     for event in events:
-        block_replies.ResponseEvent.model_validate(event, extra="forbid")
+        assert_has_shape(event, shapes.ResponseEvent)
     return [EVENT.validate_python(event) for event in events]
 
 

@@ -2,11 +2,12 @@ import openai
 import pytest
 
 from lockstep.cluster.ingress.fingerprint import digest_of
+from lockstep.cluster.ingress.http.docs import DOCS_PATHS
 from lockstep.cluster.ingress.http.monitoring import PAGE_FILES
 from tests.ingress.serving import COMPLETIONS, HELLO, MESSAGES, config_for, serve
 
 METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
-OPEN = {"/health", "/ready", "/docs", *PAGE_FILES}
+OPEN = {"/health", "/ready", *DOCS_PATHS, *PAGE_FILES}
 KEY = {"authorization": "Bearer one"}
 ORIGIN = "https://app.example"
 

@@ -12,7 +12,7 @@ from lockstep.cluster.ingress.inputs.processor import InputProcessor
 from lockstep.cluster.ingress.inputs.unsupported import refuse_unsupported
 from lockstep.cluster.ingress.inputs.untokenized import count_messages
 from lockstep.cluster.ingress.options import Checked
-from lockstep.cluster.ingress.outputs.formatter import Json
+from lockstep.cluster.ingress.outputs.formatter import Json, Shape
 
 
 class _TokenizeFields(Checked):
@@ -34,7 +34,19 @@ class DetokenizeFields(Checked):
     tokens: list[int] = Field(fail_fast=True)
 
 
-def tokenize(data: Json, processor: InputProcessor, max_model_len: int) -> Json:
+class Tokens(Shape):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str | None] | None
+    """Each token as the vocabulary writes it, with `return_token_strs`."""
+
+
+class Detokenized(Shape):
+    prompt: str
+
+
+def tokenize(data: Json, processor: InputProcessor, max_model_len: int) -> Tokens:
     has_messages = data.get("messages") is not None
     if has_messages == (data.get("prompt") is not None):
         raise ApiError("Send either `prompt` or `messages`.", param="prompt")
@@ -53,7 +65,7 @@ def tokenize(data: Json, processor: InputProcessor, max_model_len: int) -> Json:
     return {"count": len(tokens), "max_model_len": max_model_len, "tokens": tokens, "token_strs": names}
 
 
-def detokenize(data: Json, processor: InputProcessor, max_model_len: int) -> Json:
+def detokenize(data: Json, processor: InputProcessor, max_model_len: int) -> Detokenized:
     limit = processor.max_counted_tokens(max_model_len)
     if isinstance(given := data.get("tokens"), list) and len(given) > limit:
         raise too_long_to_count("tokens", f"{len(given)} tokens", limit)

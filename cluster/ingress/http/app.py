@@ -10,13 +10,14 @@ from starlette.types import ASGIApp
 from lockstep.cluster.ingress.config import IngressConfig
 from lockstep.cluster.ingress.errors import ApiError
 from lockstep.cluster.ingress.http.auth import RequireApiKey
+from lockstep.cluster.ingress.http.docs import DOCS_PATHS, add_docs_routes
 from lockstep.cluster.ingress.http.model_routes import add_model_routes
 from lockstep.cluster.ingress.http.monitoring import PAGE_FILES, add_monitoring_routes
-from lockstep.cluster.ingress.http.openapi.routes import DOCS_PATH, add_description_routes
 from lockstep.cluster.ingress.http.origins import RefuseOtherOrigins
 from lockstep.cluster.ingress.http.request_log import RequestLog
 from lockstep.cluster.ingress.http.root_path import StripRootPath, as_prefix
 from lockstep.cluster.ingress.http.sending import error_response, json_response
+from lockstep.cluster.ingress.http.shapes import Health, Version
 from lockstep.cluster.ingress.preparer import Preparer
 from lockstep.cluster.router.interface import TokenSource
 
@@ -43,8 +44,8 @@ def create_app_for(preparer: Preparer, *, proxy_sends_id: bool = False) -> FastA
     add_monitoring_routes(app, config, models.default.router)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer_error)
-    open_paths = {"/health", "/ready", DOCS_PATH, *PAGE_FILES, *(["/metrics"] if config.public_metrics else [])}
-    add_description_routes(app, as_prefix(config.root_path), open_paths if config.api_keys else None)
+    open_paths = {"/health", "/ready", *DOCS_PATHS, *PAGE_FILES, *(["/metrics"] if config.public_metrics else [])}
+    add_docs_routes(app, as_prefix(config.root_path), open_paths, has_keys=bool(config.api_keys))
     if config.api_keys:
         app.add_middleware(RequireApiKey, keys=config.api_keys, open_paths=open_paths)
     return app
@@ -69,17 +70,17 @@ def _add_status_routes(app: FastAPI, source: TokenSource) -> None:
     async def health() -> Response:
         if not source.healthy:
             raise ApiError("No group is serving, loading or recovering.", status=503, code="unavailable")
-        return json_response({"status": "ok"})
+        return json_response(Health(status="ok"))
 
     @app.api_route("/ready", methods=["GET", "HEAD"])
     async def ready() -> Response:
         if not source.ready:
             raise ApiError("No group can take a request now. Try again.", status=503, code="unavailable")
-        return json_response({"status": "ok"})
+        return json_response(Health(status="ok"))
 
     @app.get("/version")
     async def version() -> Response:
-        return json_response({"version": app.version})
+        return json_response(Version(version=app.version))
 
     @app.get("/cluster")
     async def cluster() -> Response:

@@ -6,34 +6,19 @@ from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 
-from lockstep.cluster.ingress.apis import tokenizing
-from lockstep.cluster.ingress.apis.anthropic import reply as messages
-from lockstep.cluster.ingress.apis.openai import chat, completions
-from lockstep.cluster.ingress.apis.responses import reply as responses
 from lockstep.cluster.ingress.fingerprint import HEADER, require_fingerprint
 from lockstep.cluster.ingress.http.auth import tenant_of
+from lockstep.cluster.ingress.http.operations import OPERATIONS
 from lockstep.cluster.ingress.http.request_log import LogEntry
 from lockstep.cluster.ingress.http.sending import GeneratedResponse, json_response
+from lockstep.cluster.ingress.http.shapes import ModelCard, ModelList
 from lockstep.cluster.ingress.inputs.body import JsonReader, most_numbers, read_body
-from lockstep.cluster.ingress.outputs.formatter import Json, ResponseFormatter
+from lockstep.cluster.ingress.outputs.formatter import ResponseFormatter, Shape
 from lockstep.cluster.ingress.preparer import Preparer, Translate
 from lockstep.cluster.ingress.served_model import ServedModel, ServedModels
 
 T = TypeVar("T")
 
-_GENERATING: dict[str, Translate[ResponseFormatter]] = {
-    "/v1/completions": completions.prepare,
-    "/completions": completions.prepare,
-    "/v1/chat/completions": chat.prepare,
-    "/chat/completions": chat.prepare,
-    "/v1/responses": responses.prepare,
-    "/v1/messages": messages.prepare,
-}
-_COUNTING: dict[str, Translate[Json]] = {
-    "/v1/messages/count_tokens": messages.count_tokens,
-    "/tokenize": tokenizing.tokenize,
-    "/detokenize": tokenizing.detokenize,
-}
 MAX_TOKENIZED_BYTES = 8 * 2**20
 """No context bounds the text of a request that only counts, and tokenizing takes many times the text's memory."""
 
@@ -63,7 +48,7 @@ def add_model_routes(app: FastAPI, preparer: Preparer) -> None:
 
         return generate
 
-    def counting(translate: Translate[Json]) -> Callable[[Request], Awaitable[Response]]:
+    def counting(translate: Translate[Shape]) -> Callable[[Request], Awaitable[Response]]:
         async def count(request: Request) -> Response:
             max_bytes = min(config.max_body_bytes, MAX_TOKENIZED_BYTES)
             _, response = await read(request, lambda *given: json_response(translate(*given)), max_bytes)
@@ -71,24 +56,30 @@ def add_model_routes(app: FastAPI, preparer: Preparer) -> None:
 
         return count
 
-    for path, answer in _COUNTING.items():
-        app.post(path)(counting(answer))
-    for path, prepare in _GENERATING.items():
-        app.post(path)(generating(prepare))
+    for operation in OPERATIONS:
+        if operation.translate:
+            for path in operation.paths:
+                app.post(path)((generating if operation.event else counting)(operation.translate))
     _add_model_cards(app, models)
 
 
 def _add_model_cards(app: FastAPI, models: ServedModels) -> None:
     created = int(time.time())
 
-    def model_card(name: str) -> Json:
+    def model_card(name: str) -> ModelCard:
         model = models.find(name)
-        card = {"id": name or model.names[0], "object": "model", "created": created, "owned_by": "lockstep"}
-        return card | {"max_model_len": model.router.max_model_len, "fingerprint": model.fingerprint}
+        return {
+            "id": name or model.names[0],
+            "object": "model",
+            "created": created,
+            "owned_by": "lockstep",
+            "max_model_len": model.router.max_model_len,
+            "fingerprint": model.fingerprint,
+        }
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": [*map(model_card, models.by_name)]})
+        return json_response(ModelList(object="list", data=[*map(model_card, models.by_name)]))
 
     @app.get("/v1/models/{name:path}")
     async def get_model(name: str) -> Response:

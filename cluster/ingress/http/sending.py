@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Mapping
 
 import orjson
 from starlette.responses import Response
@@ -10,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 from lockstep.cluster.ingress.apis.error_shapes import anthropic_error, is_anthropic_route, openai_error
 from lockstep.cluster.ingress.errors import ApiError
 from lockstep.cluster.ingress.http.event_stream import EventStream
-from lockstep.cluster.ingress.outputs.formatter import Json, ResponseFormatter
+from lockstep.cluster.ingress.outputs.formatter import ResponseFormatter
 from lockstep.cluster.ingress.outputs.running_job import RunningJob
 
 logger = logging.getLogger("lockstep.ingress")
@@ -18,7 +19,7 @@ logger = logging.getLogger("lockstep.ingress")
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
-def json_response(content: Json, status: int = 200) -> Response:
+def json_response(content: Mapping[str, object], status: int = 200) -> Response:
     return Response(orjson.dumps(content), status, media_type="application/json")
 
 

@@ -8,7 +8,7 @@ from typing import Literal
 import orjson
 
 from lockstep.cluster.ingress.job import Delta, Finish, Job, Usage
-from lockstep.cluster.ingress.outputs.formatter import Json, ResponseFormatter
+from lockstep.cluster.ingress.outputs.formatter import ResponseFormatter, Shape
 
 Kind = Literal["reasoning", "text", "call"]
 
@@ -52,7 +52,7 @@ class BlockFormatter(ResponseFormatter):
         return self.closed(self.blocks[-1]) + self.finished(usage)
 
     @abstractmethod
-    def whole(self, usage: Usage) -> Json:
+    def whole(self, usage: Usage) -> Shape:
         """Return the reply that `blocks` make."""
 
     @abstractmethod

@@ -10,6 +10,7 @@ import pytest
 
 from lockstep.cluster.ingress.apis.openai import chat
 from lockstep.cluster.ingress.grammar.checker import GrammarChecker
+from lockstep.cluster.ingress.job import Usage
 from lockstep.cluster.ingress.outputs.choice import Choice
 from lockstep.cluster.protocol.request import Output
 from tests.ingress.dialects import TEMPLATES, TOOLS, WEATHER, calls_in, processor_for, tokenizer_of
@@ -53,7 +54,7 @@ class Model:
             assert matcher.consume_token(tokens[-1])
         choice = Choice(self._job, 0, self._processor.tokenizer)
         choice.take(Output("", len(self._job.prompts[0].tokens), [*tokens, 2], finish_reason="stop"))
-        return self._reply._choice(choice.drain())
+        return json.loads(self._reply.body([choice.drain()], Usage(0, 0, 0)))["choices"][0]
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,15 @@ from pydantic import Field
 from lockstep.cluster.ingress.apis.openai.fields import SharedFields
 from lockstep.cluster.ingress.apis.openai.messages import ConversationFields
 from lockstep.cluster.ingress.apis.openai.reply import ChoicesFormatter
+from lockstep.cluster.ingress.apis.openai.shapes import (
+    AnyChatChoice,
+    AssistantMessage,
+    ChatCompletion,
+    ChatCompletionChunk,
+    ChosenToken,
+    ReplyToolCall,
+    TokenLogprob,
+)
 from lockstep.cluster.ingress.errors import ApiError
 from lockstep.cluster.ingress.formats.builder import CallDelta
 from lockstep.cluster.ingress.inputs.processor import InputProcessor
@@ -50,8 +59,6 @@ def _refuse_conflicts(fields: ChatFields, processor: InputProcessor) -> None:
 
 class ChatFormatter(ChoicesFormatter):
     id_prefix = "chatcmpl"
-    body_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
 
     def __init__(self, job: Job, fields: ChatFields, processor: InputProcessor) -> None:
         super().__init__(job, fields, processor)
@@ -60,21 +67,42 @@ class ChatFormatter(ChoicesFormatter):
         self._callers: set[int] = set()
         """The choices that have called a tool."""
 
-    def _envelope(self, deltas: list[Delta]) -> Json:
-        envelope = super()._envelope(deltas)
-        if self.fields.return_token_ids and deltas[0].is_first:
-            envelope["prompt_token_ids"] = self.job.prompts[0].tokens
+    def _reply(self, deltas: list[Delta]) -> ChatCompletion | ChatCompletionChunk:
+        reply = self._chunk(deltas) if self.is_streamed else self._whole(deltas)
+        if self.fields.return_token_ids and deltas and deltas[0].is_first:
+            reply["prompt_token_ids"] = self.job.prompts[0].tokens
         if self.fields.prompt_logprobs is not None:
-            envelope["prompt_logprobs"] = self._prompt_logprobs(deltas[0])
-        return envelope
+            reply["prompt_logprobs"] = self._prompt_logprobs(deltas[0])
+        return reply
 
-    def _content(self, delta: Delta) -> Json:
-        logprobs = None if delta.scores is None else {"content": [self._scored(one) for one in delta.scores]}
-        return {"delta" if self.fields.stream else "message": self._message(delta), "logprobs": logprobs}
+    def _whole(self, deltas: list[Delta]) -> ChatCompletion:
+        return {
+            "id": self._id,
+            "object": "chat.completion",
+            "created": self._created,
+            "model": self._model,
+            "choices": [{**self._choice(delta), "message": self._message(delta)} for delta in deltas],
+        }
 
-    def _message(self, delta: Delta) -> Json:
+    def _chunk(self, deltas: list[Delta]) -> ChatCompletionChunk:
+        return {
+            "id": self._id,
+            "object": "chat.completion.chunk",
+            "created": self._created,
+            "model": self._model,
+            "choices": [{**self._choice(delta), "delta": self._message(delta)} for delta in deltas],
+        }
+
+    def _choice(self, delta: Delta) -> AnyChatChoice:
+        choice: AnyChatChoice = {"index": delta.index, "logprobs": None, "finish_reason": delta.finish_reason}
+        if delta.scores is not None:
+            choice["logprobs"] = {"content": [self._scored(score) for score in delta.scores]}
+        self._add_extras(choice, delta)
+        return choice
+
+    def _message(self, delta: Delta) -> AssistantMessage:
         text = self._echo + delta.text if delta.is_first else delta.text
-        message: Json = {"role": "assistant", "content": text} if delta.is_first else {"content": text}
+        message: AssistantMessage = {"role": "assistant", "content": text} if delta.is_first else {"content": text}
         if delta.reasoning and self._shows_reasoning:
             message["reasoning"] = message["reasoning_content"] = delta.reasoning
         if delta.calls:
@@ -88,19 +116,19 @@ class ChatFormatter(ChoicesFormatter):
                 del message["content"]
         return message
 
-    def _call(self, call: CallDelta) -> Json:
-        place = {"index": call.index} if self.fields.stream else {}
-        if call.id is None:
-            return place | {"function": {"arguments": call.arguments}}
-        return place | {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+    def _call(self, call: CallDelta) -> ReplyToolCall:
+        piece: ReplyToolCall = {"function": {"arguments": call.arguments}}
+        if call.id and call.name:
+            piece = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        return {"index": call.index, **piece} if self.is_streamed else piece
 
-    def _scored(self, score: Score) -> Json:
+    def _scored(self, score: Score) -> ChosenToken:
         logprobs = score.logprobs
         assert logprobs, "only a prompt's first token has no logprob"
         top = list(map(self._token, logprobs.top_ids, logprobs.top_logprobs))
-        return self._token(score.token, logprobs.logprob) | {"top_logprobs": top}
+        return {**self._token(score.token, logprobs.logprob), "top_logprobs": top}
 
-    def _token(self, token: int, logprob: float) -> Json:
+    def _token(self, token: int, logprob: float) -> TokenLogprob:
         return {
             "token": self._token_name(token),
             "logprob": logprob,

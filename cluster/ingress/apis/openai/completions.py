@@ -7,6 +7,7 @@ from pydantic import Field, field_validator
 
 from lockstep.cluster.ingress.apis.openai.fields import UNSUPPORTED, SharedFields
 from lockstep.cluster.ingress.apis.openai.reply import ChoicesFormatter
+from lockstep.cluster.ingress.apis.openai.shapes import Completion, CompletionChoice
 from lockstep.cluster.ingress.inputs.processor import InputProcessor
 from lockstep.cluster.ingress.inputs.unsupported import Unsupported
 from lockstep.cluster.ingress.inputs.untokenized import UntokenizedRequest
@@ -64,22 +65,36 @@ def prepare(data: Json, processor: InputProcessor, max_model_len: int) -> "Compl
 
 class CompletionFormatter(ChoicesFormatter):
     id_prefix = "cmpl"
-    body_object = chunk_object = "text_completion"
 
-    def _content(self, delta: Delta) -> Json:
-        content: Json = {"text": delta.text, "logprobs": None}
+    def _reply(self, deltas: list[Delta]) -> Completion:
+        return {
+            "id": self._id,
+            "object": "text_completion",
+            "created": self._created,
+            "model": self._model,
+            "choices": [self._choice(delta) for delta in deltas],
+        }
+
+    def _choice(self, delta: Delta) -> CompletionChoice:
+        choice: CompletionChoice = {
+            "index": delta.index,
+            "text": delta.text,
+            "logprobs": None,
+            "finish_reason": delta.finish_reason,
+        }
         if delta.scores is not None:
-            content["logprobs"] = {
+            choice["logprobs"] = {
                 "tokens": [self._token_name(score.token) for score in delta.scores],
-                "token_logprobs": [score.logprobs and score.logprobs.logprob for score in delta.scores],
+                "token_logprobs": [score.logprobs.logprob if score.logprobs else None for score in delta.scores],
                 "top_logprobs": [self._alternatives(score) for score in delta.scores],
                 "text_offset": [score.offset for score in delta.scores],
             }
         if self.fields.return_token_ids and delta.is_first:
-            content["prompt_token_ids"] = self.job.prompts[delta.index // self.fields.n].tokens
+            choice["prompt_token_ids"] = self.job.prompts[delta.index // self.fields.n].tokens
         if self.fields.prompt_logprobs is not None:
-            content["prompt_logprobs"] = self._prompt_logprobs(delta)
-        return content
+            choice["prompt_logprobs"] = self._prompt_logprobs(delta)
+        self._add_extras(choice, delta)
+        return choice
 
     def _alternatives(self, score: Score) -> dict[str, float] | None:
         """Return the likeliest tokens and the chosen one. Of two that are spelt alike, the likelier shows."""

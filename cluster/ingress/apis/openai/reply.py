@@ -7,12 +7,13 @@ from typing import ClassVar
 
 import orjson
 
-from lockstep.cluster.ingress.apis.error_shapes import openai_error
+from lockstep.cluster.ingress.apis.error_shapes import OpenAIError, openai_error
 from lockstep.cluster.ingress.apis.openai.fields import SharedFields
+from lockstep.cluster.ingress.apis.openai.shapes import AnyChoice, CompletionUsage, Envelope, RankedToken
 from lockstep.cluster.ingress.errors import ApiError
 from lockstep.cluster.ingress.inputs.processor import InputProcessor
 from lockstep.cluster.ingress.job import Delta, Job, Usage
-from lockstep.cluster.ingress.outputs.formatter import Json, ResponseFormatter
+from lockstep.cluster.ingress.outputs.formatter import ResponseFormatter
 
 _DONE = b"data: [DONE]\n\n"
 
@@ -21,22 +22,16 @@ class ChoicesFormatter(ResponseFormatter):
     """A stream is chunks without names, perhaps one of usage, and an end mark."""
 
     id_prefix: ClassVar[str]
-    body_object: ClassVar[str]
-    chunk_object: ClassVar[str]
 
     def __init__(self, job: Job, fields: SharedFields, processor: InputProcessor) -> None:
         super().__init__(job, is_streamed=fields.stream)
         self.fields = fields
         self._tokenizer = processor.tokenizer
-        self._head: Json = {
-            "id": f"{self.id_prefix}-{job.id}",
-            "object": self.chunk_object if fields.stream else self.body_object,
-            "created": int(time.time()),
-            "model": processor.config.served_model_names[0],
-        }
+        self._id, self._created = f"{self.id_prefix}-{job.id}", int(time.time())
+        self._model = processor.config.served_model_names[0]
 
     def body(self, deltas: list[Delta], usage: Usage) -> bytes:
-        return orjson.dumps(self._envelope(deltas) | {"usage": _usage(usage)})
+        return orjson.dumps(self._reply(deltas) | {"usage": _usage(usage)})
 
     def events(self, deltas: list[Delta], count_usage: Callable[[], Usage]) -> bytes:
         """Return an event for each delta that shows anything: many clients read one choice a chunk."""
@@ -44,7 +39,7 @@ class ChoicesFormatter(ResponseFormatter):
         for delta in deltas:
             has_content = delta.text or delta.reasoning or delta.calls or delta.scores
             if has_content or delta.is_first or delta.finish_reason or self.fields.return_token_ids:
-                chunk = self._envelope([delta])
+                chunk = self._reply([delta])
                 if self.fields.stream_options.include_usage:
                     chunk["usage"] = usage and _usage(usage)
                 events.append(event(chunk))
@@ -53,30 +48,25 @@ class ChoicesFormatter(ResponseFormatter):
     def ending(self, usage: Usage) -> bytes:
         if not self.fields.stream_options.include_usage:
             return _DONE
-        return event(self._head | {"choices": [], "usage": _usage(usage)}) + _DONE
+        return event(self._reply([]) | {"usage": _usage(usage)}) + _DONE
 
     def failure(self, error: ApiError) -> bytes:
         return event(openai_error(error)) + _DONE
 
     @abstractmethod
-    def _content(self, delta: Delta) -> Json:
-        """Return the fields of a choice that are this route's own."""
+    def _reply(self, deltas: list[Delta]) -> Envelope:
+        """Return a body or a chunk, with a choice for each delta and without usage."""
 
-    def _envelope(self, deltas: list[Delta]) -> Json:
-        return self._head | {"choices": [self._choice(delta) for delta in deltas]}
-
-    def _choice(self, delta: Delta) -> Json:
-        choice = {"index": delta.index, **self._content(delta), "finish_reason": delta.finish_reason}
+    def _add_extras(self, choice: AnyChoice, delta: Delta) -> None:
         if delta.finish_reason:
             choice["stop_reason"] = delta.stop_reason
         if self.fields.return_token_ids:
             choice["token_ids"] = delta.tokens
-        return choice
 
-    def _prompt_logprobs(self, delta: Delta) -> list[Json | None]:
+    def _prompt_logprobs(self, delta: Delta) -> list[dict[str, RankedToken] | None]:
         """Return vLLM's form. A token that is not among the likeliest has no known rank."""
         tokens = self.job.prompts[delta.index // self.fields.n].tokens
-        positions: list[Json | None] = [None]
+        positions: list[dict[str, RankedToken] | None] = [None]
         for token, logprobs in zip(tokens[1:], delta.prompt_scores, strict=True):
             ranked = enumerate(zip(logprobs.top_ids, logprobs.top_logprobs, strict=True), start=1)
             positions.append(
@@ -91,12 +81,12 @@ class ChoicesFormatter(ResponseFormatter):
         return f"token_id:{token}" if self.fields.return_tokens_as_token_ids else self._tokenizer.spell(token)[0]
 
 
-def event(data: Json) -> bytes:
+def event(data: Envelope | OpenAIError) -> bytes:
     return b"data: %b\n\n" % orjson.dumps(data)
 
 
-def _usage(usage: Usage) -> Json:
-    counts: Json = {
+def _usage(usage: Usage) -> CompletionUsage:
+    counts: CompletionUsage = {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,

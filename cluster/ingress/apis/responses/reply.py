@@ -3,31 +3,35 @@
 import itertools
 import time
 from collections.abc import Callable
+from typing import Any, Unpack, cast
 
 import orjson
 from pydantic_core import to_json
 
 from lockstep.cluster.ingress.apis.error_shapes import openai_error
+from lockstep.cluster.ingress.apis.openai.shapes import ChosenToken, TokenLogprob
 from lockstep.cluster.ingress.apis.responses.items import flat_name
 from lockstep.cluster.ingress.apis.responses.request import ResponsesFields
+from lockstep.cluster.ingress.apis.responses.shapes import (
+    EventContent,
+    EventType,
+    ItemStatus,
+    OutputFunctionCall,
+    OutputItem,
+    OutputText,
+    ReasoningText,
+    Response,
+    ResponseEvent,
+    ResponseUsage,
+)
 from lockstep.cluster.ingress.errors import ApiError
 from lockstep.cluster.ingress.inputs.processor import InputProcessor
 from lockstep.cluster.ingress.inputs.untokenized import count_messages
 from lockstep.cluster.ingress.job import Delta, Job, Score, Usage
 from lockstep.cluster.ingress.outputs.blocks import Block, BlockFormatter
-from lockstep.cluster.ingress.outputs.formatter import Json, named_event
+from lockstep.cluster.ingress.outputs.formatter import Json, named_event, verbatim
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
-_EVENT_STEMS = {
-    "reasoning": "response.reasoning_text",
-    "text": "response.output_text",
-    "call": "response.function_call_arguments",
-}
-_REPEATED = (
-    *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls"),
-    *("reasoning", "text", "tool_choice", "tools", "top_logprobs"),
-)
-"""The fields of a request that its response repeats."""
 
 
 def prepare(data: Json, processor: InputProcessor, max_model_len: int) -> "ResponsesFormatter":
@@ -50,25 +54,37 @@ class ResponsesFormatter(BlockFormatter):
         self._tokenizer = processor.tokenizer
         self._numbers = itertools.count()
         self._namespaced = {
-            flat_name(namespace, function.name): {"namespace": namespace, "name": function.name}
+            flat_name(namespace, function.name): (namespace, function.name)
             for namespace, function in fields.functions()
             if namespace
         }
         # Each is formatted once, and goes with the next piece of text. `_scores_of` is by block.
-        self._unsent_scores: list[orjson.Fragment] = []
-        self._scores_of: dict[int, list[orjson.Fragment]] = {}
+        self._unsent_scores: list[ChosenToken] = []
+        self._scores_of: dict[int, list[ChosenToken]] = {}
         sampling = job.prompts[0].sampling
-        self._head: Json = {
+        self._in_progress: Response = {
             "id": f"resp_{job.id}",
             "object": "response",
             "created_at": int(time.time()),
             "model": processor.config.served_model_names[0],
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
+            "status": "in_progress",
+            "output": [],
+            "usage": None,
+            "error": None,
+            "incomplete_details": None,
+            "instructions": _repeated(fields.instructions),
+            "max_output_tokens": _repeated(fields.max_output_tokens),
+            "metadata": _repeated(fields.metadata),
+            "parallel_tool_calls": fields.parallel_tool_calls,
+            "reasoning": _repeated(fields.reasoning),
             "store": False,
+            "temperature": sampling.temperature,
+            "text": _repeated(fields.text),
+            "tool_choice": _repeated(fields.tool_choice),
+            "tools": _repeated(fields.tools),
+            "top_logprobs": fields.top_logprobs,
+            "top_p": sampling.top_p,
             "truncation": "disabled",
-            # A schema may hold an integer past 64 bits, which orjson cannot write.
-            **{name: orjson.Fragment(to_json(getattr(fields, name), inf_nan_mode="null")) for name in _REPEATED},
         }
 
     def body(self, deltas: list[Delta], usage: Usage) -> bytes:
@@ -80,50 +96,51 @@ class ResponsesFormatter(BlockFormatter):
             self._unsent_scores += map(self._scored, delta.scores or ())
         return super().events(deltas, count_usage)
 
-    def whole(self, usage: Usage) -> Json:
+    def whole(self, usage: Usage) -> Response:
         for block in self.blocks:
             if block.kind == "text":
                 self._claim_scores(block)
         output = [self._item(block, self._status(block)) for block in self.blocks]
+        response: Response = {**self._in_progress, "status": "completed", "output": output, "usage": _usage(usage)}
         if self.finish_reason == "length":
-            details = {"reason": "max_output_tokens"}
-            return self._response("incomplete", output=output, usage=_usage(usage), incomplete_details=details)
-        return self._response("completed", output=output, usage=_usage(usage))
+            return {**response, "status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        return response
 
     def beginning(self, usage: Usage | None) -> bytes:
-        response = self._response("in_progress")
-        return self._event("response.created", response=response) + self._event(
-            "response.in_progress", response=response
-        )
+        created = self._event("response.created", response=self._in_progress)
+        return created + self._event("response.in_progress", response=self._in_progress)
 
     def opened(self, block: Block) -> bytes:
         item = self._item(block, "in_progress")
-        if block.kind == "call":
+        if item["type"] == "function_call":
             return self._event("response.output_item.added", output_index=block.index, item=item)
-        added = self._event("response.output_item.added", output_index=block.index, item=item | {"content": []})
-        return added + self._event_in(block, "response.content_part.added", part=item["content"][0])
+        part = item["content"].pop()
+        added = self._event("response.output_item.added", output_index=block.index, item=item)
+        return added + self._event_in(block, "response.content_part.added", part=part)
 
     def grown(self, block: Block, piece: str) -> bytes:
         if block.kind == "text":
             return self._event_in(block, "response.output_text.delta", delta=piece, logprobs=self._claim_scores(block))
-        return self._event_in(block, f"{_EVENT_STEMS[block.kind]}.delta", delta=piece)
+        if block.kind == "reasoning":
+            return self._event_in(block, "response.reasoning_text.delta", delta=piece)
+        return self._event_in(block, "response.function_call_arguments.delta", delta=piece)
 
     def closed(self, block: Block) -> bytes:
-        events, done = b"", f"{_EVENT_STEMS[block.kind]}.done"
+        events = b""
         if block.kind == "text" and self._unsent_scores:
             events += self.grown(block, "")  # Those of tokens with no text, such as the one that ends a reply.
         item = self._item(block, self._status(block))
-        if block.kind == "call":
-            events += self._event_in(block, done, name=item["name"], arguments=item["arguments"])
+        if item["type"] == "function_call":
+            name, arguments = item["name"], item["arguments"]
+            events += self._event_in(block, "response.function_call_arguments.done", name=name, arguments=arguments)
         else:
-            (part,) = item["content"]
-            events += self._event_in(block, done, **{name: part[name] for name in ("text", "logprobs") if name in part})
-            events += self._event_in(block, "response.content_part.done", part=part)
+            events += self._part_done(block, item["content"][0])
         return events + self._event("response.output_item.done", output_index=block.index, item=item)
 
     def finished(self, usage: Usage) -> bytes:
         response = self.whole(usage)
-        return self._event(f"response.{response['status']}", response=response)
+        is_complete = response["status"] == "completed"
+        return self._event("response.completed" if is_complete else "response.incomplete", response=response)
 
     def failure(self, error: ApiError) -> bytes:
         """Some clients heed only the `error` event, and by its inner object; others only `response.failed`."""
@@ -131,55 +148,76 @@ class ResponsesFormatter(BlockFormatter):
         events += self._event("error", code=error.code, message=error.message, param=error.param, **openai_error(error))
         output = [self._item(block, "incomplete" if block is self.blocks[-1] else "completed") for block in self.blocks]
         code = {400: "invalid_prompt", 429: "rate_limit_exceeded"}.get(error.status, "server_error")
-        failed = self._response("failed", output=output, error={"code": code, "message": error.message})
+        failed: Response = {**self._in_progress, "status": "failed", "output": output}
+        failed["error"] = {"code": code, "message": error.message}
         return events + self._event("response.failed", response=failed)
 
-    def _event(self, kind: str, **content: object) -> bytes:
-        return named_event({"type": kind, "sequence_number": next(self._numbers), **content})
+    def _part_done(self, block: Block, part: OutputText | ReasoningText) -> bytes:
+        if part["type"] == "output_text":
+            done = self._event_in(block, "response.output_text.done", text=part["text"], logprobs=part["logprobs"])
+        else:
+            done = self._event_in(block, "response.reasoning_text.done", text=part["text"])
+        return done + self._event_in(block, "response.content_part.done", part=part)
 
-    def _event_in(self, block: Block, kind: str, **content: object) -> bytes:
+    def _event(self, kind: EventType, **content: Unpack[EventContent]) -> bytes:
+        event: ResponseEvent = {"type": kind, "sequence_number": next(self._numbers), **content}
+        return named_event(event)
+
+    def _event_in(self, block: Block, kind: EventType, **content: Unpack[EventContent]) -> bytes:
+        content["item_id"], content["output_index"] = self._id(block), block.index
         if block.kind != "call":
             content["content_index"] = 0
-        return self._event(kind, item_id=self._id(block), output_index=block.index, **content)
-
-    def _response(self, status: str, **content: object) -> Json:
-        empty: Json = {"status": status, "output": [], "usage": None, "error": None, "incomplete_details": None}
-        return self._head | empty | content
+        return self._event(kind, **content)
 
     def _id(self, block: Block) -> str:
         return f"{_ID_PREFIXES[block.kind]}_{self.job.id}_{block.index}"
 
-    def _status(self, block: Block) -> str:
+    def _status(self, block: Block) -> ItemStatus:
         return "incomplete" if self.finish_reason == "length" and block is self.blocks[-1] else "completed"
 
-    def _item(self, block: Block, status: str) -> Json:
-        item: Json = {"id": self._id(block), "status": status}
+    def _item(self, block: Block, status: ItemStatus) -> OutputItem:
+        id_ = self._id(block)
         if block.kind == "call":
-            name = self._namespaced.get(block.name) or {"name": block.name}
-            return item | {"type": "function_call", "call_id": block.call_id, **name, "arguments": block.text}
+            call: OutputFunctionCall = {
+                "id": id_,
+                "status": status,
+                "type": "function_call",
+                "call_id": block.call_id,
+                "name": block.name,
+                "arguments": block.text,
+            }
+            if block.name in self._namespaced:
+                call["namespace"], call["name"] = self._namespaced[block.name]
+            return call
         if block.kind == "reasoning":
-            part: Json = {"type": "reasoning_text", "text": block.text}
-            return item | {"type": "reasoning", "summary": [], "content": [part]}
+            thought: ReasoningText = {"type": "reasoning_text", "text": block.text}
+            return {"id": id_, "status": status, "type": "reasoning", "summary": [], "content": [thought]}
         scores = self._scores_of.get(block.index, [])
-        part = {"type": "output_text", "text": block.text, "annotations": [], "logprobs": scores}
-        return item | {"type": "message", "role": "assistant", "content": [part]}
+        part: OutputText = {"type": "output_text", "text": block.text, "annotations": [], "logprobs": scores}
+        return {"id": id_, "status": status, "type": "message", "role": "assistant", "content": [part]}
 
-    def _claim_scores(self, block: Block) -> list[orjson.Fragment]:
+    def _claim_scores(self, block: Block) -> list[ChosenToken]:
         scores, self._unsent_scores = self._unsent_scores, []
         self._scores_of.setdefault(block.index, []).extend(scores)
         return scores
 
-    def _scored(self, score: Score) -> orjson.Fragment:
+    def _scored(self, score: Score) -> ChosenToken:
         assert score.logprobs, "only an echoed token has no logprob, and a response echoes nothing"
         top = list(map(self._token, score.logprobs.top_ids, score.logprobs.top_logprobs))
-        return orjson.Fragment(orjson.dumps(self._token(score.token, score.logprobs.logprob) | {"top_logprobs": top}))
+        scored: ChosenToken = {**self._token(score.token, score.logprobs.logprob), "top_logprobs": top}
+        return cast(ChosenToken, verbatim(orjson.dumps(scored)))
 
-    def _token(self, token: int, logprob: float) -> Json:
+    def _token(self, token: int, logprob: float) -> TokenLogprob:
         name, raw = self._tokenizer.spell(token)
         return {"token": name, "logprob": logprob, "bytes": [*raw]}
 
 
-def _usage(usage: Usage) -> Json:
+def _repeated(value: object) -> Any:
+    """A field of the request may hold an integer past 64 bits, which orjson cannot write."""
+    return verbatim(to_json(value, inf_nan_mode="null"))
+
+
+def _usage(usage: Usage) -> ResponseUsage:
     return {
         "input_tokens": usage.prompt_tokens,
         "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},

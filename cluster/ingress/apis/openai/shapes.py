@@ -1,9 +1,9 @@
-"""The shapes of the replies to completions and chat."""
+"""The types of the replies to completions and chat."""
 
-from typing import Literal
+from typing import Literal, NotRequired
 
-from lockstep.cluster.ingress.http.openapi.plain_replies import Shape
 from lockstep.cluster.ingress.job import Finish
+from lockstep.cluster.ingress.outputs.formatter import Shape
 
 
 class CachedTokens(Shape):
@@ -19,7 +19,7 @@ class CompletionUsage(Shape):
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: CachedTokens
-    completion_tokens_details: ReasoningTokens | None = None
+    completion_tokens_details: NotRequired[ReasoningTokens]
 
 
 class RankedToken(Shape):
@@ -28,20 +28,20 @@ class RankedToken(Shape):
     decoded_token: str
 
 
-class _Envelope(Shape):
+class Envelope(Shape):
     id: str
     created: int
     model: str
-    usage: CompletionUsage | None = None
+    usage: NotRequired[CompletionUsage | None]
     """In a whole reply, and in a stream as `stream_options` asks."""
 
 
-class _Choice(Shape):
+class AnyChoice(Shape):
     index: int
     finish_reason: Finish | None
-    stop_reason: str | int | None = None
+    stop_reason: NotRequired[str | int | None]
     """The request's own stop string or stop token, if one ended the choice."""
-    token_ids: list[int] | None = None
+    token_ids: NotRequired[list[int]]
 
 
 class CompletionLogprobs(Shape):
@@ -51,14 +51,14 @@ class CompletionLogprobs(Shape):
     text_offset: list[int]
 
 
-class CompletionChoice(_Choice):
+class CompletionChoice(AnyChoice):
     text: str
     logprobs: CompletionLogprobs | None
-    prompt_token_ids: list[int] | None = None
-    prompt_logprobs: list[dict[str, RankedToken] | None] | None = None
+    prompt_token_ids: NotRequired[list[int]]
+    prompt_logprobs: NotRequired[list[dict[str, RankedToken] | None]]
 
 
-class Completion(_Envelope):
+class Completion(Envelope):
     object: Literal["text_completion"]
     choices: list[CompletionChoice]
 
@@ -78,41 +78,43 @@ class ChatLogprobs(Shape):
 
 
 class CalledFunction(Shape):
-    name: str | None = None
+    name: NotRequired[str]
     arguments: str
 
 
 class ReplyToolCall(Shape):
     """In a stream, only a call's first piece has `id`, `type` and the function's `name`."""
 
-    index: int | None = None
-    id: str | None = None
-    type: Literal["function"] | None = None
+    index: NotRequired[int]
+    id: NotRequired[str]
+    type: NotRequired[Literal["function"]]
     function: CalledFunction
 
 
 class AssistantMessage(Shape):
-    role: Literal["assistant"] | None = None
-    content: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
+    role: NotRequired[Literal["assistant"]]
+    content: NotRequired[str | None]
+    reasoning: NotRequired[str]
+    reasoning_content: NotRequired[str]
     """The same as `reasoning`."""
-    tool_calls: list[ReplyToolCall] | None = None
+    tool_calls: NotRequired[list[ReplyToolCall]]
 
 
-class ChatChoice(_Choice):
+class AnyChatChoice(AnyChoice):
+    logprobs: ChatLogprobs | None
+
+
+class ChatChoice(AnyChatChoice):
     message: AssistantMessage
-    logprobs: ChatLogprobs | None
 
 
-class ChatChunkChoice(_Choice):
+class ChatChunkChoice(AnyChatChoice):
     delta: AssistantMessage
-    logprobs: ChatLogprobs | None
 
 
-class _ChatEnvelope(_Envelope):
-    prompt_token_ids: list[int] | None = None
-    prompt_logprobs: list[dict[str, RankedToken] | None] | None = None
+class _ChatEnvelope(Envelope):
+    prompt_token_ids: NotRequired[list[int]]
+    prompt_logprobs: NotRequired[list[dict[str, RankedToken] | None]]
 
 
 class ChatCompletion(_ChatEnvelope):

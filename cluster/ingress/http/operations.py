@@ -1,0 +1,135 @@
+"""The table of routes: what each takes and gives, and for a POST, the function that translates it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from lockstep.cluster.ingress.apis import tokenizing
+from lockstep.cluster.ingress.apis.anthropic import reply as messages
+from lockstep.cluster.ingress.apis.anthropic.request import CountTokensFields, MessagesFields
+from lockstep.cluster.ingress.apis.anthropic.shapes import MessageEvent, MessageReply, TokenCount
+from lockstep.cluster.ingress.apis.openai import chat, completions
+from lockstep.cluster.ingress.apis.openai.shapes import ChatCompletion, ChatCompletionChunk, Completion
+from lockstep.cluster.ingress.apis.responses import reply as responses
+from lockstep.cluster.ingress.apis.responses.request import ResponsesFields
+from lockstep.cluster.ingress.apis.responses.shapes import Response, ResponseEvent
+from lockstep.cluster.ingress.http.shapes import Cluster, Health, ModelCard, ModelList, Version
+from lockstep.cluster.ingress.preparer import Translate
+from lockstep.cluster.metrics.exposition import Stats
+
+ERRORS = {
+    400: "The request is not valid, or does not fit the context. `param` names the field.",
+    401: "The API key is missing or wrong.",
+    404: "That model is not served here.",
+    412: "`x-lockstep-fingerprint` names other weights or settings.",
+    413: "The body is too large.",
+    429: "Too many sequences are waiting. See `Retry-After`.",
+    500: "The request broke the model, or met a bug.",
+    503: "No group can serve now.",
+}
+_READING = (400, 404, 413)
+_GENERATING = (*_READING, 412, 429, 500, 503)
+
+
+@dataclass(frozen=True)
+class Operation:
+    id: str
+    path: str
+    summary: str
+    reply: type | None
+    """None for plain text."""
+    body: object = None
+    """The type of a POST's body. A GET has none."""
+    translate: Translate[Any] | None = None
+    """It returns a `ResponseFormatter` if the route has events, and otherwise the reply."""
+    event: type | None = None
+    errors: tuple[int, ...] = ()
+    alias: str | None = None
+
+    @property
+    def method(self) -> str:
+        return "post" if self.body else "get"
+
+    @property
+    def paths(self) -> list[str]:
+        return [self.path, self.alias] if self.alias else [self.path]
+
+
+OPERATIONS = (
+    Operation(
+        "chat",
+        "/v1/chat/completions",
+        "Answer a conversation",
+        ChatCompletion,
+        chat.ChatFields,
+        chat.prepare,
+        ChatCompletionChunk,
+        _GENERATING,
+        alias="/chat/completions",
+    ),
+    Operation(
+        "complete",
+        "/v1/completions",
+        "Continue or score prompts",
+        Completion,
+        completions.CompletionFields,
+        completions.prepare,
+        Completion,
+        _GENERATING,
+        alias="/completions",
+    ),
+    Operation(
+        "create_response",
+        "/v1/responses",
+        "OpenAI's Responses API, without stored state",
+        Response,
+        ResponsesFields,
+        responses.prepare,
+        ResponseEvent,
+        _GENERATING,
+    ),
+    Operation(
+        "create_message",
+        "/v1/messages",
+        "Anthropic's Messages API",
+        MessageReply,
+        MessagesFields,
+        messages.prepare,
+        MessageEvent,
+        _GENERATING,
+    ),
+    Operation(
+        "count_tokens",
+        "/v1/messages/count_tokens",
+        "Count the prompt that a message request makes",
+        TokenCount,
+        CountTokensFields,
+        messages.count_tokens,
+        errors=_READING,
+    ),
+    Operation(
+        "tokenize",
+        "/tokenize",
+        "Turn a prompt or a conversation into token ids",
+        tokenizing.Tokens,
+        tokenizing.TokenizePromptFields | tokenizing.TokenizeChatFields,
+        tokenizing.tokenize,
+        errors=_READING,
+    ),
+    Operation(
+        "detokenize",
+        "/detokenize",
+        "Turn token ids into text",
+        tokenizing.Detokenized,
+        tokenizing.DetokenizeFields,
+        tokenizing.detokenize,
+        errors=_READING,
+    ),
+    Operation("list_models", "/v1/models", "The served names", ModelList),
+    Operation("get_model", "/v1/models/{name}", "One served name", ModelCard, errors=(404,)),
+    Operation("health", "/health", "Whether a group is serving, loading or recovering", Health, errors=(503,)),
+    Operation("ready", "/ready", "Whether a new request would be taken", Health, errors=(503,)),
+    Operation("version", "/version", "The server's version", Version),
+    Operation("cluster", "/cluster", "Groups, ranks and KV blocks", Cluster),
+    Operation("metrics", "/metrics", "Every group's metrics, for Prometheus", None),
+    Operation("stats", "/stats", "The same figures, for the status page", Stats),
+)
