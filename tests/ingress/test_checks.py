@@ -119,6 +119,27 @@ def test_a_body_that_is_not_a_json_object_is_refused(gpt2, body):
     assert_refused(gpt2, gpt2.http.post(COMPLETIONS, content=body), None)
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32"])
+def test_a_body_in_a_wider_encoding_is_refused_as_its_items_cannot_be_counted(gpt2, encoding):
+    response = gpt2.http.post(COMPLETIONS, content='{"prompt": "a"}'.encode(encoding))
+    assert "UTF-8" in assert_refused(gpt2, response, None)
+
+
+@pytest.mark.parametrize(
+    ("written", "read"),
+    [
+        (rb"\ud83c", "\ufffd"),
+        (b"\xed\xa0\xbc", "\ufffd"),
+        (rb"\udf89\ud83c\udf89", "\ufffd🎉"),
+        (rb"\\ud83c", r"\ud83c"),
+        ("한".encode(), "한"),
+    ],
+)
+def test_only_half_of_a_surrogate_pair_is_replaced(gpt2, written, read):
+    response = gpt2.http.post(COMPLETIONS, content=b'{"prompt": "%b", "echo": true, "max_tokens": 0}' % written)
+    assert response.json()["choices"][0]["text"] == read
+
+
 def test_a_number_that_overflows_to_infinity_is_refused(gpt2):
     response = gpt2.http.post(COMPLETIONS, content=b'{"prompt": "a", "logit_bias": {"1": 1e999}}')
     assert_refused(gpt2, response, "logit_bias")

@@ -11,9 +11,11 @@ from lockstep.cluster.ingress.config import IngressConfig
 from lockstep.cluster.ingress.errors import ApiError
 from lockstep.cluster.text.substitution import substitute
 
-# Escaped backslashes and whole pairs are matched only to be stepped over.
-_ESCAPE = re.compile(r"\\(?:\\|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(?P<half>u[dD][89a-fA-F][\da-fA-F]{2}))")
-_PAIR_CHARS = 12
+_SURROGATE = re.compile(
+    rb"\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w"  # Escaped backslashes and whole pairs are only stepped over.
+    rb"|(?P<half>\\u[dD][89a-fA-F][\da-fA-F]{2}|\xed[\xa0-\xbf][\x80-\xbf])"
+)
+_PAIR_BYTES = 12
 _OTHER_NUMBERS = 2**16
 """Room for the numbers of a request that are not its prompts' tokens."""
 
@@ -79,7 +81,7 @@ class JsonReader:
 
         try:
             value = json.loads(
-                _mend_surrogates(body.decode("utf-8-sig")),
+                _mend_surrogates(body),
                 parse_constant=note_constant,
                 # Token ids come in millions. Unlike a built-in, a call into Python lets other threads run.
                 parse_int=lambda digits: int(digits),
@@ -100,6 +102,8 @@ class JsonReader:
 
     def _count_items(self, body: bytes) -> int:
         """Take the items of `body` from those left, without building any. Return how many are not strings."""
+        if b"\0" in body:  # JSON in UTF-8 has none. In UTF-16 any character could pass for a quote, and hide items.
+            raise ApiError("The body is not valid JSON in UTF-8: it has a zero byte.")
         # With these two escapes gone, each quote opens or closes a string.
         plain = body.replace(b"\\\\", b"").replace(b'\\"', b"")
         self._take(plain.count(b'"') // 2)
@@ -117,10 +121,11 @@ class JsonReader:
             raise TooManyItemsError(self._max_items)
 
 
-def _mend_surrogates(text: str) -> str:
-    if "\\ud" not in text and "\\uD" not in text:
-        return text
-    return substitute(_ESCAPE, lambda escape: "\\ufffd" if escape["half"] else escape[0], text, _PAIR_CHARS)
+def _mend_surrogates(body: bytes) -> bytes:
+    """`json.loads` lets half of a pair through, escaped or not, and no tokenizer takes one."""
+    if not any(start in body for start in (b"\\ud", b"\\uD", b"\xed")):
+        return body
+    return substitute(_SURROGATE, lambda found: "\ufffd".encode() if found["half"] else found[0], body, _PAIR_BYTES)
 
 
 def _is_deeper(value: dict[str, Any], max_depth: int) -> bool:
