@@ -1,6 +1,6 @@
-"""The engine's settings."""
+"""The engine's settings. A field takes the server's setting of the same name."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from lockstep.workers.protocol.cache_kinds import CacheKind, PagedKv
@@ -36,9 +36,9 @@ class EngineConfig:
 
     @classmethod
     def matching(cls, worker: WorkerConfig, **others: Any) -> "EngineConfig":
-        """Take the sizes that the ranks' buffers were made for."""
-        sizes = (worker.max_model_len, worker.block_size, worker.max_num_seqs, worker.max_num_batched_tokens)
-        return cls(*sizes, **others)
+        """Take each field that the ranks have too, such as the sizes that their buffers were made for."""
+        shared = {each.name: getattr(worker, each.name) for each in fields(cls) if hasattr(worker, each.name)}
+        return cls(**shared, **others)
 
 
 @dataclass(frozen=True)

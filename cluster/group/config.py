@@ -1,4 +1,4 @@
-"""A worker group's settings."""
+"""A worker group's settings. A field takes the server's setting of the same name."""
 
 from dataclasses import dataclass
 from typing import Literal

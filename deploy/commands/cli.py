@@ -14,7 +14,8 @@ from pydantic import TypeAdapter
 
 from lockstep.cluster.logs import configure_logging
 from lockstep.deploy.config.setting_types import Count
-from lockstep.deploy.config.settings import Settings, flag_of, make_settings, read_settings_file
+from lockstep.deploy.config.settings import Settings, flag_of, make_settings
+from lockstep.deploy.config.settings_file import read_settings_file
 from lockstep.deploy.config.vllm_flags import HARMLESS, UNSUPPORTED, without_vllm_flags
 from lockstep.deploy.errors import ServeError, SettingsError
 from lockstep.workers.errors import ModelError

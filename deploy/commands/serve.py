@@ -6,14 +6,15 @@ import os
 import re
 import signal
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
-from lockstep.deploy.config.server import CPU_RANKS, Model, configure_server, inspect_model
+from lockstep.deploy.config.server import CPU_RANKS, ServerConfig
 from lockstep.deploy.config.settings import Settings
-from lockstep.deploy.errors import ServeError, SettingsError
+from lockstep.deploy.errors import ServeError
+from lockstep.deploy.runtime.assembly import assemble
 from lockstep.deploy.runtime.keyless import warn_if_open
 from lockstep.deploy.runtime.listening import check_grpc, check_ports, describe_address, serve_options, settle_tls
 from lockstep.deploy.runtime.local_ray import grpc_environment, listening_environment, local_ray, proxy_environment
@@ -24,26 +25,33 @@ logger = logging.getLogger("lockstep")
 def serve(settings: Settings) -> None:
     """Return after SIGTERM, once running requests have finished. Ctrl-C does not wait for them."""
     began = time.monotonic()
-    address = settings.cluster_address
-    private = address is None
+    private = settings.cluster_address is None
     settings = settle_tls(settings)
     check_grpc(settings)
     warn_if_open(settings, settings.host)
     if private:
         check_ports(settings)
         os.environ.update(listening_environment(settings, os.environ))
-    model = inspect_model(settings, download_weights=private)
-    if private:
-        cluster = local_ray(_cpus_needed(settings), preload="lockstep.deploy.app")
+    with assemble(settings, _cluster(settings), is_local=private) as config:
+        asyncio.run(_attend(_deploy(settings, config, private), settings, began))
+
+
+@contextmanager
+def _cluster(settings: Settings) -> Iterator[int]:
+    """Start or join a Ray, and yield its number of GPUs. From here on, a signal has something to clean up."""
+    if (address := settings.cluster_address) is None:
+        cluster = local_ray(_cpus_needed(settings), preload="lockstep.deploy.runtime.application")
     else:
         from lockstep.deploy.runtime.joined_ray import joined_ray
 
-        cluster = joined_ray(str(address), settings)
+        cluster = joined_ray(address, settings)
     _on_signals(_stop)
     with cluster:
         try:
             _on_signals(_stop)  # Ray has put in a handler of its own.
-            asyncio.run(_attend(_deploy(settings, model, private), settings, began))
+            from lockstep.deploy.runtime.ray_driver import count_gpus
+
+            yield count_gpus()
         finally:
             _on_signals(signal.SIG_IGN)
 
@@ -77,18 +85,12 @@ def _on_signals(handler: Callable[[int, FrameType | None], object] | signal.Hand
         signal.signal(number, handler)
 
 
-def _deploy(settings: Settings, model: Model, private: bool) -> Any:
+def _deploy(settings: Settings, config: ServerConfig, private: bool) -> Any:
     import ray.serve
 
-    from lockstep.deploy.app import APPLICATION, bind
-    from lockstep.deploy.runtime.ray_driver import count_gpus
+    from lockstep.deploy.runtime.application import APPLICATION, bind
 
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
-    gpus = count_gpus()
-    blueprint = configure_server(settings, model, gpus, one_host=private)
-    ranks = blueprint.group.size * settings.data_parallel_size
-    if private and blueprint.group.worker.device == "cuda" and ranks > gpus:
-        raise SettingsError(f"{ranks} ranks need {ranks} GPUs, but this machine has {gpus}")
     variables = proxy_environment(os.environ) | grpc_environment(settings, os.environ)
     try:
         ray.serve.start(
@@ -96,7 +98,7 @@ def _deploy(settings: Settings, model: Model, private: bool) -> Any:
             logging_config={"enable_access_log": False, "log_level": "WARNING"},
             controller_options=None if private else {"runtime_env": {"env_vars": variables}},
         )
-        return ray.serve.run(bind(settings, model, blueprint), name=APPLICATION)
+        return ray.serve.run(bind(settings, config), name=APPLICATION)
     except (RuntimeError, TimeoutError, ray.exceptions.RayError, ray.serve.exceptions.RayServeException) as error:
         raise ServeError(f"could not start: {_last_cause(_deployment_failure() or str(error))}") from error
 
@@ -105,7 +107,7 @@ def _deployment_failure() -> str | None:
     """Serve's own error names only the deployment. What its replica raised is in the status."""
     import ray.serve
 
-    from lockstep.deploy.app import APPLICATION
+    from lockstep.deploy.runtime.application import APPLICATION
 
     with suppress(KeyError, ray.exceptions.RayError):
         deployments = ray.serve.status().applications[APPLICATION].deployments.values()

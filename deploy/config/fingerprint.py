@@ -3,14 +3,10 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from lockstep.deploy.config.model import Model
 from lockstep.deploy.config.settings import Settings
 from lockstep.workers.loading.hub import fetch_description
-from lockstep.workers.loading.schemes import own_mode
-
-if TYPE_CHECKING:
-    from lockstep.deploy.config.server import Model
 
 REPLY_SETTINGS = frozenset(
     {"dtype", "kv_cache_dtype", "deterministic", "seed", "runner_cls"}
@@ -27,8 +23,8 @@ _TOKENIZER_FILES = (
 _GENERATION_FILE = "generation_config.json"
 
 
-def take_fingerprint(settings: Settings, model: "Model", weights: str) -> dict[str, str]:
-    """`weights` is what `identify_weights` says, or `dummy`. Any client can read the result."""
+def take_fingerprint(settings: Settings, model: Model, weights: str) -> dict[str, str]:
+    """`weights` is what `weights_id` says. Any client can read the result."""
     folder, tokenizer_folder = fetch_description(model.source), fetch_description(model.tokenizer)
     tokenizer_files = sorted(path for pattern in _TOKENIZER_FILES for path in tokenizer_folder.glob(pattern))
     found = {
@@ -36,7 +32,7 @@ def take_fingerprint(settings: Settings, model: "Model", weights: str) -> dict[s
         "tokenizer": _digest(*map(_read, tokenizer_files)),
         "chat_template": model.chat_template and _digest(model.chat_template.encode("utf-8", "surrogatepass")),
         "generation_config": _digest_generation_config(folder, model.generation_config),
-        "quantization": own_mode(model.spec, settings.quantization),
+        "quantization": model.quantization,
         "max_model_len": str(model.max_model_len),
     }
     return {name: value for name, value in found.items() if value} | _other_settings(settings)

@@ -27,12 +27,12 @@ def local_gpus() -> Gpus:
     if visible in ("", "-1"):
         return Gpus(0, None)
     try:
-        lines = subprocess.run(_QUERY, capture_output=True, text=True, timeout=20, check=True).stdout.splitlines()
-    except (OSError, subprocess.SubprocessError):
-        return Gpus(len(list(Path("/dev").glob("nvidia[0-9]*"))), None)
-    known = bool(lines) and all(line.strip().isdecimal() for line in lines)
-    number = min(len(lines), len(visible.split(","))) if visible else len(lines)
-    return Gpus(number, max(map(int, lines)) * 2**20 if known else None)
+        sizes = subprocess.run(_QUERY, capture_output=True, text=True, timeout=20, check=True).stdout.splitlines()
+    except (OSError, subprocess.SubprocessError):  # A container can have the devices without the program.
+        sizes = ["unknown" for _ in Path("/dev").glob("nvidia[0-9]*")]
+    known = bool(sizes) and all(size.strip().isdecimal() for size in sizes)
+    number = min(len(sizes), len(visible.split(","))) if visible else len(sizes)
+    return Gpus(number, max(map(int, sizes)) * 2**20 if known else None)
 
 
 def fit_here(spec: ModelSpec, group: GroupConfig, gpu_bytes: int | None, groups: int = 1) -> Fit | None:

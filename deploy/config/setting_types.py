@@ -71,7 +71,7 @@ class SpeculativeConfig(BaseModel):
             raise ValueError("prompt_lookup_min is above prompt_lookup_max")
         return self
 
-    def settle(self) -> Speculation:
+    def resolve(self) -> Speculation:
         longest = self.prompt_lookup_max or max(Speculation.longest_match, self.prompt_lookup_min or 0)
         shortest = self.prompt_lookup_min or min(Speculation.shortest_match, longest)
         return Speculation(self.num_speculative_tokens, shortest, longest, self.disable_by_batch_size)

@@ -1,11 +1,9 @@
 """Every setting, once: for flags, YAML files, `LOCKSTEP_*` variables and the Serve application builder."""
 
-import io
 import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import yaml
 from pydantic import Field, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
@@ -19,7 +17,7 @@ _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
 class Settings(BaseSettings):
-    """A field's docstring is its help text."""
+    """A field's docstring is its help text. A part of the server gets a setting by naming it in its config."""
 
     model_config = SettingsConfigDict(
         env_prefix=ENV_PREFIX,
@@ -200,7 +198,7 @@ class Settings(BaseSettings):
         return _DTYPE_ALIASES.get(str(value), value)
 
     @model_validator(mode="after")
-    def _settle_api_key(self) -> Self:
+    def _resolve_api_key(self) -> Self:
         """An empty key is most often a secret that failed to arrive, and must not open the server unseen."""
         if self.api_key_file is not None:
             if "api_key" in self.model_fields_set:
@@ -283,44 +281,6 @@ def read_environment() -> dict[str, str]:
     """Return every `LOCKSTEP_*` variable by field name, in any case, as `Settings` matches them."""
     variables = {name.upper(): value for name, value in os.environ.items()}
     return {name.removeprefix(ENV_PREFIX).lower(): variables[name] for name in variables if name.startswith(ENV_PREFIX)}
-
-
-class _TextLoader(yaml.SafeLoader):
-    """Leaves each value as the text that a flag would bring. YAML reads the key 0123 as 83, and `no` as false."""
-
-
-for _kind in ("bool", "float", "int", "timestamp", "value"):
-    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda _, node: node.value)
-
-
-def read_settings_file(path: Path) -> dict[str, Any]:
-    """Read YAML whose keys are flags or field names. The parser takes UTF-8 or UTF-16, with any line ends."""
-    try:
-        data = path.read_bytes()
-        # Given a stream and not bytes, the parser's errors do not quote the line, which may hold a key.
-        tree = yaml.compose(io.BytesIO(data), _TextLoader)
-        names = [field_of(str(key.value)) for key, _ in tree.value] if isinstance(tree, yaml.MappingNode) else []
-        values = (tree and _TextLoader("").construct_document(tree)) or {}
-    except OSError as error:
-        raise SettingsError(f"cannot read {path}: {error.strerror}") from None
-    except yaml.reader.ReaderError as error:
-        raise SettingsError(
-            f"{path} is not UTF-8 or UTF-16 text at offset {error.position}: save it as UTF-8"
-        ) from None
-    except yaml.YAMLError as error:
-        reason = " ".join(str(error).split()).replace('in "<file>", ', "at ")
-        if "\N{NO-BREAK SPACE}".encode() in data:
-            reason += ". It has no-break spaces, as text from a web page may: type them again as plain ones"
-        raise SettingsError(f"{path} is not valid YAML: {reason}") from None
-    if not isinstance(values, dict):
-        raise SettingsError(f"{path} must hold lines of the form `setting: value`")
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise SettingsError(f"{path} sets {repeated[0]} twice")
-    values = {field_of(str(key)): value for key, value in values.items()}
-    for name in ("api-key", "api-key-file"):
-        if values.get(field_of(name), "") is None:
-            raise SettingsError(f"{path} leaves {name} blank: give it a value, in quotes, or remove the line")
-    return {name: value for name, value in values.items() if value is not None}
 
 
 def field_of(flag: str) -> str:

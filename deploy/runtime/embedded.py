@@ -39,21 +39,21 @@ class Embedded:
 
 
 @asynccontextmanager
-async def embed(blueprint: ServerConfig, launchers: list[Launcher]) -> AsyncIterator[Embedded]:
+async def embed(config: ServerConfig, launchers: list[Launcher]) -> AsyncIterator[Embedded]:
     """Run one group on each launcher. Enter once all can generate, or raise `StartupError` or `ModelError`."""
     async with AsyncExitStack() as stack:
         directory, ready = FixedDirectory([]), []
         for launcher in launchers:
-            controller = Controller(blueprint.engine, blueprint.group, launcher)
+            controller = Controller(config.engine, config.group, launcher)
             server = ControllerServer(controller)
             endpoint = await server.start("127.0.0.1")
             ready.append(started := asyncio.Future[None]())
             stack.push_async_callback(_end, asyncio.create_task(_run_group(controller, server, started)))
             directory.entries.append(
-                GroupRecord(controller.id, endpoint, blueprint.router.weights, "", "local", os.getpid(), 0.0)
+                GroupRecord(controller.id, endpoint, config.router.weights, "", "local", os.getpid(), 0.0)
             )
-        router = Router(blueprint.router, directory)
-        app, _ = await asyncio.gather(asyncio.to_thread(_build_app, blueprint, router), asyncio.gather(*ready))
+        router = Router(config.router, directory)
+        app, _ = await asyncio.gather(asyncio.to_thread(_build_app, config, router), asyncio.gather(*ready))
         router.start()
         stack.callback(router.stop)
         await _until(lambda: router.ready and len(router.describe()["groups"]) == len(launchers))
@@ -80,9 +80,9 @@ async def _end(task: asyncio.Task[None]) -> None:
     await asyncio.wait([task])
 
 
-def _build_app(blueprint: ServerConfig, router: Router) -> FastAPI:
+def _build_app(config: ServerConfig, router: Router) -> FastAPI:
     try:
-        return create_app(blueprint.ingress, router)
+        return create_app(config.ingress, router)
     except ValueError as error:  # The tokenizer or its chat template is at fault.
         raise ModelError(str(error)) from error
 

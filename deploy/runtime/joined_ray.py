@@ -7,19 +7,25 @@ from typing import Any, cast
 import ray
 from ray import serve
 
-from lockstep.deploy.app import APPLICATION, running_options
 from lockstep.deploy.config.settings import Settings
 from lockstep.deploy.errors import ServeError, SettingsError
+from lockstep.deploy.runtime.application import APPLICATION
 from lockstep.deploy.runtime.custodian import Custodian
 from lockstep.deploy.runtime.haproxy_folders import head_has_haproxy, make_haproxy_folders_private
 from lockstep.deploy.runtime.listening import HAPROXY_HAS_NO_TLS, check_same_grpc, check_same_http
-from lockstep.deploy.runtime.ray_driver import ON_THE_HEAD, join_cluster
+from lockstep.deploy.runtime.ray_driver import ON_THE_HEAD, ray_driver
+from lockstep.deploy.runtime.running_serve import running_options
 
 
 @contextmanager
 def joined_ray(address: str, settings: Settings) -> Iterator[None]:
     """Whatever is deployed inside is taken down at the end, or when this process dies."""
-    join_cluster(address)
+    with ray_driver(address), _in_custody(address, settings):
+        yield
+
+
+@contextmanager
+def _in_custody(address: str, settings: Settings) -> Iterator[None]:
     taken = ServeError(f"the cluster at {address} already has a {APPLICATION} server: stop it, or let it drain")
     if head_has_haproxy():
         if settings.ssl_certfile:
@@ -45,4 +51,3 @@ def joined_ray(address: str, settings: Settings) -> Iterator[None]:
             ray.get(custodian.retire.remote(0))
     finally:
         ray.kill(custodian)
-        ray.shutdown()

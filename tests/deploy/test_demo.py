@@ -65,9 +65,9 @@ def test_without_the_chat_model_distilgpt2_is_served_and_the_user_is_told(empty_
 def test_the_fallback_words_a_chat_as_a_transcript_and_ends_its_reply():
     template = (demo.FALLBACK_FOLDER / "chat_template.jinja").read_text()
     folder = oracle.model_folder(oracle.DISTILGPT2)
-    intake = InputProcessor(config_for(folder, chat_template=template, generation_config=str(demo.FALLBACK_FOLDER)))
-    job = chat.prepare({"messages": HELLO}, intake, 1024).job
-    assert intake.tokenizer.pipeline.decode(job.prompts[0].tokens) == "User: Hello\nAssistant:"
+    processor = InputProcessor(config_for(folder, chat_template=template, generation_config=str(demo.FALLBACK_FOLDER)))
+    job = chat.prepare({"messages": HELLO}, processor, 1024).job
+    assert processor.tokenizer.pipeline.decode(job.prompts[0].tokens) == "User: Hello\nAssistant:"
     assert (job.prompts[0].max_tokens, job.options.stop) == (64, ["\nUser:"])
 
 

@@ -61,8 +61,8 @@ def test_the_builder_refuses_a_key_or_a_blank_file_name_in_its_arguments(tmp_pat
 def test_what_ray_stores_holds_no_key():
     values = {"model": str(oracle.model_folder(oracle.DISTILGPT2)), "load_format": "dummy", "api_key": "the-secret"}
     settings = make_settings(values)
-    blueprint = configure_server(settings, inspect_model(settings, download_weights=False), gpus=0)
-    assert b"the-secret" not in pickle.dumps(blueprint)
+    config = configure_server(settings, inspect_model(settings, download_weights=False), gpus=0)
+    assert b"the-secret" not in pickle.dumps(config)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_a_server_that_listens_beyond_loopback_without_a_key_says_so(monkeypatch
         raise InterruptedError
 
     monkeypatch.setattr("lockstep.deploy.commands.serve.check_ports", lambda _: None)
-    monkeypatch.setattr("lockstep.deploy.commands.serve.inspect_model", stop)
+    monkeypatch.setattr("lockstep.deploy.runtime.assembly.inspect_model", stop)
     monkeypatch.setattr(logging.getLogger("lockstep"), "handlers", [caplog.handler])
     with pytest.raises(InterruptedError):
         serve(make_settings({"model": "m", "address": address} | values))

@@ -178,7 +178,7 @@ def test_speculation_is_read_from_json_or_from_nested_yaml(tmp_path):
     from_file = parse_settings(["serve", "m", "--config", str(tmp_path / "s.yaml")])
     from_flag = parse_settings(["serve", "m", "--speculative-config", '{"method": "ngram", "prompt_lookup_max": 2}'])
     assert from_file.speculative_config == from_flag.speculative_config
-    speculation = from_flag.speculative_config.settle()
+    speculation = from_flag.speculative_config.resolve()
     assert (speculation.shortest_match, speculation.longest_match) == (2, 2)
 
 

@@ -107,7 +107,8 @@ def test_the_checks_import_nothing_heavy(folder):
     program = f"""
 import sys
 from lockstep.deploy.commands.cli import parse_settings
-from lockstep.deploy.commands.serve import inspect_model
+import lockstep.deploy.commands.serve
+from lockstep.deploy.config.server import inspect_model
 flags = ["serve", {str(folder)!r}, "--load-format", "dummy", "--chat-template", {TEMPLATE!r}]
 inspect_model(parse_settings(flags), download_weights=False)
 assert not {{"fastapi", "ray", "torch", "transformers"}} & set(sys.modules)

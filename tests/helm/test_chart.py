@@ -91,8 +91,8 @@ def test_settings_of_every_type_reach_the_server_unchanged(mode):
         "quantization": "int4",
         "allowed-origins": ["https://a.example", "https://b.example"],
     }
-    guesses = {"speculative-config": {"method": "ngram", "num_speculative_tokens": 3}}
-    settings = settings_of(render(mode | {"settings": given | guesses}))
+    speculation = {"speculative-config": {"method": "ngram", "num_speculative_tokens": 3}}
+    settings = settings_of(render(mode | {"settings": given | speculation}))
     assert settings.speculative_config.num_speculative_tokens == 3
     assert {name: getattr(settings, field_of(name)) for name in given} == given
 

@@ -186,13 +186,12 @@ def _prepare(engine: Settings | Remote) -> Iterator[AbstractAsyncContextManager[
     if isinstance(engine, Remote):
         yield nullcontext(Target(engine.server, _REMOTE_CONCURRENCY))
         return
-    from lockstep.deploy.commands.batch.own_server import (  # A client has no use for the server's imports.
-        find_room,
-        own_server,
-    )
+    # A client has no use for the server's imports.
+    from lockstep.deploy.commands.batch.own_server import own_server
+    from lockstep.deploy.runtime.launchers import assemble_with_launchers
 
-    with find_room(engine) as (blueprint, launchers):
-        yield own_server(blueprint, launchers)
+    with assemble_with_launchers(engine) as (config, launchers):
+        yield own_server(config, launchers)
 
 
 async def _until_signal(work: Coroutine[Any, Any, None]) -> int | None:

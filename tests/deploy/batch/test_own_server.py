@@ -7,10 +7,6 @@ import subprocess
 import psutil
 import pytest
 
-from lockstep.deploy.commands.batch.own_server import local_launchers
-from lockstep.deploy.commands.cli import parse_settings
-from lockstep.deploy.config.server import configure_server, inspect_model
-from lockstep.deploy.errors import SettingsError
 from tests import oracle
 from tests.chat_tokenizer import write_chat_tokenizer
 from tests.deploy.batch.files import line
@@ -75,13 +71,3 @@ def test_ranks_that_cannot_start_end_the_run_with_the_cause_and_no_row(model, fi
     assert (result.returncode, files.count()) == (1, 0)
     assert "lockstep: could not start" in result.stderr and "KV" in result.stderr
     assert set(psutil.Process().children()) <= children
-
-
-def test_each_group_gets_its_own_gpus_and_too_few_are_refused(model, monkeypatch):
-    settings = parse_settings(["serve", str(model), "-tp", "2", "-dp", "2", "--device", "cuda"])
-    blueprint = configure_server(settings, inspect_model(settings, download_weights=False), gpus=4)
-    monkeypatch.setattr("lockstep.cluster.group.process_launcher.ChildProcess", lambda _, device, __: device)
-    launchers = local_launchers(blueprint, 2, gpus=4)
-    assert [[launcher.launch(seat, None) for seat in range(2)] for launcher in launchers] == [[0, 1], [2, 3]]
-    with pytest.raises(SettingsError, match="4 ranks need 4 GPUs, but this machine has 3"):
-        local_launchers(blueprint, 2, gpus=3)

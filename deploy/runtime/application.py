@@ -1,0 +1,77 @@
+"""A server as a Ray Serve application: ingresses in front, and one controller for each group."""
+
+import os
+from typing import Any
+
+from ray import serve
+from ray.serve import Application
+
+from lockstep.cluster.controller.actor import ControllerActor
+from lockstep.cluster.controller.autoscaling import groups_needed
+from lockstep.cluster.group.ray_launcher import collective_environment
+from lockstep.cluster.ingress.actor import IngressActor
+from lockstep.deploy.config.server import ServerConfig
+from lockstep.deploy.config.settings import Settings
+from lockstep.deploy.runtime.local_ray import grpc_environment
+from lockstep.deploy.runtime.ray_driver import ON_THE_HEAD
+
+APPLICATION = "lockstep"
+
+STOPPING_S = 30
+"""For a controller that has drained to end its ranks."""
+_REQUESTS_AT_ONCE = 100_000
+"""Serve's own queue is unbounded and blind. Requests go past it, to a limit that answers 429."""
+
+
+def bind(settings: Settings, config: ServerConfig) -> Application:
+    shared: dict[str, Any] = {
+        "logging_config": {"enable_access_log": False, "log_level": "WARNING"},
+        "graceful_shutdown_wait_loop_s": 0.1,
+    }
+    controller = serve.deployment(
+        name="controller",
+        **_scaling(settings),
+        max_surge_percent=int(settings.update_surge),  # Serve rounds up, to one group.
+        graceful_shutdown_timeout_s=settings.shutdown_timeout + STOPPING_S,
+        ray_actor_options={"num_cpus": 0},
+        health_check_period_s=1,
+        max_constructor_retry_count=1,
+        **shared,
+    )(ControllerActor).bind(
+        config.engine, config.group, config.router.weights, settings.shutdown_timeout, collective_environment()
+    )
+    # Clients' connections cannot outlive an ingress, so a lone one stays on the node that the cluster needs anyway.
+    options: dict[str, Any] = {"num_cpus": 0, "resources": ON_THE_HEAD if settings.api_server_count == 1 else {}}
+    if variables := grpc_environment(settings, os.environ):  # In HAProxy mode it is the ingress that parses a call.
+        options["runtime_env"] = {"env_vars": variables}
+    ingress = serve.deployment(
+        name="ingress",
+        num_replicas=settings.api_server_count,
+        ray_actor_options=options,
+        max_surge_percent=100,
+        max_ongoing_requests=_REQUESTS_AT_ONCE,
+        graceful_shutdown_timeout_s=settings.shutdown_timeout,
+        max_constructor_retry_count=1,
+        **shared,
+    )(serve.ingress()(IngressActor))
+    model = config.group.worker.model
+    application: Application = ingress.bind(
+        config.ingress, config.router, model, config.group.tokenizer or model, controller
+    )
+    return application
+
+
+def _scaling(settings: Settings) -> dict[str, Any]:
+    if settings.most_groups == settings.data_parallel_size:
+        return {"num_replicas": settings.data_parallel_size}
+    window_s = min(settings.upscale_delay, settings.downscale_delay)
+    autoscaling = {
+        "min_replicas": settings.data_parallel_size,
+        "max_replicas": settings.most_groups,
+        "upscale_delay_s": settings.upscale_delay,
+        "downscale_delay_s": settings.downscale_delay,
+        "look_back_period_s": window_s,
+        "metrics_interval_s": window_s / 4,
+        "policy": {"policy_function": groups_needed},
+    }
+    return {"autoscaling_config": autoscaling}

@@ -1,0 +1,33 @@
+"""What the Ray Serve that a cluster already has is running, and how it listens."""
+
+from typing import Any, NamedTuple
+
+import ray
+from ray.serve.config import HTTPOptions, gRPCOptions
+from ray.serve.context import _get_global_client
+
+from lockstep.cluster.ingress.config import IngressConfig
+
+
+class RunningOptions(NamedTuple):
+    http: HTTPOptions
+    grpc: gRPCOptions
+
+
+def running_options() -> RunningOptions | None:
+    """Return how this cluster's Serve listens, if it has one."""
+    client: Any = _get_global_client(raise_if_no_controller_running=False) if ray.is_initialized() else None
+    return (
+        None
+        if client is None
+        else RunningOptions(client.http_config, ray.get(client._controller.get_grpc_config.remote()))
+    )
+
+
+def deployed_ingresses() -> list[IngressConfig]:
+    """Ask by deployment: after a refused update, Serve's status of the application lists none, though they run."""
+    client: Any = _get_global_client()
+    deployments = ray.get(client._controller.list_deployments_internal.remote())
+    ours = {each.app_name for each in deployments if each.name == "controller"}
+    ingresses = [info for each, (info, _) in deployments.items() if each.name == "ingress" and each.app_name in ours]
+    return [each for info in ingresses for each in info.replica_config.init_args if isinstance(each, IngressConfig)]
