@@ -12,7 +12,7 @@ from tests.deploy.batch.files import COMPLETIONS, line, shout
 from tests.deploy.clients.stand_in import HANG_UP, api_error
 from tests.programs import require
 
-RELEASED = Path(__file__).with_name("released")
+RELEASED = Path(__file__).parents[1] / "compatibility" / "0.1.0"
 MANUAL = Path(__file__).parents[3] / "docs" / "batch.md"
 
 
@@ -101,6 +101,14 @@ def test_the_first_releases_output_resumes_with_the_model_that_it_names(server, 
     lists(server, oracle.DISTILGPT2, fingerprint={"weights": "1"})
     assert (batch().returncode, [body["prompt"] for body in server.bodies]) == (3, ["new"])
     assert files.output.read_bytes().startswith(released)
+
+
+def test_the_first_releases_output_resumes_for_an_input_with_bytes_that_are_not_text(server, batch, files):
+    """A row holds the digest of its line as it was decoded, so decoding may never change."""
+    files.input.write_bytes((RELEASED / "windows.in.jsonl").read_bytes() + line("new").encode())
+    shutil.copy(RELEASED / "windows.out.jsonl", files.output)
+    lists(server, oracle.DISTILGPT2)
+    assert (batch().returncode, [body["prompt"] for body in server.bodies]) == (3, ["new"])
 
 
 @pytest.mark.parametrize(("name", "status"), [("/run1/../run1/final/", 3), ("/run2/final", 2)])

@@ -1,0 +1,90 @@
+model: some/model
+revision: 0123
+tokenizer: some/tokenizer
+download-dir: /models
+load-format: pt
+quantization: int8
+served-model-name: [one, two]
+chat-template: "{{ messages }}"
+enable-auto-tool-choice: false
+tool-call-parser: hermes
+reasoning-parser: qwen3
+generation-config: vllm
+seed: 7
+host: 0.0.0.0
+port: 8001
+grpc-port: 9001
+root-path: /llm
+ssl-certfile: chain.pem
+ssl-keyfile: key.pem
+allowed-origins: '["https://a.test"]'
+allowed-methods: [GET, POST]
+allowed-headers: authorization
+allow-credentials: yes
+api-key: [first, second]
+api-server-count: 2
+public-metrics: true
+metrics-prefix: "vllm:"
+disable-log-requests: true
+address: auto
+tensor-parallel-size: 4
+data_parallel_size: 2
+max-data-parallel-size: 3
+upscale-delay: 5
+downscale-delay: 50
+update-surge: false
+routing: round_robin
+device: cuda
+backend: reference
+collective: gloo
+threads-per-rank: 3
+dtype: half
+kv-cache-dtype: fp8
+enforce-eager: true
+deterministic: true
+max-model-len: 8K
+disable-sliding-window: true
+max-num-seqs: 64
+max-num-batched-tokens: 2k
+long-prefill-token-threshold: 0
+speculative-config:
+  method: ngram
+  num_speculative_tokens: 3
+  prompt_lookup_min: 2
+  prompt_lookup_max: 4
+  disable_by_batch_size: 5
+stream-period: 0.1
+block-size: 32
+num-gpu-blocks-override: 100
+gpu-memory-utilization: 0.5
+kv-cache-memory-bytes: 2GiB
+enable-prefix-caching: false
+step-timeout: 11
+controller-timeout: 12
+recovery-timeout: 13
+placement-timeout: 14
+load-timeout: 15
+shutdown-timeout: 16
+spare-workers: 1
+min-tensor-parallel-size: 2
+reshard-delay: 17
+max-body-bytes: 1MB
+max-json-depth: 21
+max-json-items: 22
+max-messages: 23
+max-sequences-per-request: 24
+max-prompt-tokens-per-request: 25
+max-waiting-seqs: 26
+max-unread-bytes: 27
+# Ignored, or asking for nothing.
+swap-space: 4
+uvicorn-log-level: info
+disable-uvicorn-access-log: true
+disable-log-stats: true
+disable-custom-all-reduce: true
+distributed-executor-backend: ray
+enable-chunked-prefill: true
+async-scheduling: true
+trust-remote-code: false
+pipeline-parallel-size: none
+enable-lora: false
