@@ -21,6 +21,8 @@ from lockstep.deploy.runtime.local_ray import grpc_environment, listening_enviro
 
 logger = logging.getLogger("lockstep")
 
+_ANSWER_TIMEOUT_S = 3
+
 
 def serve(settings: Settings) -> None:
     """Return after SIGTERM, once running requests have finished. Ctrl-C does not wait for them."""
@@ -33,7 +35,11 @@ def serve(settings: Settings) -> None:
         check_ports(settings)
         os.environ.update(listening_environment(settings, os.environ))
     with assemble(settings, _cluster(settings), is_local=private) as config:
-        asyncio.run(_attend(_deploy(settings, config, private), settings, began))
+        try:
+            asyncio.run(_attend(_deploy(settings, config, private), settings, began))
+        except SystemExit:  # SIGTERM came while Serve was deploying.
+            signal.signal(signal.SIGINT, _stop)
+            asyncio.run(_drain_if_serving(settings))
 
 
 @contextmanager
@@ -58,8 +64,6 @@ def _cluster(settings: Settings) -> Iterator[int]:
 
 async def _attend(ingress: Any, settings: Settings, began: float) -> None:
     """Announce the server and wait for a signal. Serve's handle needs an event loop that keeps running."""
-    from lockstep.deploy.runtime.custodian import drain
-
     signals: asyncio.Queue[int] = asyncio.Queue()
     loop = asyncio.get_running_loop()
     _on_signals(lambda number, _: loop.call_soon_threadsafe(signals.put_nowait, number))
@@ -67,11 +71,30 @@ async def _attend(ingress: Any, settings: Settings, began: float) -> None:
     if await signals.get() == signal.SIGINT:
         return
     announcing.cancel()
-    logger.info("draining for up to %g s; Ctrl-C stops at once", settings.shutdown_timeout)
-    draining = asyncio.create_task(drain(ingress, settings.shutdown_timeout))
+    draining = asyncio.create_task(_drain(ingress, settings))
     draining.add_done_callback(lambda _: signals.put_nowait(signal.SIGINT))
     while await signals.get() != signal.SIGINT:
         continue
+
+
+async def _drain_if_serving(settings: Settings) -> None:
+    """The first group to load takes requests while Serve waits for the rest. A server with none just stops."""
+    import ray.serve
+
+    from lockstep.deploy.runtime.application import APPLICATION
+
+    with suppress(TimeoutError, ray.exceptions.RayError, ray.serve.exceptions.RayServeException):
+        ingress = ray.serve.get_app_handle(APPLICATION)
+        async with asyncio.timeout(_ANSWER_TIMEOUT_S):
+            await ingress.wait_until_ready.remote()
+        await _drain(ingress, settings)
+
+
+async def _drain(ingress: Any, settings: Settings) -> None:
+    from lockstep.deploy.runtime.custodian import drain
+
+    logger.info("draining for up to %g s; Ctrl-C stops at once", settings.shutdown_timeout)
+    await drain(ingress, settings.shutdown_timeout)
 
 
 def _stop(number: int, _: FrameType | None) -> None:
