@@ -32,7 +32,7 @@ class EngineConfig:
     """The most prefill tokens in a step that has decodes. 0 leaves only the step's budget."""
     speculation: Speculation | None = None
     stream_period_s: float = 0.0
-    """See `cluster.controller.outbox`."""
+    """See `lockstep.cluster.controller.outbox`."""
 
     @classmethod
     def matching(cls, worker: WorkerConfig, **others: Any) -> "EngineConfig":

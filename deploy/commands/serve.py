@@ -16,7 +16,7 @@ from lockstep.deploy.config.settings import Settings
 from lockstep.deploy.errors import ServeError
 from lockstep.deploy.runtime.assembly import assemble
 from lockstep.deploy.runtime.keyless import warn_if_open
-from lockstep.deploy.runtime.listening import check_grpc, check_ports, describe_address, serve_options, settle_tls
+from lockstep.deploy.runtime.listening import check_grpc, check_ports, describe_address, resolve_tls, serve_options
 from lockstep.deploy.runtime.local_ray import grpc_environment, listening_environment, local_ray, proxy_environment
 
 logger = logging.getLogger("lockstep")
@@ -28,7 +28,7 @@ def serve(settings: Settings) -> None:
     """Return after SIGTERM, once running requests have finished. Ctrl-C does not wait for them."""
     began = time.monotonic()
     private = settings.cluster_address is None
-    settings = settle_tls(settings)
+    settings = resolve_tls(settings)
     check_grpc(settings)
     warn_if_open(settings, settings.host)
     if private:

@@ -18,7 +18,7 @@ HAPROXY_HAS_NO_TLS = (
 )
 
 
-def settle_tls(settings: Settings) -> Settings:
+def resolve_tls(settings: Settings) -> Settings:
     """Return `settings` with both files named in full, once OpenSSL has taken them."""
     if settings.ssl_certfile is None:
         if settings.ssl_keyfile is not None:

@@ -31,7 +31,7 @@ def files(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("certificate", "key"), [("server.crt", "server.key"), ("both.pem", None)])
 def test_serve_gets_both_files_by_their_full_paths(files, certificate, key):
-    options = listening.serve_options(listening.settle_tls(settings(ssl_certfile=certificate, ssl_keyfile=key)))
+    options = listening.serve_options(listening.resolve_tls(settings(ssl_certfile=certificate, ssl_keyfile=key)))
     http = HTTPOptions(**options["http_options"])
     assert (http.ssl_certfile, http.ssl_keyfile) == (str(files / certificate), str(files / (key or certificate)))
 
@@ -52,7 +52,7 @@ def test_serve_gets_both_files_by_their_full_paths(files, certificate, key):
 )
 def test_bad_tls_files_are_named(files, certificate, key, message):
     with pytest.raises(SettingsError, match=message):
-        listening.settle_tls(settings(ssl_certfile=certificate, ssl_keyfile=key))
+        listening.resolve_tls(settings(ssl_certfile=certificate, ssl_keyfile=key))
 
 
 def test_tls_is_refused_when_haproxy_was_asked_for():

@@ -9,7 +9,7 @@ from lockstep.deploy.config.settings import flag_of
 from lockstep.deploy.errors import SettingsError
 
 Fingerprint = dict[str, str]
-"""Lockstep's has `weights` and what `deploy.config.fingerprint` finds. Another server's has what /v1/models says."""
+"""Lockstep's has `weights` and what `take_fingerprint` finds. Another server's has what /v1/models says."""
 
 _CONTENTS = {
     "weights": "the weights were {}, and are now {}",
