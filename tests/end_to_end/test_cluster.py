@@ -126,6 +126,7 @@ class TestAJobBehindNginx:
     def test_stopping_the_job_drains_past_rays_sigkill_and_frees_everything(self, cluster, job, balancer):
         stream = Stream(balancer.http, {"prompt": "A", "max_tokens": 6, "seed": faulty_runner.SLOW, "ignore_eos": True})
         wait_for(lambda: stream.arrivals, "a token")
+        assert cluster.named("bin/lockstep")
         cluster.run("ray", "job", "stop", f"--address={cluster.url}", "serving")
         assert (cluster.named("bin/lockstep"), stream.is_alive()) == ([], True)
         assert {job.status("/ready") for _ in range(6)} == {503}

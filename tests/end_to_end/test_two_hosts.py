@@ -34,8 +34,9 @@ def server(cluster):
 
 
 def test_the_nodes_do_not_have_lockstep(cluster):
-    attempt = subprocess.run([sys.executable, "-c", "import lockstep"], env=cluster.environment, cwd=cluster.folder)
-    assert attempt.returncode == 1
+    command = [sys.executable, "-c", "import lockstep"]
+    attempt = subprocess.run(command, env=cluster.environment, cwd=cluster.folder, capture_output=True, text=True)
+    assert "No module named 'lockstep'" in attempt.stderr
 
 
 def test_a_group_spans_the_hosts_and_has_the_logprobs_of_transformers(server):

@@ -211,7 +211,9 @@ def test_no_probe_kills_a_slow_load():
 
 @pytest.mark.parametrize("change", [{"settings": {"max-num-seqs": 8}}, {"secrets": {"apiKey": {"value": "new"}}}])
 def test_a_new_setting_or_key_changes_the_pods_so_that_kuberay_starts_a_new_cluster(change):
-    assert pods(render(EVERYTHING, change))["head"] != pods(render(EVERYTHING))["head"]
+    before = pods(render(EVERYTHING))["head"]
+    assert pods(render(EVERYTHING, {}))["head"] == before, "two renderings would differ whatever the values"
+    assert pods(render(EVERYTHING, change))["head"] != before
 
 
 def test_an_update_in_place_does_not_wait_for_spare_room():
