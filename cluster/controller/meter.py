@@ -6,7 +6,7 @@ from lockstep.cluster.controller.requests import RequestRecord, RequestTable
 from lockstep.cluster.engine.config import EngineConfig
 from lockstep.cluster.engine.epoch import SequenceStart
 from lockstep.cluster.metrics import catalog
-from lockstep.cluster.metrics.snapshot import Snapshot
+from lockstep.cluster.metrics.snapshot import MetricsSnapshot
 from lockstep.cluster.metrics.tally import Tally
 from lockstep.cluster.protocol.messages import GroupStatus
 from lockstep.cluster.protocol.request import Output
@@ -84,7 +84,7 @@ class GroupMeter:
             self.tally.observe(catalog.DECODE_TIME, record.last_output - record.first_output)
             self.tally.observe(catalog.INFERENCE_TIME, record.last_output - record.scheduled)
 
-    def snapshot(self, status: GroupStatus) -> Snapshot:
+    def snapshot(self, status: GroupStatus) -> MetricsSnapshot:
         """Return the counts as they are. They are not copied, so send them at once."""
         tally, config = self.tally, self._config
         tally.set(catalog.RUNNING, status.running)
@@ -100,7 +100,7 @@ class GroupMeter:
             "enable_prefix_caching": str(config.enable_prefix_caching),
             "num_gpu_blocks": str(status.kv_blocks_total),
         }
-        return Snapshot(tally, config.max_model_len, cache)
+        return MetricsSnapshot(tally, config.max_model_len, cache)
 
     def _note_first_output(self, record: RequestRecord, output: Output, now: float) -> None:
         request, record.first_output = record.request, now

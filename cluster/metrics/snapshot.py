@@ -8,11 +8,11 @@ from lockstep.workers.protocol.wire import message
 
 @message
 class AskMetrics:
-    """From the ingress. The controller answers each with a `Snapshot`, in order."""
+    """From the ingress. The controller answers each with a `MetricsSnapshot`, in order."""
 
 
 @message
-class Snapshot:
+class MetricsSnapshot:
     """What a controller has counted."""
 
     tally: Tally
@@ -26,6 +26,6 @@ class GroupMetrics(NamedTuple):
 
     id: str
     state: str
-    snapshot: Snapshot | None = None
+    snapshot: MetricsSnapshot | None = None
     of_ingresses: Tally | None = None
     """What all ingresses, past and present, have counted for the group."""

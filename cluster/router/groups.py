@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from lockstep.cluster.metrics.ingress_counts import IngressCounts
-from lockstep.cluster.metrics.snapshot import AskMetrics, GroupMetrics, Snapshot
+from lockstep.cluster.metrics.snapshot import AskMetrics, GroupMetrics, MetricsSnapshot
 from lockstep.cluster.protocol.channel import Channel, connect
 from lockstep.cluster.protocol.faults import Incident
 from lockstep.cluster.protocol.messages import GroupRecord, GroupStatus, Heartbeat, Outputs, PrefixSeen
@@ -40,10 +40,10 @@ class GroupLink:
     silent_ticks: int = 0
     prefixes: RecentPrefixes = field(default_factory=RecentPrefixes)
     last_turn: int = 0
-    awaited_snapshots: deque[asyncio.Future[Snapshot]] = field(default_factory=deque)
+    awaited_snapshots: deque[asyncio.Future[MetricsSnapshot]] = field(default_factory=deque)
 
-    def ask_metrics(self) -> asyncio.Future[Snapshot]:
-        self.awaited_snapshots.append(answer := asyncio.Future[Snapshot]())
+    def ask_metrics(self) -> asyncio.Future[MetricsSnapshot]:
+        self.awaited_snapshots.append(answer := asyncio.Future[MetricsSnapshot]())
         self.channel.send(AskMetrics())
         return answer
 
@@ -174,12 +174,12 @@ class Groups:
         self.lost = self.lost[1:]
         channel.on_message, channel.on_close = partial(self._on_message, link), partial(self._on_close, link)
 
-    def _on_message(self, link: GroupLink, message: Outputs | PrefixSeen | Snapshot | GroupStatus) -> None:
+    def _on_message(self, link: GroupLink, message: Outputs | PrefixSeen | MetricsSnapshot | GroupStatus) -> None:
         link.silent_ticks = 0
         if isinstance(message, Outputs):
             self.on_outputs(link, message.outputs)
             return
-        if isinstance(message, Snapshot):
+        if isinstance(message, MetricsSnapshot):
             link.awaited_snapshots.popleft().set_result(message)
             return
         if isinstance(message, PrefixSeen):

@@ -124,6 +124,7 @@ def test_a_bug_before_the_engine_or_behind_it_leaves_no_gap_in_a_stream(worker, 
             assert await generate(router) == expected
             plant(monkeypatch, Outbox, "_take_held", 5)
             assert await generate(router) == expected
+            assert len(router.describe()["ingress"]["incidents"]) == 1, "the bug was met, and closed the channel"
             assert controller.status().ranks[0].pid == pid
             assert [incident.kind for incident in controller.status().incidents] == ["controller"]
 

@@ -97,7 +97,7 @@ def test_a_cancelled_handler_frees_its_sequence_and_leaves_no_task(pieces, strea
 def test_health_answers_while_a_huge_chat_is_tokenized(smol):
     smol.source.max_model_len = 5_500_000  # Only its tokens can show that this request does not fit.
     messages = [{"role": "user", "content": "word " * 1_000_000}]
-    waits_s = []
+    waits_s, began = [], time.monotonic()
     with ThreadPoolExecutor(1) as pool:
         refusal = pool.submit(smol.post, CHAT, messages=messages, max_tokens=5_000_000)
         while not refusal.done():
@@ -106,7 +106,7 @@ def test_health_answers_while_a_huge_chat_is_tokenized(smol):
             waits_s.append(time.monotonic() - start)
             time.sleep(0.05)
     assert "tokens and 5000000 more" in refusal.result().json()["error"]["message"]
-    assert max(waits_s) < 1
+    assert max(waits_s) < min(1, (time.monotonic() - began) / 2)
 
 
 def test_text_that_cannot_fit_is_refused_untokenized(smol):

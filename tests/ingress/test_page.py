@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from lockstep.cluster.metrics import catalog
-from lockstep.cluster.metrics.snapshot import GroupMetrics, Snapshot
+from lockstep.cluster.metrics.snapshot import GroupMetrics, MetricsSnapshot
 from lockstep.cluster.metrics.tally import Tally
 from lockstep.cluster.protocol.faults import Incident
 from lockstep.cluster.protocol.messages import GroupStatus, RankStatus
@@ -123,7 +123,7 @@ def test_figures_are_what_was_gained_while_the_page_watched(server, page, monkey
         tally.add(catalog.CACHE_QUERIES, 100)
         tally.add(catalog.CACHE_HITS, 40)
         of_ingresses.observe(catalog.FIRST_TOKEN, 0.2)
-        return [GroupMetrics("a1", "ready", Snapshot(tally, 64, {}), of_ingresses), GroupMetrics("b2", "lost")]
+        return [GroupMetrics("a1", "ready", MetricsSnapshot(tally, 64, {}), of_ingresses), GroupMetrics("b2", "lost")]
 
     monkeypatch.setattr(server.source, "read_metrics", read_metrics)
     show(server, GROUP, replace(GROUP, id="b2", state="lost"))

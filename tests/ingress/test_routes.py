@@ -2,12 +2,14 @@ import openai
 import pytest
 
 from lockstep.cluster.ingress.fingerprint import digest_of
-from lockstep.cluster.ingress.http.docs import DOCS_PATHS
-from lockstep.cluster.ingress.http.monitoring import PAGE_FILES
 from tests.ingress.serving import COMPLETIONS, HELLO, MESSAGES, config_for, serve
 
 METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
-OPEN = {"/health", "/ready", *DOCS_PATHS, *PAGE_FILES}
+OPEN = {
+    *("/health", "/ready", "/", "/page/style.css", "/page/icon.svg"),
+    *(f"/page/{name}.js" for name in ("main", "api", "dom", "tiles", "groups", "chat")),
+    *("/docs", "/docs/docs.js", "/docs/openapi.json", "/docs/swagger-ui-bundle.js", "/docs/swagger-ui.css"),
+}
 KEY = {"authorization": "Bearer one"}
 ORIGIN = "https://app.example"
 

@@ -1,5 +1,6 @@
 """`/metrics` of real groups. The tests share them, so each looks only at what it added."""
 
+import itertools
 import json
 import logging
 import re
@@ -100,16 +101,20 @@ def test_every_ingress_reports_the_same_even_of_one_that_is_gone(served):
 
 
 def test_no_series_falls_when_scrapes_alternate_under_load(served):
-    ingresses, seen = [served.first, served.second] * 3, {}
+    ingresses, seen = [served.first, served.first, served.second] * 2, {}
     with ThreadPoolExecutor(2) as pool:
-        replies = pool.map(lambda ingress: ingress.complete(max_tokens=200), ingresses)
-        for ingress in ingresses:
+        replies = [pool.submit(ingress.complete, max_tokens=200) for ingress in ingresses]
+        rounds_left = len(ingresses)  # These come after the last reply, so that both ingresses have counted.
+        for ingress in itertools.cycle(ingresses):
+            rounds_left -= all(reply.done() for reply in replies)
+            if not rounds_left:
+                break
             for sample in ingress.scrape().samples:
                 if sample.name.endswith(("_total", "_bucket", "_count", "_sum")):
                     series = (sample.name, *sample.labels.items())
                     assert sample.value >= seen.get(series, 0), series
                     seen[series] = sample.value
-        assert {reply.status_code for reply in replies} == {200}
+        assert {reply.result().status_code for reply in replies} == {200}
 
 
 def test_a_silent_controller_shows_its_state_but_no_stale_counts(served, monkeypatch):

@@ -71,7 +71,7 @@ def on_a_loop(test):
 
 
 @on_a_loop
-async def test_a_silent_controller_is_evicted_and_what_it_says_later_is_not_heard():
+async def test_a_silent_controller_is_evicted_and_its_stream_resumes_with_no_repeat():
     world = World(controller_timeout_s=1.5)
     frozen = await world.add_group("frozen")
     stream = world.router.open([REQUEST])
@@ -83,7 +83,6 @@ async def test_a_silent_controller_is_evicted_and_what_it_says_later_is_not_hear
 
     fresh = await world.add_group("fresh")
     assert (await fresh.inbox.get()).requests == [replace(REQUEST, tokens=[1, 2, 3, 7, 8], resumed=True)]
-    frozen.emit(5, [666])
     fresh.emit(4, [666])
     fresh.emit(5, [9], finish_reason="stop")
     assert [output.tokens for output in await stream.read()] == [[9]]
@@ -113,9 +112,11 @@ async def test_a_request_that_was_blamed_is_not_replayed_but_one_that_was_handed
     first.report(state="unhealthy")
     first.emit(3, [], error=RequestError("unavailable", "down"))
     await second.inbox.get()
+    first.emit(3, [666])  # The sequence is no longer this group's.
     first.report(state="ready")
+    await until(lambda: world.router.describe()["groups"][0]["state"] == "ready")
     second.emit(3, [], error=RequestError("failed", "its own fault"))
-    assert [output.error.message for output in await stream.read()] == ["its own fault"]
+    assert [output.error and output.error.message for output in await stream.read()] == ["its own fault"]
     await asyncio.sleep(0.6)
     assert first.inbox.empty()
 
@@ -129,7 +130,37 @@ async def test_a_request_that_is_on_three_lost_controllers_in_a_row_fails():
         await group.inbox.get()
         group.channel.close()
     assert [output.error.kind for output in await stream.read()] == ["failed"]
-    assert groups[3].inbox.empty()
+    world.router.open([replace(REQUEST, id="next")])
+    assert [request.id for request in (await groups[3].inbox.get()).requests] == ["next"]
+
+
+@on_a_loop
+async def test_a_sequence_leaves_the_count_of_parked_ones_when_it_is_cancelled_or_sent():
+    world = World()
+    cancelled, _ = (world.router.open([replace(REQUEST, id=name)]) for name in "ab")
+
+    def counts():
+        return [world.router.describe()["ingress"][name] for name in ("sequences", "parked")]
+
+    assert counts() == [2, 2]
+    cancelled.close()
+    assert counts() == [1, 1]
+    await (await world.add_group("group")).inbox.get()
+    assert counts() == [1, 0]
+
+
+@on_a_loop
+async def test_a_drain_waits_for_an_open_stream_however_often_another_was_closed():
+    world = World()
+    await world.add_group("group")
+    closed, still_open = (world.router.open([replace(REQUEST, id=name)]) for name in "ab")
+    closed.close()
+    closed.close()
+    draining = asyncio.create_task(world.router.drain(60))
+    await asyncio.sleep(0.2)
+    assert world.router.describe()["ingress"]["sequences"] == 1
+    still_open.close()
+    await draining
 
 
 @on_a_loop

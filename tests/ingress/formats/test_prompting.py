@@ -60,7 +60,7 @@ def test_the_template_chooses_the_format_unless_a_flag_does(folders, dialect, pa
     assert type(job.reply_spec.format) is expected
 
 
-def test_a_template_that_knows_tools_is_left_to_word_them(folders):
+def test_a_template_that_knows_tools_is_left_to_render_them(folders):
     prompt = prompt_for(processor_for(folders["pieces"], "hermes"), ROUND)
     assert prompt.startswith('<|turn|>tools [{"type": "function", "function": {"name": "weather"')
     assert '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>' in prompt
@@ -170,10 +170,8 @@ def test_descriptions_arguments_and_results_cannot_spell_control_tokens(folders,
     ],
 )
 def test_the_prompt_says_whether_reasoning_has_begun(folders, dialect, final, fields, thinking):
-    processor, begun = (
-        processor_for(folders["pieces"], dialect),
-        [{"role": "assistant", "content": final}] if final else [],
-    )
+    processor = processor_for(folders["pieces"], dialect)
+    begun = [{"role": "assistant", "content": final}] if final else []
     job = job_for(processor, HELLO + begun, continue_final_message=bool(final), **fields)
     assert job.reply_spec.thinking == thinking
     assert not final or processor.tokenizer.added_tokens["<think>"] in job.prompts[0].tokens

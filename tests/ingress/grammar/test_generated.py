@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import re
 import shutil
 
 import httpx
@@ -84,7 +85,10 @@ def test_sampled_replies_validate_or_run_out_of_tokens(ask, nth):
     form = {"type": "json_schema", "json_schema": {"name": "x", "schema": SCHEMAS[nth]}}
     choices = ask(CHAT, messages=HELLO, response_format=form, n=10, max_tokens=100)
     whole = [choice["message"]["content"] for choice in choices if choice["finish_reason"] != "length"]
-    assert whole or nth == len(SCHEMAS) - 1
+    if SCHEMAS[nth] == {"type": "object"}:  # Random weights may never close a key of any length.
+        assert all(re.match(r'{\s*["}]', choice["message"]["content"]) for choice in choices)
+    else:
+        assert whole
     for text in whole:
         jsonschema.validate(json.loads(text), SCHEMAS[nth], format_checker=jsonschema.FormatChecker())
 
