@@ -4,15 +4,20 @@ PYTHON ?= python3
 
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -rfEs
 
-.PHONY: serve test lint
+.PHONY: serve test test-quick lint
 
 # Without a MODEL, deploy/commands/demo.py chooses one. ARGS come last, so that a -tp among them wins.
 serve: .venv/runtime
 	exec $(if $(MODEL),$(BIN)/lockstep,$(BIN)/python -m lockstep.deploy.commands.demo) serve $(MODEL) -tp auto $(ARGS)
 
 test: .venv/dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -rfEs $(ARGS)
+	$(PYTEST) $(ARGS)
+
+# For use between edits. It starts no Ray, and tests/conftest.py has the rule that chooses its files.
+test-quick: .venv/dev
+	$(PYTEST) --quick -m 'not triton' $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -1,6 +1,36 @@
 import logging
+import re
+from pathlib import Path
 
 import pytest
+
+TESTS = Path(__file__).parent
+SLOW_FOLDERS = ("benchmarks", "end_to_end", "helm")
+SLOW_NAMES = re.compile(
+    r"\b(LocalGroup|group_of|ProcessLauncher|subprocess|spawn|schemathesis|tests\.programs|tests\.\w+\.browser"
+    r"|tests\.metrics\.deployment)\b"
+)
+"""A file that names one of these starts ranks or other programs, or fuzzes a server."""
+QUICK_ANYWAY = ("controller/test_stopping.py", "deploy/compatibility/test_names.py")
+"""These take requests through a real ingress, router, controller and rank, which no other quick test does."""
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run only the tier that is for use between edits")
+
+
+def pytest_configure(config):
+    if gone := [name for name in QUICK_ANYWAY if not (TESTS / name).exists()]:
+        raise pytest.UsageError(f"tests/conftest.py lists {gone[0]}, which does not exist")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A new test file is in the quick tier unless what it uses shows that it is slow."""
+    if not config.getoption("quick") or not collection_path.match("test_*.py"):
+        return None
+    path = collection_path.relative_to(TESTS)
+    is_slow = path.parts[0] in SLOW_FOLDERS or SLOW_NAMES.search(collection_path.read_text("utf-8"))
+    return True if is_slow and path.as_posix() not in QUICK_ANYWAY else None
 
 
 @pytest.fixture(autouse=True)
