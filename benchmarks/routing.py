@@ -12,11 +12,12 @@ import httpx
 
 _TOKENS = range(1000, 30_000)
 _SYSTEM, _DOCUMENT, _QUESTION, _ANSWER = 64, 224, 32, 16
-_AT_ONCE = 4
 
 
-async def hit_rate(client: httpx.AsyncClient, conversations: int, turns: int, seed: int | None = None) -> float:
-    chance, room = random.Random(seed), asyncio.Semaphore(_AT_ONCE)
+async def hit_rate(
+    client: httpx.AsyncClient, conversations: int, turns: int, seed: int | None = None, at_once: int = 4
+) -> float:
+    chance, room = random.Random(seed), asyncio.Semaphore(at_once)
     system = chance.choices(_TOKENS, k=_SYSTEM)
     histories = [system + chance.choices(_TOKENS, k=_DOCUMENT) for _ in range(conversations)]
 

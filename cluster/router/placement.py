@@ -16,6 +16,8 @@ _MOST_CHUNKS = 1024
 """Prompts that agree for so long are taken to be the same."""
 _CACHED_DISCOUNT = 0.5
 """A group that has all of a prompt gets it until it is twice as busy as one that has none."""
+_LEAST_SHARE = 0.3
+"""A smaller share counts for nothing, or a common system prompt would draw every conversation to one cache."""
 _IDLE_LOAD = 8
 """Added to every load, so that a sequence or two more does not count as twice as busy."""
 
@@ -67,7 +69,8 @@ def choose_group(groups: Sequence[C], keys: list[int], routing: Routing) -> C:
     """Equals take turns."""
 
     def cost(group: C) -> float:
-        return (group.load + _IDLE_LOAD) * (1 - _CACHED_DISCOUNT * group.prefixes.share_of(keys))
+        share = group.prefixes.share_of(keys)
+        return (group.load + _IDLE_LOAD) * (1 - _CACHED_DISCOUNT * share if share >= _LEAST_SHARE else 1)
 
     chosen = min(groups, key=lambda group: (cost(group) if routing == "prefix" else 0, group.last_turn))
     chosen.last_turn = 1 + max(group.last_turn for group in groups)

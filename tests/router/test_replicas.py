@@ -25,7 +25,7 @@ async def measure(config, directory, routing):
         await asyncio.sleep(0.01)
     transport = httpx.ASGITransport(lambda *arguments: next(apps)(*arguments))
     async with httpx.AsyncClient(transport=transport, base_url="http://test") as client:
-        rate = await hit_rate(client, conversations=24, turns=4, seed=len(routing))
+        rate = await hit_rate(client, conversations=24, turns=4, seed=len(routing), at_once=1)
     for router in routers:
         router.stop()
     return rate
