@@ -21,16 +21,21 @@ from lockstep.workers.backends.cpu.ops import CpuOps
 from lockstep.workers.backends.host_slots import HostSlots
 from lockstep.workers.backends.interface import RankContext
 from lockstep.workers.batch import Batch
+from lockstep.workers.decoder.trace import trace
 from lockstep.workers.errors import ModelError
+from lockstep.workers.layers.slices import Shard
+from lockstep.workers.loading.dummy import DummyWeights
 from lockstep.workers.loading.hub import fetch_description, pin
-from lockstep.workers.loading.shard_reader import DummyWeights
-from lockstep.workers.loading.tensors import stack
-from lockstep.workers.planning.precision import caches_fixed_point
+from lockstep.workers.ops.attention import attend
+from lockstep.workers.ops.cache import LayerCache
+from lockstep.workers.ops.linear import linear
 from lockstep.workers.protocol.block_tables import blocks_for
 from lockstep.workers.protocol.config import WorkerConfig
 from lockstep.workers.protocol.messages import Placement
 from lockstep.workers.specs.families import read_spec
+from lockstep.workers.specs.sharding import ModelSlices
 from lockstep.workers.watch import Watch
+from lockstep.workers.weights import stack
 
 _CHUNK = 256
 _MATMUL_ROWS = {None: (1, 4, 16, 64, _CHUNK), "int8": (1, 16, _CHUNK), "int4": (1, 16, _CHUNK)}
@@ -54,20 +59,29 @@ class Cases:
         slots = HostSlots(context)
         slots.tables.array[0, :_SEQUENCES] = np.random.default_rng(0).permutation(blocks).reshape(_SEQUENCES, -1)
         self._ops = CpuOps(context, slots)
-        self._ops.allocate_cache(blocks)
-        self._ops.cache.fill(0)  # Untouched pages would all be one page, and so always cached.
+        calls = trace(self._spec, context.shard, context.config.max_model_len, self._weights(None), self._ops)
+        _, self._place, self._attention_arguments = next(call.arguments for call in calls if call.operation is attend)
+        self._ops.allocate_caches(blocks)
+        self._place.cache.cache.fill(0)  # Untouched pages would all be one page, and so always cached.
 
     def __iter__(self) -> Iterator[Case]:
         for quantization in _MATMUL_ROWS:
             yield from self._matmuls(quantization)
         yield from self._attention()
 
+    def _weights(self, quantization: str | None) -> DummyWeights:
+        return DummyWeights(self._spec, self._context.shard, quantization)
+
     def _matmuls(self, quantization: str | None) -> Iterator[Case]:
-        spec, ops, weights = self._spec, self._ops, DummyWeights(self._spec, self._context.shard, quantization)
-        groups = [*_ATTENTION_MATRICES, ("gate", "up") if spec.gated_mlp else ("up",), ("down",)]
+        spec, ops, weights = self._spec, self._ops, self._weights(quantization)
+        groups = [
+            *_ATTENTION_MATRICES,
+            ("gate", "up") if "gate" in ModelSlices(spec, Shard())[0] else ("up",),
+            ("down",),
+        ]
         matrices = [
-            ops.load_matrix(stack(*(weights.read(role, layer) for role in roles)))
-            for layer in range(spec.num_layers)
+            ops.load_matrix(stack(*(weights.read(role, layer) for role in roles)), linear)
+            for layer in range(len(spec.layers))
             for roles in groups
         ]
         ops.program = program = Program(self._team)
@@ -82,18 +96,19 @@ class Cases:
     def _attention(self) -> Iterator[Case]:
         spec, ops, length = self._spec, self._ops, self._context.config.max_model_len
         ops.program = program = Program(self._team)
-        width = (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_size
-        for layer in range(spec.num_layers):
-            ops.attend(ops.pool.take(len(ops.batch.ids), width, ops.batch.token_count), layer)
+        heads = self._attention_arguments.heads
+        for place in spec.cache.places:
+            qkv = ops.pool.take(len(ops.batch.ids), heads.qkv_width, ops.batch.token_count)
+            ops.attend(qkv, LayerCache(self._place.cache, *place), self._attention_arguments)
         blocks = blocks_for(length, self._context.config.block_size)
         for sequences, count in ((_SEQUENCES, 1), (1, min(length, _CHUNK))):
             pairs = sequences * sum(range(length - count + 1, length + 1))
             yield Case(
                 f"attention, {sequences} x {count} of {length} tokens",
                 self._on_batch(program, sequences, count, length),
-                ops.cache[:, :, : sequences * blocks].nbytes,
-                4 * pairs * spec.num_heads * spec.head_size * spec.num_layers,
-                caches_fixed_point(spec, self._context.config),
+                self._place.cache.cache[:, :, : sequences * blocks].nbytes,
+                4 * pairs * heads.queries * heads.size * len(spec.layers),
+                ops.cache_format.encoding == "fixed point",
             )
 
     def _on_batch(self, program: Program, sequences: int, count: int, length: int) -> Callable[[], None]:

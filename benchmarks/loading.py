@@ -19,6 +19,7 @@ from typing import NamedTuple
 from safetensors.numpy import save_file
 
 from benchmarks.memory import memory_bytes
+from lockstep.workers.layers.slices import Shard
 from lockstep.workers.loading.checkpoint import INDEX_FILE
 from lockstep.workers.loading.dummy import DummyWeights
 from lockstep.workers.loading.hub import pin
@@ -26,7 +27,7 @@ from lockstep.workers.protocol.config import WorkerConfig
 from lockstep.workers.protocol.messages import Placement
 from lockstep.workers.rank.runner import Runner
 from lockstep.workers.specs.families import FAMILIES, read_spec
-from lockstep.workers.specs.sharding import layers_with, plan_shards, slice_weights
+from lockstep.workers.specs.sharding import ModelSlices
 from lockstep.workers.watch import Watch
 
 _LLAMA_3B = {
@@ -54,12 +55,12 @@ def save_random_llama(folder: Path, config: dict[str, object]) -> None:
     (folder / "config.json").write_text(json.dumps(config))
     spec, family = read_spec(folder), FAMILIES["llama"]
     files: dict[str, str] = {}
-    (shard,) = plan_shards(spec, 1)
-    weights, slices = DummyWeights(spec, shard), slice_weights(spec, shard)
-    for role in slices:
+    weights, slices = DummyWeights(spec, Shard()), ModelSlices(spec, Shard())
+    for role in slices[0]:
         tensors = {
-            f"{family.locate(spec, slices, role, layer).modules[0]}.weight": weights.read(role, layer).values
-            for layer in layers_with(spec, role)
+            f"{family.names(role, layer)[0]}.weight": weights.read(role, layer).values
+            for other, layer, _ in slices
+            if other == role
         }
         save_file(tensors, folder / f"{role}.safetensors")
         files |= dict.fromkeys(tensors, f"{role}.safetensors")

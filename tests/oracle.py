@@ -45,9 +45,12 @@ SMALL_MODELS = {
     "gemma3_text": _GEMMA3,
     "gpt2": _GPT2 | {"n_embd": 60, "n_head": 6, "n_inner": 77},
     "gpt_neox": _AWKWARD | {"rotary_pct": 0.4, "rotary_emb_base": 500},
+    "granite": _GROUPED
+    | {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.4, "logits_scaling": 1.5},
     "llama": _GROUPED | {"attention_bias": True, "mlp_bias": True},
     "mistral": _WINDOWED | {"head_dim": 14},
     "mixtral": _WINDOWED | {"num_local_experts": 5, "num_experts_per_tok": 2},
+    "olmo2": _GROUPED,
     "opt": _AWKWARD | {"ffn_dim": 77},
     "phi3": _WINDOWED
     | {

@@ -11,12 +11,13 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from benchmarks.gpu_check.card import card_name, seconds_per_call
-from benchmarks.gpu_check.paged import PagedProblem
 from benchmarks.gpu_check.report import Check, Figures, Setting, held_to
-from benchmarks.gpu_check.twins import agree
 from lockstep.workers.backends.cuda.device import describe_chip
-from lockstep.workers.backends.cuda.kernels.tiling import Heads, Tiling, plan_attention
-from lockstep.workers.backends.cuda.step import Layout
+from lockstep.workers.backends.cuda.kernels.tiling import Tiling, plan_attention
+from lockstep.workers.backends.cuda.step import StepLayout
+from lockstep.workers.ops.attention import Heads
+from tests.workers.backends.cuda.paged import PagedProblem
+from tests.workers.backends.cuda.twins import agree
 
 
 class Shape(NamedTuple):
@@ -64,7 +65,7 @@ def _time(setting: Setting, shape: Shape) -> Figures:
     dtype = torch.bfloat16 if setting.device == "cuda" else torch.float16
     plan = plan_attention(_HEADS[setting.device], dtype.itemsize, describe_chip(device), invariant=False)
     spans = [(shape.tokens - 1, 1) if decoding else (0, shape.tokens)] * shape.batch_size
-    layout = Layout.of_decodes(shape.batch_size, plan) if decoding else None
+    layout = StepLayout.of_decodes(shape.batch_size, plan) if decoding else None
     problem = PagedProblem(plan, spans, device, dtype, layout=layout)
     expected = problem.expected(sequences=1)
 

@@ -22,7 +22,9 @@ from lockstep.workers.protocol.messages import Placement
 from lockstep.workers.protocol.sampling import SamplingParams
 from lockstep.workers.protocol.steps import Admission
 from lockstep.workers.rank.runner import Runner
+from lockstep.workers.specs.sharding import split_vocabulary
 from lockstep.workers.watch import Watch
+from tests.workers.backends.cuda.twins import kv_cache
 
 _RANKS = 4
 _CARD_BYTES = 24 * 2**30
@@ -89,10 +91,11 @@ class LargeRank:
         backend, context, (sequences, prompt, _) = self._backend, self._runner.context, self._scale.load
         width = blocks_for(prompt, context.config.block_size)
         backend.join(AbsentPeers(context), 1 + sequences * width)
-        backend.ops.cache.zero_()
+        kv_cache(backend.ops).values.zero_()
         if self._setting.device == "cuda":
             torch.cuda.synchronize()  # The back end has a stream of its own.
-        prompts = np.random.default_rng(0).integers(len(context.shard.vocab), size=(sequences, prompt), dtype=np.int32)
+        vocabulary = split_vocabulary(context.spec, context.shard).part
+        prompts = np.random.default_rng(0).integers(len(vocabulary), size=(sequences, prompt), dtype=np.int32)
         for slot, tokens in enumerate(prompts):
             backend.admit(Admission(slot, tokens, prompt, SamplingParams(temperature=0), None))
         groups, slots, indexes = np.indices((1, sequences, width), np.int32).reshape(3, -1)

@@ -19,12 +19,13 @@ from benchmarks.gpu_check.workloads import SCALES, Workload
 from lockstep.cluster.controller.local import LocalGroup
 from lockstep.cluster.group.config import GroupConfig
 from lockstep.cluster.protocol.request import Request
+from lockstep.workers.layers.slices import Shard
 from lockstep.workers.protocol.config import ModelSource, WorkerConfig
-from lockstep.workers.protocol.messages import Placement, Progress
+from lockstep.workers.protocol.messages import LoadProgress, Placement
 from lockstep.workers.protocol.sampling import SamplingParams
 from lockstep.workers.specs.families import read_spec
 from lockstep.workers.specs.model import ModelSpec
-from lockstep.workers.specs.sharding import count_parameters, kv_values_per_token, plan_shards
+from lockstep.workers.specs.sharding import ModelSlices
 from lockstep.workers.watch import Watch
 
 _LOADED_AT = "loaded_at"
@@ -36,7 +37,7 @@ class TimedRunner(UncheckedRunner):
     def __init__(self, config: WorkerConfig, placement: Placement, watch: Watch, report: Any) -> None:
         times = []
 
-        def note(progress: Progress) -> None:
+        def note(progress: LoadProgress) -> None:
             times.append(time.time())
             report(progress)
 
@@ -46,12 +47,13 @@ class TimedRunner(UncheckedRunner):
 
 def best_tokens_per_second(spec: ModelSpec, workload: Workload, bytes_per_s: float, flops_per_s: float) -> float:
     """Return the rate if prompts cost only their arithmetic, and decodes only their reads or their arithmetic."""
-    (shard,), (sequences, prompt, output) = plan_shards(spec, 1), workload
+    (attention,), (sequences, prompt, output) = spec.attention, workload
     head = spec.vocab_size * spec.hidden_size
-    layers = count_parameters(spec, shard) - head * (1 if spec.tied_embeddings else 2)
-    attention_flops = 2 * spec.num_layers * spec.num_heads * spec.head_size * prompt**2
+    layers = ModelSlices(spec, Shard()).parameters - head * (1 if spec.tied_embeddings else 2)
+    attention_flops = 2 * len(spec.layers) * attention.num_heads * attention.head_size * prompt**2
+    values_a_token = 2 * len(spec.layers) * attention.num_kv_heads * attention.head_size
     prefill_s = sequences * (2 * layers * prompt + attention_flops) / flops_per_s
-    values_read = layers + head + sequences * (prompt + output / 2) * kv_values_per_token(spec, shard)
+    values_read = layers + head + sequences * (prompt + output / 2) * values_a_token
     step_s = max(2 * values_read / bytes_per_s, 2 * (layers + head) * sequences / flops_per_s)
     return sequences * output / (prefill_s + (output - 1) * step_s)
 

@@ -20,10 +20,10 @@ from lockstep.workers.protocol.messages import (
     Left,
     Load,
     Loaded,
+    LoadProgress,
     Ping,
     Placement,
     Pong,
-    Progress,
 )
 from lockstep.workers.protocol.steps import StepResult
 
@@ -150,7 +150,7 @@ class RankLink:
         if isinstance(message, StepResult):
             self.digest = message.digest
             self.on_result(message)
-        elif isinstance(message, Progress):
+        elif isinstance(message, LoadProgress):
             self._log_progress(message)
         else:
             if isinstance(message, Failed):
@@ -163,7 +163,7 @@ class RankLink:
         if pong.stacks is not None and self._stacks is not None and not self._stacks.done():
             self._stacks.set_result(pong.stacks)
 
-    def _log_progress(self, progress: Progress) -> None:
+    def _log_progress(self, progress: LoadProgress) -> None:
         if self.placement is not None and time.monotonic() - self._logged_at > _PROGRESS_LOG_INTERVAL_S:
             self._logged_at = time.monotonic()
             logger.info("rank %d: %s, %.0f%%", self.placement.rank, progress.stage, 100 * progress.fraction)

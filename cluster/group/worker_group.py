@@ -57,6 +57,7 @@ class WorkerGroup:
         self.ranks: list[RankLink] = []
         self.collective: CollectiveName = "shm"
         self.failed_kernels: list[KernelFailure] = []
+        self._slow_operations: list[str] | None = None
         self.ended = asyncio.Event()
         """Set from the first fault of an epoch until the next is formed."""
         self._epoch, self._layout = 0, ParallelLayout()
@@ -91,9 +92,10 @@ class WorkerGroup:
             )
             link.report_bugs_to(self._on_bug)
         await self._load()
-        if any(link.failed_kernels for link in self.ranks):
-            self._fall_back_to_reference()
+        while any(link.failed_kernels for link in self.ranks):
+            self._avoid_failed_kernels()
             await self._load()
+        self._note_slow_operations()
         offered = self._size_epoch()
         self.collective, self._joined = self._choose_collective(), True
         await self._finish("join the group", [self._join(offered.num_blocks)], self._config.load_timeout_s)
@@ -206,15 +208,24 @@ class WorkerGroup:
         finally:
             self._record_loads()
 
-    def _fall_back_to_reference(self) -> None:
+    def _avoid_failed_kernels(self) -> None:
         """Switch every rank for good: they all sample, so they must all round alike."""
         failures = {failure.operation: failure for link in self.ranks for failure in link.failed_kernels}
-        self.failed_kernels = list(failures.values())
-        for failure in self.failed_kernels:
+        self.failed_kernels = [*self.failed_kernels, *failures.values()]
+        worker = self._config.worker
+        for failure in failures.values():
             logger.error("the %s back end's `%s` failed its check: %s", self.backend, failure.operation, failure.reason)
-        logger.error("serving on the reference back end, which is right but slow. Please report this as a bug")
-        self._config = replace(self._config, worker=replace(self._config.worker, backend="reference"))
-        self.roster.spare_config = self._config.worker
+            worker = worker.avoiding(failure.operation)
+        remedy = "on the reference back end" if worker.backend == "reference" else "without it"
+        logger.error("serving %s, which is right but slower. Please report this as a bug", remedy)
+        self._config = replace(self._config, worker=worker)
+        self.roster.spare_config = worker
+
+    def _note_slow_operations(self) -> None:
+        slow = self.ranks[0].loaded.slow_operations if self.ranks[0].loaded else None
+        if slow and slow != self._slow_operations:
+            logger.info("these operations run in plain PyTorch, which is slower than a kernel: %s", ", ".join(slow))
+        self._slow_operations = slow
 
     def _record_loads(self) -> None:
         """A failure is held against a seat unless every rank had one."""
@@ -267,7 +278,7 @@ class WorkerGroup:
     def _choose_collective(self) -> CollectiveName:
         if self._config.worker.device == "cuda":
             return "nccl"
-        may_share_memory = self._config.collective == "auto" and self._config.worker.backend == "cpu"
+        may_share_memory = self._config.collective == "auto" and "all_reduce" in self._config.worker.kernels
         return "shm" if self._on_one_node and may_share_memory else "gloo"
 
     async def _join(self, num_blocks: int) -> None:

@@ -14,6 +14,7 @@ from lockstep.deploy.errors import SettingsError
 from lockstep.workers.loading.schemes import own_mode
 from lockstep.workers.planning.fit import USEFUL_CONTEXT, Fit, Remedy, show_bytes
 from lockstep.workers.planning.footprint import count_model_parameters
+from lockstep.workers.planning.speed import slow_operations
 
 Report = dict[str, Any]
 
@@ -45,8 +46,8 @@ def make_report(settings: Settings, gpu_bytes: int | None) -> Report:
         "ranks": [
             {
                 "rank": rank.shard.rank,
-                "heads": len(rank.shard.heads),
-                "kv_heads": len(rank.shard.kv_heads),
+                "heads": spec.attention[0].heads(rank.shard).queries,
+                "kv_heads": spec.attention[0].heads(rank.shard).kv,
                 "weight_bytes": rank.weights,
                 "working_bytes": rank.working + fit.reserve_bytes,
                 "kv_bytes": rank.block * fit.num_blocks,
@@ -57,6 +58,7 @@ def make_report(settings: Settings, gpu_bytes: int | None) -> Report:
         "kv_tokens": fit.kv_tokens,
         "context": fit.context,
         "concurrent_requests": [{"tokens": tokens, "requests": fit.requests(tokens)} for tokens in lengths],
+        "slow_operations": slow_operations(spec, config),
         "fits": fits,
         "reason": None if fits else fit.shortfall() or _cache_shortfall(fit),
         "remedies": [remedy._asdict() for remedy in remedies],
@@ -115,6 +117,8 @@ def _describe(report: Report) -> Iterator[str]:
             f"{each['requests']:,} of {each['tokens']:,} tokens" for each in report["concurrent_requests"]
         )
         yield f"The KV cache holds {report['kv_tokens']:,} tokens. Requests at once: {loads}."
+    if slow := report["slow_operations"]:
+        yield f"These operations have no kernel, and run more slowly in plain PyTorch: {', '.join(slow)}."
     yield from _verdict(report)
 
 
@@ -122,11 +126,11 @@ def _verdict(report: Report) -> Iterator[str]:
     context, whole, remedies = report["context"], report["max_model_len"], report["remedies"]
     if not report["fits"]:
         yield f"It does not fit: {report['reason']}."
-        yield "It would with any of:" if remedies else "No flag would make it fit here: it needs more memory."
+        yield "To make it fit, use one of:" if remedies else "No flag would make it fit here: it needs more memory."
     elif context < whole:
         yield f"It fits, with a context of {context:,} tokens of the model's {whole:,}."
         if remedies:
-            yield "The whole context would with any of:"
+            yield "To fit the whole context, use one of:"
     else:
         yield f"It fits, with the whole context of {whole:,} tokens."
     for remedy in remedies:

@@ -1,4 +1,4 @@
-"""A server whose kernels are wrong is slow, and never wrong."""
+"""A wrong kernel costs its own operation's speed, and never changes an answer."""
 
 import os
 import signal
@@ -34,12 +34,13 @@ def test_a_wrong_kernel_and_one_that_does_not_compile_are_named_and_change_no_to
         assert_right(server)
         group = server.ready_group()
         reasons = {each["operation"]: each["reason"] for each in group["failed_kernels"]}
-        assert group["backend"] == "reference"
+        assert (group["backend"], group["collective"], set(reasons)) == ("cpu", "shm", {"activate", "add_norm"})
         assert "where PyTorch gives" in reasons["activate"]
         assert "TypingError" in reasons["add_norm"]
         for operation in ("activate", "add_norm"):
             wait_for(lambda: f"`{operation}` failed its check" in server.log, "the log")  # noqa: B023
+        wait_for(lambda: "slower than a kernel: activate, add_norm\n" in server.log, "the log")
 
         os.kill(group["ranks"][1]["pid"], signal.SIGKILL)
         assert_right(server)
-        assert server.ready_group()["backend"] == "reference"
+        assert server.ready_group()["failed_kernels"] == group["failed_kernels"]

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lockstep.cluster.protocol.request import FinishReason, Request
+from lockstep.workers.layers.rope import first_rotation_row
 from lockstep.workers.protocol.sampling import Logprobs, SamplingParams
-from lockstep.workers.specs.rope import first_rotation_row
 
 VOCAB_SIZE = 64
 NAN = -1

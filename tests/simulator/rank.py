@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from lockstep.cluster.engine.config import EngineConfig
 from lockstep.workers.batch import NON_FINITE
 from lockstep.workers.errors import DigestMismatchError
+from lockstep.workers.layers.rope import first_rotation_row
 from lockstep.workers.protocol.block_tables import BlockTables, blocks_for
 from lockstep.workers.protocol.sampling import Logprobs, until_rejected
 from lockstep.workers.protocol.steps import Admission, StepPlan, StepResult
-from lockstep.workers.specs.rope import first_rotation_row
 from tests.simulator.model import NAN, Poison, attend, first_seen, logits_of, logprobs_of, sample
 
 

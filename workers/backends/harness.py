@@ -7,15 +7,15 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from lockstep.workers.backends.interface import Ops
 from lockstep.workers.batch import Batch, LogitRows, Masks, Samples
-from lockstep.workers.loading.tensors import Array
+from lockstep.workers.ops.interface import Ops
 from lockstep.workers.protocol.steps import Admission
+from lockstep.workers.weights import Array
 
 
 class Harness(Protocol):
     @property
-    def ops(self) -> Ops[Any, Any, Any, Any, Any]: ...
+    def ops(self) -> Ops: ...
 
     @property
     def tokens(self) -> NDArray[np.int32]:
@@ -23,8 +23,6 @@ class Harness(Protocol):
 
     def running(self) -> AbstractContextManager[None]:
         """All other calls but `close` are made within this."""
-
-    def allocate_cache(self, num_blocks: int) -> None: ...
 
     def admit(self, admission: Admission) -> None: ...
 

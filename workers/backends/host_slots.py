@@ -1,15 +1,19 @@
 """Each slot's tokens, sampling parameters and block tables, for back ends that read them from host memory."""
 
 from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lockstep.workers.backends.interface import RankContext
+from lockstep.workers.batch import Batch
+from lockstep.workers.layers.rope import first_rotation_row
+from lockstep.workers.ops.operation import StepState
 from lockstep.workers.protocol.block_tables import BlockTables
 from lockstep.workers.protocol.sampling import GREEDY_BELOW, MAX_LOGIT_BIASES
 from lockstep.workers.protocol.steps import Admission
-from lockstep.workers.specs.rope import first_rotation_row
 
 SLOT_PARAMS = np.dtype(
     [
@@ -47,7 +51,7 @@ class HostSlots:
         config = context.config
         self.tokens = np.zeros((config.max_num_seqs, config.max_model_len), np.int32)
         self.params = np.zeros(config.max_num_seqs, SLOT_PARAMS)
-        self.tables = BlockTables(len(context.spec.cache.windows), config.max_num_seqs, context.table_width)
+        self.tables = BlockTables(len(context.spec.cache.kinds), config.max_num_seqs, context.table_width)
         self.first_rotation_rows = np.zeros(config.max_num_seqs, np.int32)
         self._rope_switch = context.rope_switch
 
@@ -59,6 +63,14 @@ class HostSlots:
 
     def write_tokens(self, slot: int, position: int, tokens: NDArray[np.int32]) -> None:
         self.tokens[slot, position : position + len(tokens)] = tokens
+
+    def step_state(self, batch: Batch, device: Any = "cpu") -> StepState:
+        """Return what definitions read. Only the batch's slots are taken, as a GPU needs a copy of them."""
+        import torch
+
+        arrays = self.tokens[batch.slots], self.tables.array[:, batch.slots], self.first_rotation_rows[batch.slots]
+        tokens, tables, first_rows = (torch.from_numpy(array).to(device) for array in arrays)
+        return StepState(replace(batch, slots=np.arange(len(batch.slots), dtype=np.int32)), tokens, tables, first_rows)
 
     def chores(self) -> Iterable[None]:
         return ()

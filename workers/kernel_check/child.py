@@ -29,19 +29,20 @@ _LONGEST_REASON = 300
 
 
 def run_checks(context: RankContext, report: Report) -> None:
-    passed = [_run(check, report) for check in operations.checks(context)]
-    # A whole pass is made of the operations, so its verdict means something only if they are right.
-    if all(passed):
-        for check in whole_pass.checks(context):
-            if not _run(check, report):
-                return
+    """Each check runs without the kernels that have failed so far, as the server will."""
+    for check in operations.checks(context):
+        if not _run(check, context, report):
+            context = replace(context, config=context.config.avoiding(check.operation))
+    for check in whole_pass.checks(context):
+        if not _run(check, context, report):
+            return
 
 
-def _run(check: Check, report: Report) -> bool:
+def _run(check: Check, context: RankContext, report: Report) -> bool:
     report("begun", check.operation)
     signal.alarm(OPERATION_TIMEOUT_S)
     try:
-        check.run()
+        check.run(context)
     except (ModelError, MemoryError, torch.OutOfMemoryError):
         raise
     except MismatchError as error:

@@ -11,8 +11,8 @@ import numpy as np
 from lockstep.workers.backends import HARNESSES
 from lockstep.workers.backends.harness import Harness
 from lockstep.workers.backends.interface import RankContext
-from lockstep.workers.loading.tensors import Array
 from lockstep.workers.planning.precision import compute_dtype_name
+from lockstep.workers.weights import Array
 
 _TOLERANCES = {"float32": 2e-4, "fixed point": 3e-3, "float16": 8e-3, "bfloat16": 6e-2, "fp8": 6e-2}
 """Several times what rounding does, and a small part of what a wrong index or a lost term does."""
@@ -23,7 +23,7 @@ Case = Callable[[Harness, RankContext], Sequence[Array]]
 
 class Check(NamedTuple):
     operation: str
-    run: Callable[[], object]
+    run: Callable[[RankContext], object]
     """It fails by raising."""
 
 

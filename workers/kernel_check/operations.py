@@ -10,114 +10,145 @@ import numpy as np
 from lockstep.workers.backends.harness import Harness
 from lockstep.workers.backends.interface import RankContext
 from lockstep.workers.batch import Batch
-from lockstep.workers.kernel_check.attention import attend, with_each_kind_of_layer
+from lockstep.workers.decoder.trace import trace
+from lockstep.workers.kernel_check.attention import attention_case
 from lockstep.workers.kernel_check.comparison import Case, Check, compare_case
-from lockstep.workers.kernel_check.random_weights import RandomWeights, noise
+from lockstep.workers.kernel_check.random_weights import RandomWeights, noise, traced_calls
 from lockstep.workers.kernel_check.sampling import sample
 from lockstep.workers.kernel_check.sizes import sizes_for
+from lockstep.workers.layers.experts import Experts
 from lockstep.workers.loading.schemes import scheme_for
-from lockstep.workers.loading.tensors import Array, stack
+from lockstep.workers.ops.attention import attend
+from lockstep.workers.ops.experts import mix_experts
+from lockstep.workers.ops.interface import AnyOperation
+from lockstep.workers.ops.linear import Table, embed, linear
 from lockstep.workers.protocol.sampling import SamplingParams
 from lockstep.workers.protocol.steps import Admission
 from lockstep.workers.specs.model import ModelSpec
-from lockstep.workers.specs.sharding import EXPERT_ROLES, layers_with, slice_weights
+from lockstep.workers.specs.sharding import ModelSlices
+from lockstep.workers.weights import Array, stack
 
 _ROWS = 5
 _TOKENS_A_RANK = 131
 
 
 def checks(context: RankContext) -> Iterator[Check]:
-    spec, ranks = context.spec, context.placement.world_size
-
-    def check(operation: str, case: Case, spec: ModelSpec = spec, **options: Any) -> Check:
-        return Check(operation, partial(compare_case, case, replace(context, spec=spec), **options))
-
-    yield check("embed", _embed, replace(spec, vocab_size=_TOKENS_A_RANK * ranks))
-    yield check("add_norm", _add_norm)
-    yield check("linear", _linear)
-    yield check("attend", attend, with_each_kind_of_layer(context).spec, reads_cache=True)
-    yield check("activate", _activate)
-    if spec.parallel_residual:
-        yield check("add", _add)
-    if spec.mixture:
-        inputs, outputs = sizes_for(context.config).expert_shape
-        mixture = replace(spec.mixture, mlp_size=min(spec.mixture.mlp_size, outputs * ranks))
-        smaller = replace(spec, hidden_size=min(spec.hidden_size, inputs), mixture=mixture)
-        yield check("mix_experts", _mix_experts, smaller, roundings=3)
-    if spec.logit_cap is not None:
-        yield check("soft_cap", _soft_cap)
-    yield check("sample", sample)
-    if context.config.backend == "cpu" and ranks > 1:  # NCCL and gloo are tested between the real ranks as they join.
+    """An operation that another one calls comes first, so that only the faulty one is replaced."""
+    spec, config = context.spec, context.config
+    calls = trace(spec, context.shard, config.max_model_len, RandomWeights(context))
+    for operation in dict.fromkeys(call.operation for call in calls):
+        if operation.name in config.kernels:
+            yield Check(operation.name, partial(_check, operation))
+    if "sample" in config.kernels:
+        yield Check("sample", partial(compare_case, sample))
+    if "all_reduce" in config.kernels and context.shard.size > 1:  # NCCL and gloo are tested as the ranks join.
         from lockstep.workers.kernel_check.exchange import check_exchange
 
-        yield Check("all_reduce", partial(check_exchange, context))
+        yield Check("all_reduce", check_exchange)
+
+
+def _check(operation: AnyOperation, context: RankContext) -> float:
+    """An operation that takes a matrix or reads the step needs a case of its own."""
+    spec, ranks = context.spec, context.shard.size
+
+    def compare(case: Case, spec: ModelSpec = spec, **options: Any) -> float:
+        return compare_case(case, replace(context, spec=spec), **options)
+
+    if operation is embed:
+        return compare(_embed, replace(spec, vocab_size=_TOKENS_A_RANK * ranks))
+    if operation is linear:
+        return compare(_linear)
+    if operation is attend:
+        return compare(attention_case, replace(spec, layers=tuple(spec.distinct_layers)), reads_cache=True)
+    if operation is mix_experts:
+        return compare(_mix_experts, _with_smaller_experts(context), roundings=3)
+    return compare(partial(_as_the_model_calls_it, operation))
+
+
+def _as_the_model_calls_it(operation: AnyOperation, harness: Harness, context: RankContext) -> list[Array]:
+    """The rows range from small to large, and their mean is not 0."""
+    results, sizes = [], np.array([[0.25], [1], [2], [4], [32]], np.float32)
+    for call in traced_calls(harness, context, operation):
+        inputs = [sizes * noise(seed, len(sizes), width, mean=0.5) for seed, width in enumerate(call.widths)]
+        results += harness.run(partial(call.run, harness.ops), *inputs)
+    return results
 
 
 def _embed(harness: Harness, context: RankContext) -> list[Array]:
     ops, weights, length = harness.ops, RandomWeights(context), context.config.max_model_len
-    table = ops.load_matrix(weights.read("embedding"))
-    positions = ops.load_matrix(weights.read("positions")) if context.spec.rope_frequencies is None else None
+    slices = ModelSlices(context.spec, context.shard)[0]
+    table, positions = (
+        Table(ops.load_matrix(weights.read(role), embed), slices[role].outputs.part) if role in slices else None
+        for role in ("embedding", "positions")
+    )
+    assert table is not None
     tokens = np.random.default_rng(0).integers(context.spec.vocab_size, size=length, dtype=np.int32)
     for slot in range(3):
         harness.admit(Admission(slot, np.roll(tokens, slot), length, SamplingParams(), None))
     harness.begin_step(Batch(*np.array([[2, 0, 1], [0, length - 1, length // 2 - 4], [3, 1, 8]], np.int32)))
-    return harness.run(lambda: ops.embed(table, positions))
-
-
-def _add_norm(harness: Harness, context: RankContext) -> list[Array]:
-    ops, width = harness.ops, context.spec.hidden_size
-    norm = ops.load_norm(RandomWeights(context).read("final_norm"))
-    x, residual = abs(noise(0, _ROWS, width)), noise(1, _ROWS, width)  # The mean of `x` is not 0.
-    return [
-        *harness.run(lambda x: ops.add_norm(x, None, norm), x),
-        *harness.run(lambda x, residual: ops.add_norm(x, residual, norm), x, residual),
-    ]
+    return harness.run(lambda: ops.run(embed, table, context.spec.embedding_scale, positions))
 
 
 def _linear(harness: Harness, context: RankContext) -> list[Array]:
     sizes, results = sizes_for(context.config), []
     for role, layer in _distinct_matrices(context):
         weight = RandomWeights(context, sizes.weights).read(role, layer)
-        multiply = partial(harness.ops.linear, matrix=harness.ops.load_matrix(weight))
+        multiply = partial(_multiply, harness, harness.ops.load_matrix(weight, linear))
         x = noise(layer, max(sizes.rows), weight.values.shape[1])
         results += [harness.run(multiply, x[-rows:])[0] for rows in sizes.rows]
     return results
+
+
+def _multiply(harness: Harness, matrix: Any, x: Any) -> Any:
+    return harness.ops.run(linear, x, matrix)
 
 
 def _distinct_matrices(context: RankContext) -> list[tuple[str, int]]:
     """Return a role and a layer for each way in which the rank's matrices differ, but for their outputs."""
     spec, unmultiplied = context.spec, {"positions"} | (set() if context.spec.tied_embeddings else {"embedding"})
     distinct = {
-        (scheme_for(spec, context.config.quantization, role, layer), part.ranges[1], part.has_bias): (role, layer)
-        for role, part in slice_weights(spec, context.shard).items()
-        if len(part.ranges) == 2 and role not in EXPERT_ROLES | unmultiplied
-        for layer in layers_with(spec, role)
+        (scheme_for(spec, context.config.quantization, role, part, layer), part.inputs, part.has_bias): (role, layer)
+        for role, layer, part in ModelSlices(spec, context.shard)
+        if part.inputs and part.experts == 1 and role not in unmultiplied
     }
     return list(distinct.values())
 
 
-def _activate(harness: Harness, context: RankContext) -> list[Array]:
-    spec, shard = context.spec, context.shard
-    widths = {len(shard.mlp) if len(spec.expert_layers) < spec.num_layers else 0, len(shard.expert_mlp)} - {0}
-    inputs = [noise(0, _ROWS, width * (1 + spec.gated_mlp), deviation=3) for width in sorted(widths)]
-    return [harness.run(harness.ops.activate, x)[0] for x in inputs]
-
-
-def _add(harness: Harness, context: RankContext) -> list[Array]:
-    return harness.run(harness.ops.add, *(noise(seed, _ROWS, context.spec.hidden_size) for seed in range(2)))
+def _with_smaller_experts(context: RankContext) -> ModelSpec:
+    spec, (inputs, outputs) = context.spec, sizes_for(context.config).expert_shape
+    layers = tuple(
+        replace(
+            layer, feed_forward=replace(sublayer, inner_size=min(sublayer.inner_size, outputs * context.shard.size))
+        )
+        if isinstance(sublayer := layer.feed_forward, Experts)
+        else layer
+        for layer in spec.layers
+    )
+    return replace(spec, hidden_size=min(spec.hidden_size, inputs), layers=layers)
 
 
 def _mix_experts(harness: Harness, context: RankContext) -> list[Array]:
-    ops, weights, mixture = harness.ops, RandomWeights(context), context.spec.mixture
-    assert mixture is not None
-    layer, experts = mixture.layers[-1], range(mixture.num_experts)
-    mlp_in, mlp_out = (
-        ops.load_experts(stack(*(weights.read(role, layer, expert) for role in roles)) for expert in experts)
+    kinds = {layer.feed_forward: index for layer, index in context.spec.distinct_layers.items()}
+    mixtures = [(sublayer, index) for sublayer, index in kinds.items() if isinstance(sublayer, Experts)]
+    return [result for sublayer, index in mixtures for result in _mix_in_layer(harness, context, sublayer, index)]
+
+
+def _mix_in_layer(harness: Harness, context: RankContext, sublayer: Experts, layer: int) -> list[Array]:
+    ops, weights, count = harness.ops, RandomWeights(context), sublayer.routing.num_experts
+    gate_up, down = (
+        ops.load_experts(
+            (stack(*(weights.read(role, layer, expert) for role in roles)) for expert in range(count)),
+            count,
+            mix_experts,
+        )
         for roles in (("expert_gate", "expert_up"), ("expert_down",))
     )
-    mix = partial(ops.mix_experts, mlp_in=mlp_in, mlp_out=mlp_out)
+
+    def mix(x: Any, scores: Any) -> Any:
+        return ops.run(mix_experts, x, scores, gate_up, down, sublayer.routing, sublayer.activation)
+
     return [
-        harness.run(mix, noise(0, rows, context.spec.hidden_size), _router_logits(rows, len(experts)))[0]
+        harness.run(mix, noise(0, rows, context.spec.hidden_size), _router_logits(rows, count))[0]
         for rows in (1, _ROWS, context.config.max_num_batched_tokens)
     ]
 
@@ -126,9 +157,3 @@ def _router_logits(rows: int, experts: int) -> Array:
     """No two of a row are equal, even in bfloat16, as either expert would be a right choice then."""
     steps = (np.arange(experts, dtype=np.float32) - experts // 2) * 2.0 ** (2 - experts.bit_length())
     return np.random.default_rng(rows).permuted(np.tile(steps, (rows, 1)), axis=1)
-
-
-def _soft_cap(harness: Harness, context: RankContext) -> list[Array]:
-    cap = context.spec.logit_cap
-    assert cap is not None
-    return harness.run(partial(harness.ops.soft_cap, cap=cap), noise(0, _ROWS, len(context.shard.vocab), deviation=cap))

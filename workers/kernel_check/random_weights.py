@@ -5,18 +5,21 @@ from dataclasses import replace
 
 import numpy as np
 
+from lockstep.workers.backends.harness import Harness
 from lockstep.workers.backends.interface import RankContext
+from lockstep.workers.decoder.trace import Call, trace
 from lockstep.workers.loading.dummy import made_up_matrix
 from lockstep.workers.loading.schemes import scheme_for
-from lockstep.workers.loading.tensors import BFLOAT16, DTYPES, Array, Weight, convert
-from lockstep.workers.specs.sharding import slice_weights
+from lockstep.workers.ops.interface import AnyOperation
+from lockstep.workers.specs.sharding import ModelSlices
+from lockstep.workers.weights import BFLOAT16, DTYPES, Array, Weight, convert
 
 _FEWEST_OUTPUTS = 71
 """More than a tile of any kernel, and no multiple of one."""
 
 
-def noise(seed: int, *shape: int, deviation: float = 1.0) -> Array:
-    values = np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32) * np.float32(deviation)
+def noise(seed: int, *shape: int, deviation: float = 1.0, mean: float = 0.0) -> Array:
+    values = np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32) * np.float32(deviation) + mean
     return convert(convert(values, BFLOAT16), DTYPES["float32"])
 
 
@@ -25,21 +28,28 @@ class RandomWeights:
 
     def __init__(self, context: RankContext, most_weights: int | None = None) -> None:
         self._spec, self._quantization = context.spec, context.config.quantization
-        self._slices, self._most_weights = slice_weights(context.spec, context.shard), most_weights
+        self._slices, self._most_weights = ModelSlices(context.spec, context.shard), most_weights
 
     def read(self, role: str, layer: int = 0, expert: int = 0) -> Weight:
-        part, seed = self._slices[role], zlib.crc32(f"{role} {layer} {expert}".encode())
+        part, seed = self._slices[layer][role], zlib.crc32(f"{role} {layer} {expert}".encode())
         if self._most_weights:
             rows, columns = part.ranges
-            part = replace(part, ranges=(rows[: max(_FEWEST_OUTPUTS, self._most_weights // len(columns))], columns))
+            kept = rows[: max(_FEWEST_OUTPUTS, self._most_weights // len(columns))]
+            part = replace(part, outputs=part.outputs._replace(part=kept))
         outputs, random = len(part.ranges[0]), np.random.default_rng(seed)
         bias = noise(seed + 1, outputs, deviation=0.5) if part.has_bias else None
         if len(part.ranges) == 1:
-            return Weight(noise(seed, outputs, deviation=0.25) + np.float32(1 - self._spec.norm_offset), bias)
-        scheme = scheme_for(self._spec, self._quantization, role, layer, expert)
-        values, _, grid = made_up_matrix(part, scheme, self._spec.dtype, random, len(part.ranges[1]) ** -0.5)
-        if grid is not None:
-            scales = grid.scales * random.choice(np.array([0.5, 1, 1.5], grid.scales.dtype), grid.scales.shape)
-            zeros = None if grid.zeros is None else grid.zeros - random.integers(2, size=scales.shape, dtype=np.uint8)
-            grid = replace(grid, scales=scales, zeros=zeros)
-        return Weight(values, bias, grid)
+            return Weight(noise(seed, outputs, deviation=0.25) + np.float32(1 - self._spec.final_norm.offset), bias)
+        scheme = scheme_for(self._spec, self._quantization, role, part, layer, expert)
+        values, _, quant = made_up_matrix(part, scheme, self._spec.dtype, random, len(part.ranges[1]) ** -0.5)
+        if quant is not None:
+            scales = quant.scales * random.choice(np.array([0.5, 1, 1.5], quant.scales.dtype), quant.scales.shape)
+            zeros = None if quant.zeros is None else quant.zeros - random.integers(2, size=scales.shape, dtype=np.uint8)
+            quant = replace(quant, scales=scales, zeros=zeros)
+        return Weight(values, bias, quant)
+
+
+def traced_calls(harness: Harness, context: RankContext, operation: AnyOperation) -> list[Call]:
+    """Return the model's calls of `operation`, with random vectors that are loaded for the harness."""
+    calls = trace(context.spec, context.shard, context.config.max_model_len, RandomWeights(context), harness.ops)
+    return [call for call in calls if call.operation is operation]

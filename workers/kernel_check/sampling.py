@@ -6,9 +6,9 @@ from lockstep.workers.backends.harness import Harness
 from lockstep.workers.backends.interface import RankContext
 from lockstep.workers.batch import LOGIT_ROW
 from lockstep.workers.kernel_check.random_weights import noise
-from lockstep.workers.loading.tensors import Array
 from lockstep.workers.protocol.sampling import SamplingParams, position_keys, sequence_key
 from lockstep.workers.protocol.steps import Admission
+from lockstep.workers.weights import Array
 
 _PROMPT_LEN, _HISTORY = 5, 16
 _ALTERNATIVES = 3

@@ -55,5 +55,6 @@ def check_context(served: RankContext) -> RankContext:
         kv_cache_dtype=config.kv_cache_dtype,
         enforce_eager=config.enforce_eager,
         deterministic=config.deterministic,
+        failed_operations=config.failed_operations,
     )
     return replace(served, config=kept, spec=replace(spec, max_positions=length))

@@ -1,1 +1,1 @@
-"""The kinds of layer, and the decoder that runs a list of them."""
+"""The kinds of layer. Each is one file that declares its weights, how they shard, its cache and its forward pass."""

@@ -2,18 +2,21 @@
 
 import json
 import struct
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from lockstep.workers.errors import ModelError
 from lockstep.workers.loading.pickled import read_pickled
-from lockstep.workers.loading.stored import StoredTensor
+from lockstep.workers.loading.stored import ELEMENTS, StoredTensor
 from lockstep.workers.specs.config import read_json
+from lockstep.workers.weights import Array
 
 
-class Layout(NamedTuple):
+class WeightFiles(NamedTuple):
     single_file: str
     """A name, or a pattern for one."""
     index_file: str = ""
@@ -31,9 +34,9 @@ class Layout(NamedTuple):
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-SAFETENSORS = Layout(SINGLE_FILE, INDEX_FILE)
-PICKLED = Layout("pytorch_model.bin", "pytorch_model.bin.index.json")
-AUTO_GPTQ = Layout("gptq_model-*.safetensors")
+SAFETENSORS = WeightFiles(SINGLE_FILE, INDEX_FILE)
+PICKLED = WeightFiles("pytorch_model.bin", "pytorch_model.bin.index.json")
+AUTO_GPTQ = WeightFiles("gptq_model-*.safetensors")
 LAYOUTS = {"auto": (SAFETENSORS, PICKLED, AUTO_GPTQ), "safetensors": (SAFETENSORS, AUTO_GPTQ), "pt": (PICKLED,)}
 """What each `--load-format` looks for, in order."""
 
@@ -85,6 +88,14 @@ def _read_header(path: Path) -> list[StoredTensor]:
     header.pop("__metadata__", None)
     start = _HEADER_SIZE.size + size
     return [
-        StoredTensor(name, path, start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
+        StoredTensor(name, entry["dtype"], tuple(entry["shape"]), partial(_map, path, start, entry))
         for name, entry in header.items()
     ]
+
+
+def _map(path: Path, start: int, entry: dict[str, Any]) -> Array:
+    """The view is read-only, and unmaps itself."""
+    first, end = entry["data_offsets"]
+    return np.ndarray(
+        entry["shape"], ELEMENTS[entry["dtype"]], np.memmap(path, np.uint8, "r", start + first, end - first)
+    )

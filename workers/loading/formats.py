@@ -8,10 +8,10 @@ import numpy as np
 
 from lockstep.workers.errors import ModelError
 from lockstep.workers.loading.stored import FLOATS, StoredTensor
-from lockstep.workers.loading.tensors import DTYPES, Array, Weight, convert
-from lockstep.workers.quantization.codes import PackedCodes
+from lockstep.workers.quantization.bit_packing import PackedQWeight
 from lockstep.workers.quantization.params import BITS, SCALE_DTYPES, QuantParams
 from lockstep.workers.quantization.scheme import Declared, Method, Scheme
+from lockstep.workers.weights import DTYPES, Array, Weight, convert
 
 _WORDS = ("I32",)
 _AWQ_PLACES = (0, 2, 4, 6, 1, 3, 5, 7)
@@ -54,10 +54,10 @@ class QuantizedMatrix:
 
     name: str
     scheme: Scheme
-    codes: PackedCodes
+    qweight: PackedQWeight
     scales: Array
     """[blocks of outputs, groups], as are the zeros."""
-    zeros: PackedCodes | None = None
+    zeros: PackedQWeight | None = None
     groups: Array | None = None
 
     def take(self, rows: range, columns: range) -> Weight:
@@ -77,7 +77,7 @@ class QuantizedMatrix:
             if not scheme.zero_points and (zeros == 2 ** (BITS[scheme.kind] - 1)).all():
                 zeros = None
         return Weight(
-            self.codes.take(rows, columns), None, QuantParams(scheme.kind, scales, zeros, groups.astype(np.int32))
+            self.qweight.take(rows, columns), None, QuantParams(scheme.kind, scales, zeros, groups.astype(np.int32))
         )
 
 
@@ -102,8 +102,8 @@ class _Expected:
     def blocks(self) -> int:
         return -(-self.outputs // self.scheme.block_rows)
 
-    def words(self, codes: int) -> int:
-        return -(-codes * self.bits // 32)
+    def words(self, qweight: int) -> int:
+        return -(-qweight * self.bits // 32)
 
 
 def open_quantized(module: StoredModule, declared: Declared, shape: tuple[int, ...]) -> QuantizedMatrix:
@@ -117,34 +117,34 @@ def open_quantized(module: StoredModule, declared: Declared, shape: tuple[int, .
 def _open_awq(module: StoredModule, matrix: _Expected) -> QuantizedMatrix:
     """Inputs come first, and a word holds eight outputs: the even ones, then the odd."""
 
-    def packed(suffix: str, length: int) -> PackedCodes:
+    def packed(suffix: str, length: int) -> PackedQWeight:
         words = module.map(suffix, (length, matrix.words(matrix.outputs)), _WORDS)
-        return PackedCodes(words.T, matrix.bits, axis=0, places=_AWQ_PLACES)
+        return PackedQWeight(words.T, matrix.bits, axis=0, places=_AWQ_PLACES)
 
-    codes, zeros = packed("qweight", matrix.inputs), packed("qzeros", matrix.groups)
+    qweight, zeros = packed("qweight", matrix.inputs), packed("qzeros", matrix.groups)
     scales = module.map("scales", (matrix.groups, matrix.outputs)).T
-    return QuantizedMatrix(module.name, matrix.scheme, codes, scales, zeros)
+    return QuantizedMatrix(module.name, matrix.scheme, qweight, scales, zeros)
 
 
 def _open_gptq(module: StoredModule, matrix: _Expected) -> QuantizedMatrix:
-    """Inputs come first. Codes share a word along the inputs, and zero points along the outputs."""
-    codes = module.map("qweight", (matrix.words(matrix.inputs), matrix.outputs), _WORDS)
+    """Inputs come first. Quantized values share a word along the inputs, and zero points along the outputs."""
+    qweight = module.map("qweight", (matrix.words(matrix.inputs), matrix.outputs), _WORDS)
     zeros = module.map("qzeros", (matrix.groups, matrix.words(matrix.outputs)), _WORDS)
     return QuantizedMatrix(
         module.name,
         matrix.scheme,
-        PackedCodes(codes.T, matrix.bits),
+        PackedQWeight(qweight.T, matrix.bits),
         module.map("scales", (matrix.groups, matrix.outputs)).T,
-        PackedCodes(zeros.T, matrix.bits, axis=0, offset=matrix.declared.zeros_less_one),
+        PackedQWeight(zeros.T, matrix.bits, axis=0, offset=matrix.declared.zeros_less_one),
         _read_groups(module, "g_idx", matrix),
     )
 
 
 def _open_fp8(module: StoredModule, matrix: _Expected) -> QuantizedMatrix:
-    """In spite of its name, `weight_scale_inv` multiplies the codes too."""
-    codes = PackedCodes(module.map("weight", (matrix.outputs, matrix.inputs), ("F8_E4M3",)), matrix.bits)
+    """In spite of its name, `weight_scale_inv` multiplies the quantized values too."""
+    qweight = PackedQWeight(module.map("weight", (matrix.outputs, matrix.inputs), ("F8_E4M3",)), matrix.bits)
     suffix = "weight_scale_inv" if module.find("weight_scale_inv") else "weight_scale"
-    return QuantizedMatrix(module.name, matrix.scheme, codes, _map_by_group(module, suffix, matrix, FLOATS))
+    return QuantizedMatrix(module.name, matrix.scheme, qweight, _map_by_group(module, suffix, matrix, FLOATS))
 
 
 def _open_compressed_tensors(module: StoredModule, matrix: _Expected) -> QuantizedMatrix:
@@ -152,24 +152,24 @@ def _open_compressed_tensors(module: StoredModule, matrix: _Expected) -> Quantiz
     if matrix.scheme.kind == "fp8":
         return _open_fp8(module, matrix)
 
-    def signed(values: Array) -> PackedCodes:
-        return PackedCodes(values, matrix.bits, offset=2 ** (matrix.bits - 1), stored_bits=8)
+    def signed(values: Array) -> PackedQWeight:
+        return PackedQWeight(values, matrix.bits, offset=2 ** (matrix.bits - 1), stored_bits=8)
 
     if module.find("weight_packed"):
         words = module.map("weight_packed", (matrix.outputs, matrix.words(matrix.inputs)), _WORDS)
-        codes = PackedCodes(words, matrix.bits)
+        qweight = PackedQWeight(words, matrix.bits)
     else:
-        codes = signed(module.map("weight", (matrix.outputs, matrix.inputs), ("I8",)))
+        qweight = signed(module.map("weight", (matrix.outputs, matrix.inputs), ("I8",)))
     if not matrix.scheme.zero_points:
         zeros = None
     elif module.get("weight_zero_point").dtype in _WORDS:
         words = module.map("weight_zero_point", (matrix.words(matrix.blocks), matrix.groups), _WORDS)
-        zeros = PackedCodes(words, matrix.bits, axis=0)
+        zeros = PackedQWeight(words, matrix.bits, axis=0)
     else:
         zeros = signed(_map_by_group(module, "weight_zero_point", matrix, ("I8",)))
     scales = _map_by_group(module, "weight_scale", matrix, FLOATS)
     groups = _read_groups(module, "weight_g_idx", matrix)
-    return QuantizedMatrix(module.name, matrix.scheme, codes, scales, zeros, groups)
+    return QuantizedMatrix(module.name, matrix.scheme, qweight, scales, zeros, groups)
 
 
 _OPENERS: dict[Method, Callable[[StoredModule, _Expected], QuantizedMatrix]] = {

@@ -11,11 +11,11 @@ from lockstep.workers.errors import ModelError
 from lockstep.workers.loading.checkpoint import list_weight_files
 from lockstep.workers.loading.checksums import Stamp, stamp_of
 from lockstep.workers.loading.hub import identify_weights
-from lockstep.workers.loading.tensors import Weight, WeightSource
 from lockstep.workers.protocol.config import WorkerConfig
-from lockstep.workers.quantization.codes import Codes
+from lockstep.workers.quantization.bit_packing import QWeight
 from lockstep.workers.quantization.disk_cache import DiskCache
 from lockstep.workers.quantization.params import QuantParams
+from lockstep.workers.weights import Weight, WeightSource
 
 T = TypeVar("T")
 
@@ -79,14 +79,14 @@ class GuardedDiskCache(DiskCache):
         super().__init__(f"{guard.identity}-{mode}")
         self._guard = guard
 
-    def save(self, name: str, codes: Codes, grid: QuantParams) -> None:
+    def save(self, name: str, qweight: QWeight, quant: QuantParams) -> None:
         if self._guard.is_untouched:
-            super().save(name, codes, grid)
+            super().save(name, qweight, quant)
 
 
 def _copied(weight: Weight) -> Weight:
-    grid = weight.grid and replace(weight.grid, **{name: _own(value) for name, value in vars(weight.grid).items()})
-    return Weight._make(map(_own, weight._replace(grid=grid)))
+    quant = weight.quant and replace(weight.quant, **{name: _own(value) for name, value in vars(weight.quant).items()})
+    return Weight._make(map(_own, weight._replace(quant=quant)))
 
 
 def _own(value: Any) -> Any:

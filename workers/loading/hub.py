@@ -10,8 +10,8 @@ from lockstep.workers.errors import ModelError
 from lockstep.workers.loading.checkpoint import INDEX_FILE, LAYOUTS, PICKLED, list_weight_files
 from lockstep.workers.loading.checksums import SHA256, checksums
 from lockstep.workers.protocol.config import ModelSource
-from lockstep.workers.quantization.declared import SETTINGS_FILES
 from lockstep.workers.specs.config import read_json
+from lockstep.workers.specs.quantization_config import SETTINGS_FILES
 
 _DESCRIPTION_FILES = [
     "config.json",

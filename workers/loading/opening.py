@@ -3,17 +3,18 @@
 from collections.abc import Callable
 from functools import partial
 
+from lockstep.workers.layers.slices import Shard
 from lockstep.workers.loading.dummy import DummyWeights
 from lockstep.workers.loading.guard import CheckpointGuard, GuardedDiskCache, GuardedWeights
 from lockstep.workers.loading.hub import fetch_weights
 from lockstep.workers.loading.quantizing import QuantizingReader
 from lockstep.workers.loading.schemes import own_mode
 from lockstep.workers.loading.shard_reader import ReportedWeights, ShardReader
-from lockstep.workers.loading.tensors import WeightSource
 from lockstep.workers.protocol.config import WorkerConfig
-from lockstep.workers.protocol.messages import Progress
+from lockstep.workers.protocol.messages import LoadProgress
 from lockstep.workers.specs.model import ModelSpec
-from lockstep.workers.specs.sharding import Shard, slice_weights
+from lockstep.workers.specs.sharding import ModelSlices
+from lockstep.workers.weights import WeightSource
 
 
 def open_weights(
@@ -21,7 +22,7 @@ def open_weights(
     spec: ModelSpec,
     shard: Shard,
     threads: int = 1,
-    report: Callable[[Progress], None] = lambda _: None,
+    report: Callable[[LoadProgress], None] = lambda _: None,
 ) -> ReportedWeights:
     """Return a shard's weights, downloading them if need be, and quantized as the checkpoint or the config says.
 
@@ -32,12 +33,12 @@ def open_weights(
     if config.load_format == "dummy":
         weights = DummyWeights(spec, shard, mode)
     else:
-        report(Progress("fetching weights", 0))
+        report(LoadProgress("fetching weights", 0))
         folder = fetch_weights(config.model, config.load_format)
         guard = CheckpointGuard(config, folder)
         weights = reader = guard.read(partial(ShardReader, folder, spec, shard, config.load_format))
         spec = reader.spec
         if mode:
-            weights = QuantizingReader(reader, slice_weights(spec, shard), mode, GuardedDiskCache(guard, mode), threads)
+            weights = QuantizingReader(reader, ModelSlices(spec, shard), mode, GuardedDiskCache(guard, mode), threads)
         weights = GuardedWeights(weights, guard)
-    return ReportedWeights(weights, spec, shard, lambda done: report(Progress("loading weights", done)))
+    return ReportedWeights(weights, spec, shard, lambda done: report(LoadProgress("loading weights", done)))

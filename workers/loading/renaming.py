@@ -1,16 +1,18 @@
 """Weights that a checkpoint keeps elsewhere than its family says: stacked experts, and the two sides of a tie."""
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from lockstep.workers.errors import ModelError
-from lockstep.workers.loading.stored import ELEMENTS, FLOATS, StoredTensor
-from lockstep.workers.loading.tensors import DTYPES, convert
+from lockstep.workers.layers.slices import Shard
+from lockstep.workers.loading.stored import FLOATS, StoredTensor
 from lockstep.workers.specs.family import Family
 from lockstep.workers.specs.model import ModelSpec
+from lockstep.workers.specs.sharding import ModelSlices
+from lockstep.workers.weights import DTYPES, Array, convert
 
 Tensors = Mapping[str, StoredTensor]
 
@@ -47,22 +49,22 @@ def _find(tensors: Tensors, family: Family, role: str) -> StoredTensor | None:
 
 def _unstack_experts(tensors: Tensors, spec: ModelSpec, family: Family) -> Iterator[tuple[str, StoredTensor]]:
     """In memory, and so in a saved `state_dict`, transformers has a layer's experts as [experts, outputs, inputs]."""
-    if spec.mixture is None:
-        return
-    count, inner = spec.mixture.num_experts, spec.mixture.mlp_size
-    for layer in spec.mixture.layers:
+    slices = ModelSlices(spec, Shard())
+    for layer in range(len(spec.layers)):
         for pattern, roles in _STACKS.items():
-            name = pattern.format(layer=layer)
-            if not (stack := tensors.get(family.prefix + name) or tensors.get(name)):
+            name, part = pattern.format(layer=layer), slices[layer].get(roles[0])
+            if part is None or not (stack := tensors.get(family.prefix + name) or tensors.get(name)):
                 continue
-            rows, columns = (spec.hidden_size, inner) if len(roles) == 1 else (inner, spec.hidden_size)
+            count, (rows, columns) = part.experts, part.shape
             if stack.shape != (shape := (count, len(roles) * rows, columns)):
                 raise ModelError(f"{stack.name} has shape {stack.shape}, but config.json implies {shape}")
             if stack.dtype not in FLOATS:
                 raise ModelError(f"{stack.name} is stored as {stack.dtype}, but stacked experts must be floats")
-            strides = stack.strides or (math.prod(shape[1:]), columns, 1)
             for expert in range(count):
                 for turn, role in enumerate(roles):
-                    skipped = (expert * strides[0] + turn * rows * strides[1]) * ELEMENTS[stack.dtype].itemsize
-                    matrix = replace(stack, offset=stack.offset + skipped, shape=(rows, columns), strides=strides[1:])
-                    yield f"{family.names(role, layer, expert)[0]}.weight", matrix
+                    view = partial(_view, stack, expert, slice(turn * rows, (turn + 1) * rows))
+                    yield f"{family.names(role, layer, expert)[0]}.weight", replace(stack, shape=part.shape, open=view)
+
+
+def _view(stack: StoredTensor, expert: int, rows: slice) -> Array:
+    return stack.map()[expert, rows]

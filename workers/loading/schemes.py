@@ -1,12 +1,10 @@
 """Which of a model's matrices are quantized, and how, given its config and `--quantization`."""
 
 from lockstep.workers.errors import ModelError
+from lockstep.workers.layers.slices import Slice
 from lockstep.workers.quantization.scheme import OWN_SCHEMES, Method, Scheme, own_scheme
 from lockstep.workers.specs.families import FAMILIES
 from lockstep.workers.specs.model import ModelSpec
-
-FLOAT_ROLES = frozenset({"embedding", "positions", "router"})
-"""Back ends get these as floats, even from a checkpoint that has them quantized."""
 
 _METHODS: dict[str, Method] = {
     "awq": "awq",
@@ -38,13 +36,20 @@ def own_mode(spec: ModelSpec, flag: str | None) -> str | None:
     return name
 
 
-def scheme_for(spec: ModelSpec, flag: str | None, role: str, layer: int = 0, expert: int = 0) -> Scheme | None:
+def arrives_as_floats(role: str, part: Slice) -> bool:
+    """Tell whether a back end gets a matrix as floats, even from a checkpoint that has it quantized."""
+    return role == "embedding" or not part.quantizable
+
+
+def scheme_for(
+    spec: ModelSpec, flag: str | None, role: str, part: Slice, layer: int = 0, expert: int = 0
+) -> Scheme | None:
     """Return how a back end is given the weight in `role`; None if as floats."""
-    if role.endswith("_norm"):
+    if part.inputs is None or not part.quantizable:
         return None
     if mode := own_mode(spec, flag):
         return own_scheme(mode, role)
-    if spec.quantization is None or role in FLOAT_ROLES:
+    if spec.quantization is None or arrives_as_floats(role, part):
         return None
     family = FAMILIES[spec.family]
     module = family.sources[role].module.format(layer=layer, expert=expert)

@@ -5,18 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from lockstep.workers.errors import ModelError
+from lockstep.workers.layers.slices import Shard
 from lockstep.workers.loading.checkpoint import index_checkpoint
-from lockstep.workers.loading.dummy import DummyWeights
 from lockstep.workers.loading.formats import QuantizedMatrix, StoredModule, open_quantized
 from lockstep.workers.loading.renaming import stores_another_head, with_usual_names
-from lockstep.workers.loading.schemes import FLOAT_ROLES
-from lockstep.workers.loading.tensors import Array, Weight, WeightSource, dequantize, join, stack
+from lockstep.workers.loading.schemes import arrives_as_floats
 from lockstep.workers.specs.families import FAMILIES
 from lockstep.workers.specs.family import Location
 from lockstep.workers.specs.model import ModelSpec
-from lockstep.workers.specs.sharding import Shard, count_parameters, experts_with, layers_with, slice_weights
-
-__all__ = ["DummyWeights", "ReportedWeights", "ShardReader"]
+from lockstep.workers.specs.sharding import ModelSlices
+from lockstep.workers.weights import Array, Weight, WeightSource, dequantize, join, stack
 
 
 class ShardReader:
@@ -31,14 +29,13 @@ class ShardReader:
         untied = spec.tied_embeddings and stores_another_head(self._tensors, self._family)
         self.spec = replace(spec, tied_embeddings=False) if untied else spec
         """As in transformers, a stored head that differs from the embedding outranks a config that ties them."""
-        self._slices = slice_weights(self.spec, shard)
+        self._slices = ModelSlices(self.spec, shard)
 
     def check(self) -> None:
         """Raise `ModelError` unless every weight is there, in the shape that the config gives."""
-        for role in self._slices:
-            for layer in layers_with(self.spec, role):
-                for expert in experts_with(self.spec, role):
-                    self._open(self._locate(role, layer, expert))
+        for role, layer, part in self._slices:
+            for expert in range(part.experts):
+                self._open(self._locate(role, layer, expert))
 
     def read(self, role: str, layer: int = 0, expert: int = 0, *, columns: range | None = None) -> Weight:
         """Read the rank's outputs of a weight, and its inputs unless `columns` names others."""
@@ -50,10 +47,10 @@ class ShardReader:
             return Weight(_take(stored if columns is None else stored[:, columns.start : columns.stop], location), bias)
         assert columns is not None
         weight = stack(*(stored.take(rows, columns) for rows in location.rows))._replace(bias=bias)
-        return dequantize(weight) if role in FLOAT_ROLES else weight
+        return dequantize(weight) if arrives_as_floats(role, self._slices[layer][role]) else weight
 
     def _locate(self, role: str, layer: int, expert: int) -> Location:
-        return self._family.locate(self.spec, self._slices, role, layer, expert)
+        return self._family.locate(self._slices[layer], role, layer, expert)
 
     def _open(self, location: Location) -> tuple[Array | QuantizedMatrix, Array | None]:
         """Map a whole stored weight, outputs first, and its bias if this rank needs it."""
@@ -87,14 +84,13 @@ class ReportedWeights:
 
     def __init__(self, source: WeightSource, spec: ModelSpec, shard: Shard, report: Callable[[float], None]):
         self._source, self.spec = source, spec
-        self._slices = slice_weights(spec, shard)
-        self._total = count_parameters(spec, shard)
+        self._slices = ModelSlices(spec, shard)
         self._done = 0
         self._report = report
 
     def read(self, role: str, layer: int = 0, expert: int = 0) -> Weight:
-        self._report(self._done / self._total)
-        self._done += self._slices[role].size
+        self._report(min(1, self._done / self._slices.parameters))
+        self._done += self._slices[layer][role].size
         return self._source.read(role, layer, expert)
 
 

@@ -6,13 +6,14 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from lockstep.workers.errors import ModelError
+from lockstep.workers.layers.slices import Shard
 from lockstep.workers.planning import footprint
 from lockstep.workers.planning.room import gpu_reserve_bytes, gpu_room_bytes, host_room_bytes, usable_blocks
 from lockstep.workers.protocol.cache_layout import BlockDemand
 from lockstep.workers.protocol.config import WorkerConfig
 from lockstep.workers.quantization.scheme import OWN_SCHEMES
 from lockstep.workers.specs.model import ModelSpec
-from lockstep.workers.specs.sharding import Shard, most_ranks, plan_shards
+from lockstep.workers.specs.sharding import most_ranks, plan_shards
 
 USEFUL_CONTEXT = 4096
 """A remedy for weights that do not fit must leave room for this many tokens, or for the whole context."""

@@ -1,6 +1,7 @@
 """The types that a model is computed and cached in, given its config and the flags."""
 
 from lockstep.workers.errors import ModelError
+from lockstep.workers.ops.cache import CacheFormat
 from lockstep.workers.protocol.config import WorkerConfig
 from lockstep.workers.specs.model import ModelSpec
 
@@ -14,15 +15,16 @@ def compute_dtype_name(spec: ModelSpec, config: WorkerConfig) -> str:
     return "bfloat16" if spec.dtype == "bfloat16" or spec.overflows_float16 else "float16"
 
 
-def attention_dtype_name(spec: ModelSpec, compute_dtype: str) -> str:
-    """Return the type of queries, keys and values. Biased keys need float16's three extra bits, and fit its range."""
-    finer = compute_dtype == "bfloat16" and spec.has_key_bias and not spec.overflows_float16
-    return "float16" if finer else compute_dtype
-
-
-def caches_fixed_point(spec: ModelSpec, config: WorkerConfig) -> bool:
-    """The values of a head share one scale in fixed point, so one large value would coarsen all the others."""
-    return config.backend == "cpu" and config.dtype != "float32" and not (spec.needs_float32 or spec.has_key_bias)
+def cache_format(spec: ModelSpec, config: WorkerConfig) -> CacheFormat:
+    shape = spec.cache.depth, config.block_size
+    if config.backend == "cpu":
+        # The values of a head share one scale in fixed point, so one large value would coarsen all the others.
+        even = config.dtype != "float32" and not (spec.needs_float32 or spec.has_key_bias)
+        return CacheFormat(*shape, "float32", "fixed point" if even and "attend" in config.kernels else "plain")
+    dtype = compute_dtype_name(spec, config)
+    if dtype == "bfloat16" and spec.has_key_bias and not spec.overflows_float16:
+        dtype = "float16"  # Biased keys need its three extra bits, and fit its range.
+    return CacheFormat(*shape, dtype, "fp8" if config.kv_cache_dtype == "fp8" else "plain")
 
 
 def check_cache_dtype(spec: ModelSpec, kv_cache_dtype: str) -> None:

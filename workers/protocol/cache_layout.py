@@ -22,10 +22,6 @@ class CacheLayout:
     places: tuple[tuple[int, int], ...]
     """For each layer: its group, and its index within `depth`."""
 
-    @property
-    def windows(self) -> tuple[int | None, ...]:
-        return tuple(kind.window for kind in self.kinds)  # type: ignore[attr-defined]
-
 
 @cache
 def lay_out_cache(layer_kinds: tuple[CacheKind, ...]) -> CacheLayout:

@@ -1,11 +1,20 @@
 """The model that a group serves, and the settings that its ranks share."""
 
+from dataclasses import replace
 from typing import Literal
 
 from lockstep.workers.protocol.wire import message
 
 Device = Literal["cpu", "cuda"]
 BackendName = Literal["reference", "cpu", "cuda"]
+
+GRAPH_REPLAY = "graph replay"
+
+_IN_BOTH = frozenset(
+    {"activate", "add", "add_norm", "attend", "embed", "linear", "mix_experts", "sample", "scale", "soft_cap"}
+)
+_KERNELS = {"reference": frozenset[str](), "cpu": _IN_BOTH | {"all_reduce"}, "cuda": _IN_BOTH}
+"""Listed here, as the controller and the planner import no back end."""
 
 
 @message
@@ -47,7 +56,22 @@ class WorkerConfig:
     deterministic: bool = False
     collective_timeout_s: float = 120.0
     """A backstop. The controller notices a stuck group sooner, and aborts it."""
+    failed_operations: list[str] | None = None
+    """Those whose kernels failed their check on some rank. Every rank then runs their definitions."""
     runner_cls: str = "lockstep.workers.rank.runner:Runner"
+
+    def avoiding(self, failed: str) -> "WorkerConfig":
+        """Return the fastest settings that do without what has failed its check."""
+        if failed == GRAPH_REPLAY and not self.enforce_eager:
+            return replace(self, enforce_eager=True)
+        if failed in self.kernels:
+            return replace(self, failed_operations=[*(self.failed_operations or []), failed])
+        return replace(self, backend="reference")
+
+    @property
+    def kernels(self) -> frozenset[str]:
+        """The operations that the back end runs with kernels of its own."""
+        return _KERNELS[self.backend].difference(self.failed_operations or [])
 
     @property
     def identity(self) -> str:

@@ -9,6 +9,7 @@ from typing import Literal
 from lockstep.workers.protocol.cache_kinds import CacheKind
 from lockstep.workers.protocol.config import WorkerConfig
 from lockstep.workers.protocol.connection import Endpoint
+from lockstep.workers.protocol.parallel import ParallelLayout, RankCoordinates
 from lockstep.workers.protocol.wire import message
 
 CollectiveName = Literal["shm", "gloo", "nccl"]
@@ -28,6 +29,14 @@ class Placement:
     """How many ranks share this host's cores and memory."""
     threads: int | None = None
     """None takes an even share of the cores."""
+
+    @property
+    def layout(self) -> ParallelLayout:
+        return ParallelLayout(tensor_size=self.world_size)
+
+    @property
+    def coordinates(self) -> RankCoordinates:
+        return self.layout.coordinates(self.rank)
 
 
 @message
@@ -63,14 +72,14 @@ class Warm:
 
 @message
 class Load:
-    """Drop any shard and load this one. Answered by any number of `Progress`, then `Loaded` or `KernelsFailed`."""
+    """Drop any shard and load this one. Answered by any number of `LoadProgress`, then `Loaded` or `KernelsFailed`."""
 
     config: WorkerConfig
     placement: Placement
 
 
 @message
-class Progress:
+class LoadProgress:
     stage: str
     fraction: float
 
@@ -84,7 +93,9 @@ class Loaded:
     cache_kinds: list[CacheKind]
     """Of each cache group; see `workers.protocol.cache_layout`."""
     rope_switch: int | None = None
-    """See `workers.specs.rope.rope_switch`."""
+    """See `ModelSpec.rope_switch`."""
+    slow_operations: list[str] | None = None
+    """Those that the back end runs by their PyTorch definitions."""
 
 
 @message

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from lockstep.workers.cache_home import cache_home
-from lockstep.workers.quantization.codes import Codes, pack_nibbles, unpack_nibbles
+from lockstep.workers.quantization.bit_packing import QWeight, pack_nibbles, unpack_nibbles
 from lockstep.workers.quantization.params import BITS, SCALE_DTYPES, QuantParams
 from lockstep.workers.quantization.scheme import Scheme
 
@@ -49,7 +49,7 @@ def _is_crowded(folder: Path) -> bool:
 
 
 class DiskCache:
-    """One model in one mode. Each slice of a matrix is a file: scales, zero points, packed codes, and a checksum."""
+    """One model in one mode. Each slice of a matrix is a file: scales, zero points, packed values, and a checksum."""
 
     def __init__(self, key: str) -> None:
         self._folder = cache_root() / f"{key}-v{FORMAT_VERSION}"
@@ -59,7 +59,7 @@ class DiskCache:
             os.utime(self._folder)
             _remove_unused()
 
-    def load(self, name: str, scheme: Scheme, rows: int, columns: range) -> tuple[Codes, QuantParams] | None:
+    def load(self, name: str, scheme: Scheme, rows: int, columns: range) -> tuple[QWeight, QuantParams] | None:
         try:
             data, checksum = np.split(np.fromfile(self._folder / name, np.uint8), [-_CHECKSUM_BYTES])
         except OSError:
@@ -69,19 +69,19 @@ class DiskCache:
             return None
         groups = scheme.groups_of(columns) - scheme.groups_of(columns)[0]
         count, dtype = rows * (int(groups[-1]) + 1), SCALE_DTYPES[scheme.kind]
-        scales, zeros, codes = np.split(data, [count * dtype.itemsize, count * (dtype.itemsize + scheme.zero_points)])
-        codes = codes.reshape(rows, -1)
+        scales, zeros, qweight = np.split(data, [count * dtype.itemsize, count * (dtype.itemsize + scheme.zero_points)])
+        qweight = qweight.reshape(rows, -1)
         zero_points = zeros.reshape(rows, -1) if scheme.zero_points else None
-        grid = QuantParams(scheme.kind, scales.view(dtype).reshape(rows, -1), zero_points, groups)
-        return (unpack_nibbles(codes)[:, : len(columns)] if BITS[scheme.kind] == 4 else codes), grid
+        quant = QuantParams(scheme.kind, scales.view(dtype).reshape(rows, -1), zero_points, groups)
+        return (unpack_nibbles(qweight)[:, : len(columns)] if BITS[scheme.kind] == 4 else qweight), quant
 
-    def save(self, name: str, codes: Codes, grid: QuantParams) -> None:
+    def save(self, name: str, qweight: QWeight, quant: QuantParams) -> None:
         if not self._writable:
             return
-        parts = [grid.scales, grid.zeros, pack_nibbles(codes) if BITS[grid.kind] == 4 else codes]
+        parts = [quant.scales, quant.zeros, pack_nibbles(qweight) if BITS[quant.kind] == 4 else qweight]
         draft, checksum = self._folder / f"{name}.{uuid.uuid4().hex}.partial", 0
         try:
-            if shutil.disk_usage(self._folder).free < _KEPT_FREE_BYTES + codes.nbytes:
+            if shutil.disk_usage(self._folder).free < _KEPT_FREE_BYTES + qweight.nbytes:
                 raise OSError(f"less than {_KEPT_FREE_BYTES >> 30} GiB would be left")
             with draft.open("wb") as file:
                 for part in (np.ascontiguousarray(part).data for part in parts if part is not None):

@@ -1,4 +1,4 @@
-"""What a matrix's codes mean. Every format is decoded to this one form, and back ends know no other."""
+"""What a matrix's quantized values mean. Every format is decoded to this one form, and back ends know no other."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -40,7 +40,7 @@ class Runs(NamedTuple):
 class QuantParams:
     """With g = groups[i], the weight at [o, i] is:
 
-    - `(codes[o, i] - zeros[o, g]) * scales[o, g]` for integers, whose codes are unsigned;
+    - `(qweight[o, i] - zeros[o, g]) * scales[o, g]` for integers, whose quantized values are unsigned;
     - `FP8_VALUES[codes[o, i]] * scales[o, g]` for fp8.
     """
 
@@ -68,21 +68,21 @@ class QuantParams:
         return Runs(None if in_order else np.argsort(self.groups, kind="stable").astype(np.int32), edges)
 
     def take(self, rows: slice | NDArray[Any]) -> "QuantParams":
-        """Return the grid of some of the outputs."""
+        """Return the `QuantParams` of some of the outputs."""
         return QuantParams(self.kind, self.scales[rows], None if self.zeros is None else self.zeros[rows], self.groups)
 
-    def decode(self, codes: NDArray[np.uint8]) -> NDArray[np.float32]:
-        values = FP8_VALUES[codes] if self.kind == "fp8" else codes.astype(np.float32)
+    def decode(self, qweight: NDArray[np.uint8]) -> NDArray[np.float32]:
+        values = FP8_VALUES[qweight] if self.kind == "fp8" else qweight.astype(np.float32)
         values -= self.midpoint if self.zeros is None else self.zeros.take(self.groups, axis=1)
         values *= self.scales.astype(np.float32).take(self.groups, axis=1)
         return values
 
 
-def join_grids(grids: list[QuantParams]) -> QuantParams | None:
-    """Return the grid of the matrices' outputs one after another, or None if they differ in kind or grouping."""
-    first = grids[0]
-    if any(grid.kind != first.kind or not np.array_equal(grid.groups, first.groups) for grid in grids):
+def join_quant_params(quants: list[QuantParams]) -> QuantParams | None:
+    """Return those of the matrices' outputs one after another, or None if they differ in kind or grouping."""
+    first = quants[0]
+    if any(quant.kind != first.kind or not np.array_equal(quant.groups, first.groups) for quant in quants):
         return None
-    symmetric = all(grid.zeros is None for grid in grids)
-    zeros = None if symmetric else np.concatenate([grid.zero_points() for grid in grids])
-    return QuantParams(first.kind, np.concatenate([grid.scales for grid in grids]), zeros, first.groups)
+    symmetric = all(quant.zeros is None for quant in quants)
+    zeros = None if symmetric else np.concatenate([quant.zero_points() for quant in quants])
+    return QuantParams(first.kind, np.concatenate([quant.scales for quant in quants]), zeros, first.groups)

@@ -28,7 +28,7 @@ class Scheme:
         return np.arange(columns.start, columns.stop, dtype=np.int32) // (self.group_size or columns.stop)
 
     def packed_bytes(self, rows: int, columns: range, inputs: int) -> int:
-        """Count the codes, scales and zero points of `rows` outputs by `columns` of a matrix's `inputs`."""
+        """Count the quantized values, scales and zero points of `rows` outputs by `columns` of a matrix's `inputs`."""
         size = self.group_size or inputs
         met = range(inputs) if self.scattered else columns
         groups = min(len(columns), -(-met.stop // size) - met.start // size)
@@ -63,11 +63,8 @@ OWN_SCHEMES = {"int8": Scheme("int8"), "int4": Scheme("int4", group_size=32, zer
 """What each value of `--quantization` makes of a layer's matrices."""
 
 _VOCABULARY_ROLES = frozenset({"embedding", "head"})
-_UNQUANTIZED_ROLES = frozenset({"positions", "router"})
 
 
-def own_scheme(mode: str, role: str) -> Scheme | None:
-    """Return what `--quantization` makes of the matrix in `role`; None if it stays as it is."""
-    if role in _UNQUANTIZED_ROLES:
-        return None
+def own_scheme(mode: str, role: str) -> Scheme:
+    """Return what `--quantization` makes of the matrix in `role`."""
     return OWN_SCHEMES["int8" if role in _VOCABULARY_ROLES else mode]

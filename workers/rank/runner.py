@@ -19,7 +19,7 @@ from lockstep.workers.planning.precision import check_cache_dtype
 from lockstep.workers.planning.rank_check import require_rank_room
 from lockstep.workers.protocol.block_tables import blocks_for
 from lockstep.workers.protocol.config import WorkerConfig
-from lockstep.workers.protocol.messages import KernelFailure, Placement, Progress
+from lockstep.workers.protocol.messages import KernelFailure, LoadProgress, Placement
 from lockstep.workers.protocol.sampling import Logprobs, position_key, sequence_key, until_rejected
 from lockstep.workers.protocol.steps import Admission, StepPlan, StepResult
 from lockstep.workers.rank.masking import Masking
@@ -64,10 +64,11 @@ class Runner:
         config: WorkerConfig,
         placement: Placement,
         watch: Watch,
-        report: Callable[[Progress], None] = lambda _: None,
+        report: Callable[[LoadProgress], None] = lambda _: None,
     ) -> None:
         self.context = context = _context(config, placement, watch)
         self.backend = self._load_backend(report)
+        self._reports_logprobs = placement.rank == placement.layout.sampling_ranks[0]
         self._slots: dict[int, _Slot] = {}
         self._masking = Masking(config.max_num_seqs, context.spec.vocab_size)
 
@@ -116,14 +117,14 @@ class Runner:
             result.tokens.append(tokens)
             if NON_FINITE in tokens:
                 result.non_finite.append(index)
-            elif count and wanted[first] >= 0 and self.context.placement.rank == 0:
+            elif count and wanted[first] >= 0 and self._reports_logprobs:
                 result.logprobs[index] = [
                     _logprobs(sample, wanted[first]) for sample in samples[first : first + len(tokens)]
                 ]
             first += count
         return result
 
-    def _load_backend(self, report: Callable[[Progress], None]) -> Backend:
+    def _load_backend(self, report: Callable[[LoadProgress], None]) -> Backend:
         context, config = self.context, self.context.config
         check_cache_dtype(context.spec, config.kv_cache_dtype)
         require_rank_room(context.spec, config, context.placement)

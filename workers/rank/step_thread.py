@@ -9,6 +9,7 @@ from lockstep.workers.backends.interface import RankContext
 from lockstep.workers.collectives.interface import Collective
 from lockstep.workers.collectives.shared_memory import new_segment_path
 from lockstep.workers.errors import AbortedError, CollectiveError, DeviceError, DigestMismatchError, ModelError
+from lockstep.workers.planning.speed import slow_operations
 from lockstep.workers.protocol.connection import Connection
 from lockstep.workers.protocol.messages import (
     Done,
@@ -22,7 +23,7 @@ from lockstep.workers.protocol.messages import (
     Left,
     Load,
     Loaded,
-    Progress,
+    LoadProgress,
     Warm,
 )
 from lockstep.workers.protocol.steps import StepMasks, StepPlan
@@ -126,9 +127,10 @@ class Rank:
         self._runner = runner = runner_class(command.config, command.placement, self._control.watch, self._report)
         backend, context = runner.backend, runner.context
         kinds, room = list(context.spec.cache.kinds), backend.kv_blocks_room()
-        return Loaded(backend.device, context.threads, backend.weight_bytes, room, kinds, context.rope_switch)
+        slow = slow_operations(context.spec, context.config)
+        return Loaded(backend.device, context.threads, backend.weight_bytes, room, kinds, context.rope_switch, slow)
 
-    def _report(self, progress: Progress) -> None:
+    def _report(self, progress: LoadProgress) -> None:
         if time.monotonic() - self._reported_at > _PROGRESS_INTERVAL_S:
             self._reported_at = time.monotonic()
             self._steps.send(progress)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from lockstep.workers.errors import ModelError
-from lockstep.workers.specs.model import Activation
+from lockstep.workers.ops.elementwise import Activation
 
 T = TypeVar("T")
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
+from lockstep.workers.layers.slices import Slices
 from lockstep.workers.specs.config import Config
 from lockstep.workers.specs.model import ModelSpec
-from lockstep.workers.specs.sharding import Slice
 
 
 @dataclass(frozen=True)
@@ -62,16 +62,15 @@ class Family:
         names = [name.format(layer=layer, expert=expert) for name in (source.module, *source.aliases)]
         return tuple(prefix + name for name in names for prefix in (self.prefix, *self.other_prefixes, ""))
 
-    def locate(
-        self, spec: ModelSpec, slices: Mapping[str, Slice], role: str, layer: int = 0, expert: int = 0
-    ) -> Location:
-        """Find the part of a weight that `slices`, from `slice_weights`, gives to a rank."""
+    def locate(self, slices: Slices, role: str, layer: int = 0, expert: int = 0) -> Location:
+        """Find the part of a weight that the layer's `slices` give to a rank."""
         source, part = self.sources[role], slices[role]
         fused, wanted = source.fused or (role,), part.ranges[0]
         sizes, turn = [slices[other].shape[0] for other in fused], fused.index(role)
         if source.interleaved:
-            starts = [first * len(fused) + turn * spec.head_size for first in wanted[:: spec.head_size]]
-            rows = tuple(range(start, start + spec.head_size) for start in starts)
+            head_size = part.outputs.head_size
+            starts = [first * len(fused) + turn * head_size for first in wanted[::head_size]]
+            rows = tuple(range(start, start + head_size) for start in starts)
         else:
             offset = source.skipped_rows + sum(sizes[:turn])
             rows = (range(offset + wanted.start, offset + wanted.stop),)

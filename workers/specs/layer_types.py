@@ -1,35 +1,45 @@
 """Reading what differs from layer to layer: which have a sliding window, and which have experts."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 
 from lockstep.workers.errors import ModelError
+from lockstep.workers.layers.experts import Experts
+from lockstep.workers.layers.rope import Rope
+from lockstep.workers.ops.experts import Routing
 from lockstep.workers.specs.config import Config
-from lockstep.workers.specs.model import Mixture, ModelSpec
+from lockstep.workers.specs.model import ModelSpec
 
 _SLIDES = {"full_attention": False, "sliding_attention": True}
 
+LayerTest = Callable[[int], bool]
 
-def with_windows(spec: ModelSpec, config: Config, slides: Callable[[int], bool] = lambda _: True) -> ModelSpec:
-    """Give `sliding_window` to the layers that `layer_types` marks or, without that, to those that `slides` picks."""
+
+def with_windows(
+    spec: ModelSpec, config: Config, slides: LayerTest = lambda _: True, rope: Rope | None = None
+) -> ModelSpec:
+    """Give `sliding_window`, and any `rope`, to the layers that `layer_types` marks or else that `slides` chooses."""
     if "layer_types" in config.values:
-        sliding = [item.choice("layer_types", _SLIDES) for item in config.each("layer_types", spec.num_layers)]
+        sliding = [item.choice("layer_types", _SLIDES) for item in config.each("layer_types", len(spec.layers))]
     else:
-        sliding = ["sliding_window" in config.values and slides(layer) for layer in range(spec.num_layers)]
+        sliding = ["sliding_window" in config.values and slides(layer) for layer in range(len(spec.layers))]
     if not any(sliding):
         return spec
-    window = config.size("sliding_window")
-    # A window that the context cannot fill changes nothing, unless it also marks the layers of a second RoPE.
-    if window >= spec.max_positions and spec.window_rope_frequencies is None:
-        return spec
-    return replace(spec, windows=tuple(window if it_slides else None for it_slides in sliding))
+    if rope and rope.long:
+        raise ModelError("config.json: rope_type 'longrope' is not supported for layers that have a window")
+    size, full = config.size("sliding_window"), spec.attention[0]
+    # A window that the context cannot fill changes nothing.
+    windowed = replace(full, window=size if size < spec.max_positions else None, rope=rope or full.rope)
+    return spec.with_layers(sliding.__getitem__, mixer=windowed)
 
 
-def read_mixture(config: Config, mlp_size: int, layers: Iterable[int], *, renormalized: bool) -> Mixture | None:
+def with_experts(
+    spec: ModelSpec, config: Config, inner_size: int, *, renormalized: bool, has_experts: LayerTest = lambda _: True
+) -> ModelSpec:
     """transformers takes either name for the number of experts, and saves the second."""
-    experts = config.size("num_local_experts" if "num_local_experts" in config.values else "num_experts")
+    count = config.size("num_local_experts" if "num_local_experts" in config.values else "num_experts")
     chosen = config.size("num_experts_per_tok")
-    if chosen > experts:
-        raise ModelError(f"config.json: num_experts_per_tok is {chosen}, but there are only {experts} experts")
-    layers = tuple(layers)
-    return Mixture(experts, chosen, mlp_size, renormalized, layers) if layers else None
+    if chosen > count:
+        raise ModelError(f"config.json: num_experts_per_tok is {chosen}, but there are only {count} experts")
+    experts = Experts(Routing(count, chosen, renormalized), inner_size, config.activation("hidden_act", "silu"))
+    return spec.with_layers(has_experts, feed_forward=experts)

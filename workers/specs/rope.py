@@ -1,27 +1,19 @@
-"""Rotary position embeddings: from a config to frequencies, and from frequencies to tables."""
+"""Reading RoPE, and each way of scaling it, from a config."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lockstep.workers.errors import ModelError
+from lockstep.workers.layers.rope import LongRope, Rope
 from lockstep.workers.specs.config import Config
-from lockstep.workers.specs.model import LongRope, ModelSpec
 
 Frequencies = NDArray[np.float32]
 
 _ORIGINAL = "original_max_position_embeddings"
-
-
-class Rope(NamedTuple):
-    frequencies: tuple[float, ...]
-    scale: float = 1.0
-    long: LongRope | None = None
-    context: int = 0
-    """The positions that the scaling says it reaches, if it says."""
 
 
 def _floats(frequencies: NDArray[Any]) -> tuple[float, ...]:
@@ -118,53 +110,3 @@ def read_rope(config: Config, head_size: int, *, partial: bool = False) -> Rope:
     exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
     periods = (rope.number("rope_theta") ** exponents.astype(np.float64)).astype(np.float32)
     return rope.choice("rope_type", _SCALINGS, "default")(np.reciprocal(periods), rope)
-
-
-def read_frequencies(config: Config, head_size: int) -> tuple[float, ...]:
-    """Read a RoPE that its frequencies alone describe."""
-    rope = read_rope(config, head_size)
-    if rope.scale != 1 or rope.long:
-        kind = rope_settings(config).values["rope_type"]
-        raise ModelError(f"config.json: rope_type {kind!r} is not supported for layers that have a window")
-    return rope.frequencies
-
-
-def rope_switch(spec: ModelSpec, max_model_len: int) -> int | None:
-    """Return the longest sequence that takes longrope's short factors, if a longer one can be served."""
-    return spec.long_rope.short_context if spec.long_rope and spec.long_rope.short_context < max_model_len else None
-
-
-def first_rotation_row(switch: int | None, tokens: int) -> int:
-    """Return the row of a table at which a sequence of so many `tokens` finds position 0."""
-    return switch if switch is not None and tokens > switch else 0
-
-
-def rotation_tables(spec: ModelSpec, max_model_len: int) -> tuple[list[NDArray[np.float32]], list[int]]:
-    """Return the model's one or two tables, and the index of each layer's. With learned positions it is 0 wide.
-
-    A table `width` wide rotates a head's value `i` with its value `i + width / 2`, and none from `width` on.
-    If there is a `rope_switch`, the rows for short sequences come first, and those for long ones follow.
-    """
-    switch = rope_switch(spec, max_model_len)
-
-    def table(short: Sequence[float], long: Sequence[float] | None, scale: float) -> NDArray[np.float32]:
-        if switch is None:
-            return rotation_table(short, max_model_len, scale)
-        return np.concatenate(
-            [rotation_table(short, switch, scale), rotation_table(long or short, max_model_len, scale)]
-        )
-
-    long_frequencies = spec.long_rope.frequencies if spec.long_rope else None
-    tables = [table(spec.rope_frequencies or (), long_frequencies, spec.rope_scale)]
-    if spec.window_rope_frequencies is not None:
-        tables.append(table(spec.window_rope_frequencies, None, 1.0))
-    return tables, [0 if spec.window(layer) is None else len(tables) - 1 for layer in range(spec.num_layers)]
-
-
-def rotation_table(frequencies: Sequence[float], length: int, scale: float = 1.0) -> NDArray[np.float32]:
-    """Return [length, 2 x frequencies]: each position's cosines, then its sines.
-
-    The angle is rounded to float32 first, as it was when the model was trained.
-    """
-    angles = np.outer(np.arange(length, dtype=np.float32), np.array(frequencies, np.float32)).astype(np.float64)
-    return np.asarray(scale * np.concatenate([np.cos(angles), np.sin(angles)], axis=1), np.float32)

@@ -46,14 +46,25 @@ def test_the_cpu_kernels_pass_on_quantized_experts(small_model, quantization):
 @pytest.mark.parametrize(
     ("family", "operation", "spoil"),
     [
-        ("gpt2", "embed", lambda real: lambda self, tokens, positions: real(self, tokens, None)),
+        ("gpt2", "embed", lambda real: lambda self, tokens, scale, positions: real(self, tokens, scale, None)),
         ("llama", "add_norm", lambda real: lambda self, x, residual, norm: real(self, x, None, norm)),
-        ("qwen3", "attend", lambda real: lambda self, qkv, layer, **_: real(self, qkv, layer)),
-        ("qwen2", "attend", lambda real: lambda self, qkv, layer, **rest: real(self, qkv, 0, **rest)),
+        ("qwen3", "attend", lambda real: lambda *given: real(*given[:3], given[3]._replace(head_norms=None))),
+        ("qwen2", "attend", lambda real: lambda *given: real(*given[:3], given[3]._replace(window=None))),
+        ("mixtral", "activate", lambda real: lambda self, x, _, gated: real(self, x, "gelu", gated)),
+        ("granite", "scale", lambda real: lambda self, x, factor: real(self, x, 1)),
         ("gpt_neox", "add", lambda real: lambda self, x, y: x),
         ("gemma2", "soft_cap", lambda real: lambda self, x, cap: real(self, x, cap * 1.05)),
     ],
-    ids=["no positions", "no residual", "no head norms", "no window", "no term", "another cap"],
+    ids=[
+        "no positions",
+        "no residual",
+        "no head norms",
+        "no window",
+        "within experts",
+        "no factor",
+        "no term",
+        "another cap",
+    ],
 )
 def test_a_spoiled_operation_is_named(small_model, monkeypatch, family, operation, spoil):
     monkeypatch.setattr(CpuOps, operation, spoil(getattr(CpuOps, operation)))

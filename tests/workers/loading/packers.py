@@ -1,4 +1,4 @@
-"""Checkpoints in the published formats, with random codes, each beside the float checkpoint that it stands for."""
+"""Checkpoints in the published formats, with random values, each beside the float checkpoint that it stands for."""
 
 import json
 import re
@@ -15,21 +15,21 @@ from lockstep.workers.loading.checkpoint import SINGLE_FILE
 NEVER_PACKED = r"embed|wte|wpe|lm_head|\.gate$|vision|multi_modal"
 
 
-def pack(codes, bits, order=None):
+def pack(qweight, bits, order=None):
     """Pack each row into 32-bit words, from the lowest bits up."""
     per_word = 32 // bits
-    fields = np.pad(codes, ((0, 0), (0, -codes.shape[1] % per_word))).reshape(len(codes), -1, per_word)
+    fields = np.pad(qweight, ((0, 0), (0, -qweight.shape[1] % per_word))).reshape(len(qweight), -1, per_word)
     words = sum(fields[..., at].astype(np.uint32) << bits * turn for turn, at in enumerate(order or range(per_word)))
     return words.view(np.int32)
 
 
 def draw(random, shape, bits, groups, symmetric):
-    """Return codes, zero points, scales, and the matrix that they mean."""
+    """Return quantized values, zero points, scales, and the matrix that they mean."""
     by_group = (shape[0], groups.max() + 1)
-    codes = random.integers(2**bits, size=shape)
+    qweight = random.integers(2**bits, size=shape)
     zeros = np.full(by_group, 2 ** (bits - 1)) if symmetric else random.integers(2**bits, size=by_group)
     scales = (random.uniform(0.2, 0.6, by_group) / 2**bits).astype(np.float16)
-    return codes, zeros, scales, (codes - zeros[:, groups]) * scales[:, groups].astype(np.float32)
+    return qweight, zeros, scales, (qweight - zeros[:, groups]) * scales[:, groups].astype(np.float32)
 
 
 @dataclass
@@ -41,9 +41,9 @@ class Awq:
         return {"quant_method": "awq", "bits": 4, "group_size": self.group_size, "version": "GEMM", "zero_point": True}
 
     def tensors(self, random, shape):
-        codes, zeros, scales, matrix = draw(random, shape, 4, np.arange(shape[1]) // self.group_size, False)
+        qweight, zeros, scales, matrix = draw(random, shape, 4, np.arange(shape[1]) // self.group_size, False)
         order = [0, 2, 4, 6, 1, 3, 5, 7]
-        return {"qweight": pack(codes.T, 4, order), "qzeros": pack(zeros.T, 4, order), "scales": scales.T}, matrix
+        return {"qweight": pack(qweight.T, 4, order), "qzeros": pack(zeros.T, 4, order), "scales": scales.T}, matrix
 
 
 @dataclass
@@ -62,9 +62,9 @@ class Gptq:
         groups = np.arange(shape[1], dtype=np.int32) // (shape[1] if self.group_size == -1 else self.group_size)
         if self.desc_act:
             groups = np.random.default_rng(0).permutation(groups)
-        codes, zeros, scales, matrix = draw(random, shape, self.bits, groups, self.sym)
+        qweight, zeros, scales, matrix = draw(random, shape, self.bits, groups, self.sym)
         zeros = (zeros - (self.checkpoint_format == "gptq")) % 2**self.bits
-        packed = {"qweight": pack(codes, self.bits).T, "qzeros": pack(zeros.T, self.bits)}
+        packed = {"qweight": pack(qweight, self.bits).T, "qzeros": pack(zeros.T, self.bits)}
         return packed | {"scales": scales.T, "g_idx": groups}, matrix
 
 
@@ -78,12 +78,12 @@ class Fp8:
         return {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": self.block}
 
     def tensors(self, random, shape):
-        codes = torch.from_numpy(random.normal(0, 80, shape).clip(-448, 448)).to(torch.float8_e4m3fn)
+        qweight = torch.from_numpy(random.normal(0, 80, shape).clip(-448, 448)).to(torch.float8_e4m3fn)
         rows, columns = self.block or (1 if self.per_channel else shape[0], shape[1])
         scales = random.uniform(0.001, 0.003, (-(-shape[0] // rows), -(-shape[1] // columns))).astype(np.float32)
-        matrix = codes.float().numpy() * scales.repeat(rows, 0).repeat(columns, 1)[: shape[0], : shape[1]]
+        matrix = qweight.float().numpy() * scales.repeat(rows, 0).repeat(columns, 1)[: shape[0], : shape[1]]
         stored = {"weight_scale_inv": scales} if self.block else {"weight_scale": scales.squeeze()}
-        return {"weight": codes, **stored}, matrix
+        return {"weight": qweight, **stored}, matrix
 
 
 def save_packed(original, folder, packer, skipped=NEVER_PACKED, **config):

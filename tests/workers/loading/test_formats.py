@@ -13,10 +13,10 @@ from lockstep.workers.errors import ModelError
 from lockstep.workers.loading.checkpoint import SINGLE_FILE
 from lockstep.workers.loading.schemes import own_mode, scheme_for
 from lockstep.workers.loading.shard_reader import ShardReader
-from lockstep.workers.loading.tensors import dequantize
 from lockstep.workers.quantization.params import FP8_VALUES
 from lockstep.workers.specs.families import read_spec
 from lockstep.workers.specs.sharding import plan_shards
+from lockstep.workers.weights import dequantize
 from tests.workers.accuracy import FLOAT32_TOLERANCE, measure, random_prompts
 from tests.workers.driving import request, worker_config
 from tests.workers.loading.packers import NEVER_PACKED, Awq, Fp8, Gptq, declare, save_packed
@@ -67,8 +67,9 @@ def test_what_a_formats_own_library_packed_matches_what_it_unpacks(name, size, b
 def assert_held_as_foretold(folder, **options):
     spec, slices = read_spec(folder), slices_of(folder, 1, 2)
     for (role, *place), weight in read_shard(folder, 1, 2, **options).items():
-        scheme, part = scheme_for(spec, None, role, *place), slices[role]
-        assert (weight.grid and weight.grid.kind) == (scheme and scheme.kind), role
+        part = slices[place[0]][role]
+        scheme = scheme_for(spec, None, role, part, *place)
+        assert (weight.quant and weight.quant.kind) == (scheme and scheme.kind), role
         if scheme:
             assert held_bytes(weight) == scheme.packed_bytes(len(part.ranges[0]), part.ranges[1], part.shape[1]), role
 
@@ -102,7 +103,7 @@ def test_a_quantized_head_stays_packed_and_a_quantized_router_does_not(small_mod
     packed, dequantized = save_packed(small_model("mixtral"), tmp_path, Gptq(), "embed", lm_head=True)
     assert_held_as_foretold(packed)
     got, wanted = read_shard(packed), read_shard(dequantized)
-    assert got["head", 0, 0].grid
+    assert got["head", 0, 0].quant
     np.testing.assert_array_equal(dequantize(got["head", 0, 0]).values, wanted["head", 0, 0].values)
     np.testing.assert_array_equal(got["router", 0, 0].values, wanted["router", 0, 0].values)
 

@@ -20,11 +20,11 @@ from lockstep.workers.errors import ModelError
 from lockstep.workers.loading.checkpoint import PICKLED, SINGLE_FILE, index_checkpoint
 from lockstep.workers.loading.hub import identify_weights, pin
 from lockstep.workers.loading.opening import open_weights
-from lockstep.workers.loading.tensors import dequantize
 from lockstep.workers.protocol.config import WorkerConfig
 from lockstep.workers.quantization import disk_cache
 from lockstep.workers.specs.families import read_spec
 from lockstep.workers.specs.sharding import plan_shards
+from lockstep.workers.weights import dequantize
 from tests import oracle
 from tests.server import wait_for
 from tests.workers.driving import request, worker_config
@@ -49,7 +49,7 @@ def edit(folder):
     path, tensor = folder / SINGLE_FILE, index_checkpoint(folder)["model.layers.1.mlp.down_proj.weight"]
     before = path.stat()
     with path.open("r+b") as file:
-        file.seek(tensor.offset + 3)
+        file.seek(path.read_bytes().index(tensor.map().tobytes()) + 3)
         byte = file.read(1)[0]
         file.seek(-1, os.SEEK_CUR)
         file.write(bytes([byte ^ 0x80]))

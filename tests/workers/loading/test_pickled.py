@@ -9,11 +9,11 @@ from collections import OrderedDict
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from lockstep.workers.errors import ModelError
 from lockstep.workers.loading.checkpoint import PICKLED, SINGLE_FILE, index_checkpoint
-from lockstep.workers.loading.tensors import DTYPES, convert
+from lockstep.workers.weights import DTYPES, convert
 from tests.workers.loading.shards import read_shard
 
 BOTH_CONTAINERS = pytest.mark.parametrize("zipped", [True, False])
@@ -96,8 +96,8 @@ def test_a_clone_without_git_lfs_is_told_what_to_run(folder):
         index_checkpoint(folder)
 
 
-def test_reading_does_not_import_torch(folder):
-    save({"weight": torch.ones(2)}, folder / PICKLED.single_file)
+def test_only_a_bin_file_needs_torch_to_be_read(folder):
+    save_file({"weight": torch.ones(2)}, folder / SINGLE_FILE)
     program = (
         "import pathlib, sys, lockstep.workers.loading.opening; "
         "from lockstep.workers.loading.checkpoint import index_checkpoint; "

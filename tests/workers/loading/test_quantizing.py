@@ -12,11 +12,11 @@ from safetensors.numpy import load_file, save_file
 from lockstep.workers.errors import ModelError
 from lockstep.workers.loading import quantizing
 from lockstep.workers.loading.checkpoint import SINGLE_FILE
-from lockstep.workers.loading.tensors import dequantize
 from lockstep.workers.quantization import disk_cache
 from lockstep.workers.quantization.rounding import quantize
 from lockstep.workers.quantization.scheme import OWN_SCHEMES
 from lockstep.workers.specs.families import FAMILIES
+from lockstep.workers.weights import dequantize
 from tests.workers.accuracy import FLOAT32_TOLERANCE, measure, random_prompts
 from tests.workers.driving import worker_config
 from tests.workers.loading.shards import read_shard, slices_of
@@ -44,8 +44,8 @@ def floats(folder, *place, **options):
 
 
 def round_trip(values, mode):
-    codes, grid = quantize(values, OWN_SCHEMES[mode])
-    return grid.decode(codes)
+    qweight, quant = quantize(values, OWN_SCHEMES[mode])
+    return quant.decode(qweight)
 
 
 def test_int8_is_within_half_a_step():
@@ -69,7 +69,7 @@ def test_rows_that_are_zero_constant_or_of_one_sign_survive(mode):
 
 
 @pytest.mark.parametrize("mode", OWN_SCHEMES)
-@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "mixtral"])
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "granite", "mixtral", "olmo2"])
 def test_neither_the_rank_count_nor_the_threads_change_a_weight(small_model, monkeypatch, family, mode):
     model = small_model(family)
     whole = floats(model, quantization=mode)
@@ -77,13 +77,13 @@ def test_neither_the_rank_count_nor_the_threads_change_a_weight(small_model, mon
     for rank in range(3):
         slices = slices_of(model, rank, 3)
         for key, values in floats(model, rank, 3, threads=2, quantization=mode).items():
-            np.testing.assert_array_equal(values, whole[key][np.ix_(*slices[key[0]].ranges)])
+            np.testing.assert_array_equal(values, whole[key][np.ix_(*slices[key[1]][key[0]].ranges)])
 
 
 @pytest.mark.parametrize("load_format", ["auto", "dummy"])
 def test_the_vocabulary_is_held_in_8_bits_and_a_router_in_floats(small_model, load_format):
     shard = read_shard(small_model("mixtral"), quantization="int4", load_format=load_format)
-    kinds = {role: weight.grid and weight.grid.kind for (role, *_), weight in shard.items()}
+    kinds = {role: weight.quant and weight.quant.kind for (role, *_), weight in shard.items()}
     assert kinds["embedding"] == kinds["head"] == "int8"
     assert kinds["query"] == kinds["expert_down"] == "int4"
     assert kinds["router"] is kinds["mlp_norm"] is None

@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from lockstep.workers.loading.tensors import BFLOAT16, DTYPES, convert
+from lockstep.workers.weights import BFLOAT16, DTYPES, convert
 
 
 def test_every_bfloat16_widens_as_in_torch():

@@ -24,6 +24,7 @@ SCALING = {"factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "ori
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 FACTORS = {"short_factor": np.linspace(1, 2, 32).tolist(), "long_factor": np.linspace(1, 40, 32).tolist()}
+LONG = {"rope_type": "longrope", **FACTORS}
 
 SPELLINGS = {
     "plain": [
@@ -66,8 +67,9 @@ def test_every_spelling_of_rope_gives_one_model_with_the_frequencies_of_transfor
     for spelling in SPELLINGS[kind]:
         specs.add(spec := spec_of(LLAMA | spelling))
         expected = LlamaRotaryEmbedding(transformers.AutoConfig.from_pretrained(tmp_path))
-        np.testing.assert_allclose(spec.rope_frequencies, expected.inv_freq, rtol=1e-6)
-        assert spec.rope_scale == pytest.approx(expected.attention_scaling)
+        (rope,) = spec.ropes
+        np.testing.assert_allclose(rope.frequencies, expected.inv_freq, rtol=1e-6)
+        assert rope.scale == pytest.approx(expected.attention_scaling)
     assert len(specs) == 1
 
 
@@ -125,7 +127,10 @@ def test_what_a_config_leaves_out_means_what_transformers_fills_in(spec_of, tmp_
         ({"model_type": "gemma2", "layer_types": ["linear_attention"]}, "layer_types 'linear_attention'"),
         ({"model_type": "gemma2", "layer_types": []}, "layer_types must be a list of 1"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
-        ({"model_type": "gemma3_text", "rope_parameters": {"sliding_attention": YARN}}, "'yarn' .* have a window"),
+        (
+            {"model_type": "gemma3_text", "rope_parameters": {"sliding_attention": LONG}, "head_dim": 64},
+            "'longrope' .* have a window",
+        ),
         ({"model_type": "gemma3", "text_config": "gemma"}, "text_config must be an object"),
         ({"model_type": "opt", "do_layer_norm_before": False}, "do_layer_norm_before"),
         ({"model_type": "opt", "word_embed_proj_dim": 128}, "word_embed_proj_dim"),

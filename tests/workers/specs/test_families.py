@@ -22,6 +22,15 @@ from tests.workers.thread_ranks import ThreadRanks
 
 PROMPTS = random_prompts(211, (1, 17, 40))
 SMALL_STEPS = {"block_size": 4, "max_num_batched_tokens": 19}
+YARN_IN_WINDOWS = {
+    "sliding_attention": {
+        "rope_type": "yarn",
+        "rope_theta": 50.0,
+        "factor": 4.0,
+        "original_max_position_embeddings": 64,
+    },
+    "full_attention": {"rope_type": "default", "rope_theta": 2000.0},
+}
 
 
 def continuations(prompts, max_tokens=4):
@@ -50,6 +59,8 @@ def test_each_family_matches_in_chunks_and_from_the_cache(small_model, family, s
         ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False, "rotary_pct": 1.0}),
         ("gpt_neox", {"rotary_pct": 0.3}),  # Three of a head's ten values.
         ("gemma3_text", {"sliding_window": 4096}),  # Longer than the context, yet its layers keep their own RoPE.
+        ("gemma3_text", {"rope_parameters": YARN_IN_WINDOWS}),
+        ("olmo2", {"attention_bias": True, "num_key_value_heads": 3}),  # Both ranks hold the second KV head.
         ("opt", {"enable_bias": False, "tie_word_embeddings": False}),
         ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [], "decoder_sparse_step": 1}),
         ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 8, "num_experts_per_tok": 7}),

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lockstep.workers.loading.tensors import Array
+from lockstep.workers.weights import Array
 
 _HUGE_PAGE_BYTES = 2 * 2**20
 _CHUNK_BYTES = 64 * 2**20

@@ -17,16 +17,17 @@ from lockstep.workers.backends.cpu.collectives import (
 from lockstep.workers.backends.cpu.digester import Digester
 from lockstep.workers.backends.cpu.native.program import Program, Team
 from lockstep.workers.backends.cpu.ops import CpuOps
+from lockstep.workers.backends.cpu.paged_attention import PagedAttention
 from lockstep.workers.backends.cpu.sampler import Sampler
+from lockstep.workers.backends.cpu.selection import RowSelection
 from lockstep.workers.backends.host_slots import HostSlots
 from lockstep.workers.backends.interface import RankContext, ReadySamples
 from lockstep.workers.batch import Batch, LogitRows, Masks
 from lockstep.workers.collectives.interface import Collective
 from lockstep.workers.collectives.shared_memory import SharedMemoryCollective, new_segment_path
-from lockstep.workers.layers.decoder import Decoder
+from lockstep.workers.loading.dummy import DummyWeights
 from lockstep.workers.loading.schemes import own_mode
-from lockstep.workers.loading.shard_reader import DummyWeights
-from lockstep.workers.loading.tensors import WeightSource
+from lockstep.workers.weights import WeightSource
 
 if TYPE_CHECKING:
     from lockstep.workers.collectives.distributed import DistributedCollective
@@ -40,7 +41,7 @@ class CpuBackend(HostSlots):
         super().__init__(context)
         self._context = context
         self.ops = CpuOps(context, self)
-        self._model = Decoder(context.spec, weights, self.ops)
+        self._model = context.load_decoder(weights, self.ops)
         self.weight_bytes = self.ops.weight_bytes
         self._team = Team(context.threads, context.watch, context.config.collective_timeout_s)
         self._digester = Digester(self.tables)
@@ -49,7 +50,7 @@ class CpuBackend(HostSlots):
     @classmethod
     def warm(cls, context: RankContext) -> None:
         """Record the programs of a toy with the model's types, which brings in every kernel it will use."""
-        toy = replace(context, spec=context.spec.miniature())
+        toy = replace(context, spec=context.spec.miniature(context.shard))
         backend = cls(toy, DummyWeights(toy.spec, toy.shard, own_mode(toy.spec, toy.config.quantization)))
         backend.join(cls.attach(toy, new_segment_path()), num_blocks=1)
         backend.close()
@@ -69,22 +70,25 @@ class CpuBackend(HostSlots):
         return self._context.blocks_in(self._context.host_cache_bytes())
 
     def join(self, collective: Collective | None, num_blocks: int) -> None:
-        self.ops.allocate_cache(num_blocks)
+        self.ops.allocate_caches(num_blocks)
         self.ops.exchange = self._exchange(collective)
-        self.ops.program = self._forward = Program(self._team)
-        unfinished = self._model.fill_cache()
-        self.ops.program = Program(self._team)
-        self._sampler = Sampler(self.ops, self, self._team.threads, unfinished, self._logits_of)
+        self._forward, selection = Program(self._team), RowSelection(Program(self._team), self.ops.pool)
+        self.ops.record(self._forward, selection)
+        logits = cast(Activations, self._model.logits(self._model.forward()))
+        self._sampler = Sampler(self._context, self, selection, logits)
 
     def leave(self) -> None:
         self.ops.exchange = self._sampler = None
-        self.ops.program = self._forward = Program(self._team)
+        self._forward = Program(self._team)
+        self.ops.record(self._forward)
 
     def close(self) -> None:
         self._team.close()
 
     def chores(self) -> Iterable[None]:
-        return self.ops.attention.back_next_blocks()
+        for cache in self.ops.caches.values():
+            if isinstance(cache, PagedAttention):
+                yield from cache.back_next_blocks()
 
     def digest_tables(self, slots: NDArray[np.int32], width: int) -> int:
         return self._digester.digest(slots, width)
@@ -96,9 +100,6 @@ class CpuBackend(HostSlots):
     def sample(self, rows: LogitRows, masks: Masks | None = None) -> ReadySamples:
         assert self._sampler is not None
         return ReadySamples(self._sampler.sample(rows, masks))
-
-    def _logits_of(self, attended: Activations, residual: Activations) -> Activations:
-        return self._model.logits(self._model.conclude(attended, residual))
 
     def _exchange(self, collective: Collective | None) -> Exchange | None:
         if isinstance(collective, SharedMemoryCollective):

@@ -16,6 +16,8 @@ from lockstep.workers.batch import Batch
 class BatchBuffers:
     """The current batch, at addresses that never change."""
 
+    current: Batch
+
     def __init__(self, max_tokens: int, max_sequences: int) -> None:
         self.token_count, self.sequence_count = np.zeros(1, np.int64), np.zeros(1, np.int64)
         self.ids, self.token_slots, self.positions = np.zeros((3, max_tokens), np.int32)
@@ -26,6 +28,7 @@ class BatchBuffers:
 
     def fill(self, batch: Batch, tokens: NDArray[np.int32]) -> None:
         """Write through memory views, which cost far less than NumPy's indexing does when caches are cold."""
+        self.current = batch
         token_count, sequence_count, ids, token_slots, positions, runs = self._views
         known, row, word = tokens.data, 0, 0
         for slot, start, count in zip(batch.slots.tolist(), batch.starts.tolist(), batch.counts.tolist(), strict=True):

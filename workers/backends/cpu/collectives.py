@@ -12,6 +12,7 @@ from lockstep.workers.backends.cpu.native.program import Argument, Program, Team
 from lockstep.workers.backends.cpu.native.vectors import padded
 from lockstep.workers.backends.interface import RankContext
 from lockstep.workers.collectives.shared_memory import COUNTER_STRIDE, SharedMemoryCollective
+from lockstep.workers.specs.sharding import plan_shards, split_vocabulary
 
 if TYPE_CHECKING:
     from lockstep.workers.collectives.distributed import DistributedCollective
@@ -22,7 +23,9 @@ LOGIT_ROWS_AT_ONCE = 48
 def mailbox_floats(context: RankContext) -> int:
     """Return the size of the largest exchange."""
     hidden = max(context.config.max_num_batched_tokens, LOGIT_ROWS_AT_ONCE) * padded(context.spec.hidden_size)
-    return max(hidden, LOGIT_ROWS_AT_ONCE * padded(max(len(shard.vocab) for shard in context.shards)))
+    shards = plan_shards(context.spec, context.shard.size)
+    vocabulary = [len(split_vocabulary(context.spec, shard).part) for shard in shards]
+    return max(hidden, LOGIT_ROWS_AT_ONCE * padded(max(vocabulary)))
 
 
 class Terms(NamedTuple):

@@ -12,10 +12,11 @@ from lockstep.workers.backends.cpu.collectives import SharedMemoryExchange
 from lockstep.workers.backends.cpu.native.program import Program, Team
 from lockstep.workers.backends.cpu.ops import CpuOps
 from lockstep.workers.backends.cpu.sampler import Sampler
+from lockstep.workers.backends.cpu.selection import RowSelection
 from lockstep.workers.backends.host_slots import HostSlots
 from lockstep.workers.backends.interface import RankContext
 from lockstep.workers.batch import Batch, LogitRows, Masks, Samples
-from lockstep.workers.loading.tensors import Array
+from lockstep.workers.weights import Array
 
 
 class CpuHarness(HostSlots):
@@ -33,22 +34,19 @@ class CpuHarness(HostSlots):
     def running(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def allocate_cache(self, num_blocks: int) -> None:
-        self.ops.allocate_cache(num_blocks)
-
     def begin_step(self, batch: Batch) -> None:
         self.ops.batch.fill(batch, self.tokens)
 
     def run(self, operation: Callable[..., Any], *inputs: Array) -> list[Array]:
-        self.ops.program = Program(self._team)
+        self.ops.record(Program(self._team))
         held = [self._hold(each) for each in inputs]  # The pool would hand out the memory of one that is let go.
         results = operation(*held)
         self.ops.program.run()
         return [each.in_use().copy() for each in (results if isinstance(results, tuple) else [results])]
 
     def sample(self, logits: Array, rows: LogitRows, masks: Masks | None) -> Samples:
-        self.ops.program, held = Program(self._team), self._hold(logits)
-        return Sampler(self.ops, self, self._team.threads, [held], lambda x: x).sample(rows, masks)
+        selection = RowSelection(Program(self._team), self.ops.pool)
+        return Sampler(self._context, self, selection, selection.select(self._hold(logits))).sample(rows, masks)
 
     def close(self) -> None:
         self._team.close()

@@ -21,7 +21,8 @@ from lockstep.workers.backends.cpu.native.vectors import LANES
 from lockstep.workers.backends.cpu.packing import PackedMatrix, aligned_zeros, join_experts, pack_matrix
 from lockstep.workers.backends.interface import RankContext
 from lockstep.workers.errors import ModelError
-from lockstep.workers.loading.tensors import BFLOAT16, Array, Weight
+from lockstep.workers.ops.experts import Routing
+from lockstep.workers.weights import BFLOAT16, Array, Weight
 
 _BLOCK_BYTES = 320 * 1024
 """How much of the input is kept in the second-level cache while every panel passes over it."""
@@ -32,7 +33,7 @@ _FLOAT16_MAX = np.finfo(np.float16).max
 class Matrices:
     def __init__(self, context: RankContext, pool: ActivationPool) -> None:
         self._context, self._pool = context, pool
-        self._arena, self.weight_bytes = Arena(), 0
+        self._arena = Arena()
         self._scratch: dict[str, Array] = {}
         self._in_order = np.zeros(0, np.int32)
         self._following = np.zeros(LAYOUT_WORDS, np.int64)
@@ -41,9 +42,7 @@ class Matrices:
     def load(self, weight: Weight) -> PackedMatrix:
         self._context.watch.advance()
         name = self._format(weight)
-        matrix = pack_matrix(weight, name, self._allows_fixed_point and name != "fp8", self._arena)
-        self.weight_bytes += matrix.nbytes
-        return matrix
+        return pack_matrix(weight, name, self._allows_fixed_point and name != "fp8", self._arena)
 
     def load_experts(self, weights: Iterable[Weight]) -> PackedMatrix:
         matrices = [self.load(weight) for weight in weights]
@@ -69,20 +68,22 @@ class Matrices:
         program: Program,
         x: Activations,
         scores: Activations,
+        routing: Routing,
         mlp: tuple[PackedMatrix, Callable[[Activations], Activations], PackedMatrix],
     ) -> Activations:
         """Sort the rows' choices by expert, so that one matmul reads each chosen expert once for all its rows."""
-        mixture, (mlp_in, activate, mlp_out) = self._context.spec.mixture, mlp
-        assert mixture is not None
-        sizes, most = (mixture.num_experts, mixture.experts_per_token), len(x.data) * mixture.experts_per_token
+        mlp_in, activate, mlp_out = mlp
+        sizes, most = (routing.num_experts, routing.experts_per_token), len(x.data) * routing.experts_per_token
         choices, sources, places = self._borrow("choices", (3, most), np.int32)
-        shares, ends = self._borrow("shares", (most,), np.float32), self._borrow("ends", sizes[:1], np.int64)
-        program.add(experts.choose, x.count, scores.data, scores.stride, *sizes, mixture.renormalized, choices, shares)
+        probabilities, ends = self._borrow("shares", (most,), np.float32), self._borrow("ends", sizes[:1], np.int64)
+        program.add(
+            experts.choose, x.count, scores.data, scores.stride, *sizes, routing.renormalized, choices, probabilities
+        )
         program.add(experts.group, x.count, *sizes, choices, ends, sources, places)
         hidden = activate(self._multiply(program, x, sources, ends, mlp_in))
         y = self._multiply(program, hidden, self._first_rows(most), ends, mlp_out)
         out = self._pool.like(x, y.width)
-        program.add(experts.combine, x.count, sizes[1], places, shares, y.width, y.stride, y.data, out.data)
+        program.add(experts.combine, x.count, sizes[1], places, probabilities, y.width, y.stride, y.data, out.data)
         return out
 
     def _multiply(
@@ -132,8 +133,8 @@ class Matrices:
 
     def _format(self, weight: Weight) -> str:
         """In floating point, 16-bit weights stay as they are, and float32 ones lose least as float16."""
-        if weight.grid is not None:
-            return weight.grid.kind
+        if weight.quant is not None:
+            return weight.quant.kind
         if self._allows_fixed_point:
             return "int16"
         values, wanted = weight.values, self._context.config.dtype

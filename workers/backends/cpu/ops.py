@@ -1,133 +1,177 @@
-"""The fused operations for CPUs. They compute nothing: each adds its kernels to the program being recorded."""
+"""The operations for CPUs. They compute nothing: each adds its kernels to the program being recorded."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lockstep.workers.backends.cpu.buffers import ActivationPool, Activations, BatchBuffers
 from lockstep.workers.backends.cpu.collectives import Exchange, Terms
 from lockstep.workers.backends.cpu.kernels import elementwise, rowwise
 from lockstep.workers.backends.cpu.matrices import Matrices
 from lockstep.workers.backends.cpu.native.program import Program
-from lockstep.workers.backends.cpu.packing import PackedMatrix, pack_vector
+from lockstep.workers.backends.cpu.packing import PackedMatrix, as_array, pack_floats
 from lockstep.workers.backends.cpu.paged_attention import PagedAttention
+from lockstep.workers.backends.cpu.selection import RowSelection
 from lockstep.workers.backends.host_slots import HostSlots
 from lockstep.workers.backends.interface import RankContext
-from lockstep.workers.loading.tensors import Array, Weight
+from lockstep.workers.ops.attention import AttentionArguments, KvPages
+from lockstep.workers.ops.cache import CacheFormat, LayerCache, Pages
+from lockstep.workers.ops.elementwise import Activation, activate
+from lockstep.workers.ops.experts import Routing
+from lockstep.workers.ops.interface import AnyOperation, Ops, Storage
+from lockstep.workers.ops.norm import Norm, add_norm
+from lockstep.workers.planning.precision import cache_format
+from lockstep.workers.weights import Array, Weight
 
 
-class PackedNorm(NamedTuple):
-    weight: NDArray[np.float32]
-    bias: NDArray[np.float32]
+class _KernelStorage:
+    def __init__(self, context: RankContext, matrices: Matrices, slots: HostSlots, batch: BatchBuffers) -> None:
+        self._context, self._matrices, self._slots, self._batch = context, matrices, slots, batch
+
+    def matrix(self, weight: Weight) -> PackedMatrix:
+        return self._matrices.load(weight)
+
+    def experts(self, weights: Iterable[Weight], count: int) -> PackedMatrix:
+        return self._matrices.load_experts(weights)
+
+    def floats(self, values: Array) -> Array:
+        return pack_floats(values)
+
+    def cache(self, pages: Pages, cache_format: CacheFormat) -> PagedAttention:
+        assert isinstance(pages, KvPages)
+        return PagedAttention(self._context, pages.heads, cache_format, self._slots, self._batch)
 
 
-class CpuOps:
+class CpuOps(Ops):
     """Activations are always float32. `--dtype` decides how the KV cache is stored, and see `matrices`."""
 
     program: Program
     exchange: Exchange | None = None
 
     def __init__(self, context: RankContext, slots: HostSlots) -> None:
-        self._context, self._spec, self._shard = context, context.spec, context.shard
+        super().__init__(context.config.kernels, cache_format(context.spec, context.config))
+        self._context, self._slots = context, slots
         self.batch = BatchBuffers(context.config.max_num_batched_tokens, context.config.max_num_seqs)
         self.pool = ActivationPool()
-        self.matrices, self._norm_bytes = Matrices(context, self.pool), 0
-        self.attention = PagedAttention(context, slots, self.batch)
+        self.matrices = Matrices(context, self.pool)
+        self._packed = _KernelStorage(context, self.matrices, slots, self.batch)
+        self._selection: RowSelection | None = None
+        self._mixers_left = 0
 
-    @property
-    def weight_bytes(self) -> int:
-        return self.matrices.weight_bytes + self._norm_bytes
+    def record(self, program: Program, selection: RowSelection | None = None) -> None:
+        """Record into `program` from now on, and into the selection's after the model's last token mixer."""
+        self.program, self._selection, self._mixers_left = program, selection, len(self._context.spec.layers)
 
-    @property
-    def cache(self) -> Array:
-        return self.attention.cache
+    def run(self, operation: AnyOperation, *arguments: Any) -> Any:  # type: ignore[override]
+        if self._selection is not None and self.program is self._selection.program:
+            assert not operation.reads_step, f"{operation.name} needs all rows"
+            arguments = tuple(self._selection.select(x) if self._has_all_tokens(x) else x for x in arguments)
+        result = super().run(operation, *arguments)
+        self._mixers_left -= operation.mixes_tokens
+        if self._selection is not None and self._mixers_left == 0:
+            self.program = self._selection.program
+        return result
 
-    def allocate_cache(self, num_blocks: int) -> None:
-        self.attention.allocate(num_blocks)
-
-    def load_matrix(self, weight: Weight) -> PackedMatrix:
-        return self.matrices.load(weight)
-
-    def load_experts(self, weights: Iterable[Weight]) -> PackedMatrix:
-        return self.matrices.load_experts(weights)
-
-    def load_norm(self, weight: Weight) -> PackedNorm:
-        norm = PackedNorm(*(pack_vector(values, len(weight.values)) for values in weight[:2]))
-        self._norm_bytes += norm.weight.nbytes + norm.bias.nbytes
-        return norm
-
-    def load_qkv_bias(self, bias: NDArray[np.float32], layer: int) -> NDArray[np.float32]:
-        """The cache is in float32 for such a model, so the keys keep all of their bias."""
-        packed = pack_vector(bias, len(bias))
-        self._norm_bytes += packed.nbytes
-        return packed
-
-    def embed(self, tokens: PackedMatrix, positions: PackedMatrix | None) -> Activations:
+    def embed(self, tokens: Any, scale: float, positions: Any) -> Activations:
         batch = self.batch
-        out = self.pool.take(len(batch.ids), self._spec.hidden_size, batch.token_count)
-        self.matrices.look_up(self.program, tokens, batch.ids, self._shard.vocab, out, add=False)
-        if self._spec.embedding_scale != 1:
-            self.program.add(elementwise.scale, out.count, out.stride, out.data, float(self._spec.embedding_scale))
+        out = self._take_token_rows(tokens.matrix.inputs)
+        self.matrices.look_up(self.program, tokens.matrix, batch.ids, tokens.held, out, add=False)
+        if scale != 1:
+            self.program.add(elementwise.scale, out.count, out.stride, out.data, float(scale))
         if positions is not None:
-            self.matrices.look_up(self.program, positions, batch.positions, self._shard.positions, out, add=True)
+            self.matrices.look_up(self.program, positions.matrix, batch.positions, positions.held, out, add=True)
         return out
 
     def add(self, x: Activations, y: Activations) -> Activations:
         self.program.add(elementwise.add, x.count, x.stride, x.data, y.data)
         return x
 
-    def add_norm(
-        self, x: Activations, residual: Activations | None, norm: PackedNorm
-    ) -> tuple[Activations, Activations]:
-        total = residual or self.pool.like(x, x.width)
-        how = (residual is not None, self._spec.norm == "layer", self._spec.norm_eps)
-        terms = Terms(x.data) if self.exchange is None else self.exchange.terms(self.program, x)
-        self.program.add(rowwise.add_norm, x.count, x.width, x.stride, *terms, x.data, total.data, *how, *norm)
-        return x, total
-
-    def linear(self, x: Activations, matrix: PackedMatrix) -> Activations:
-        return self.matrices.linear(self.program, x, matrix)
-
-    def attend(
-        self,
-        qkv: Activations,
-        layer: int,
-        head_norms: tuple[PackedNorm, PackedNorm] | None = None,
-        bias: NDArray[np.float32] | None = None,
-    ) -> Activations:
-        if bias is not None:
-            self.program.add(elementwise.add_bias, qkv.count, qkv.width, qkv.stride, qkv.data, bias)
-        if head_norms is not None:
-            self.attention.norm_heads(self.program, qkv, *(norm.weight for norm in head_norms))
-        out = self.pool.like(qkv, len(self._shard.heads) * self._spec.head_size)
-        self.attention.attend(self.program, qkv, layer, out)
-        return out
-
-    def activate(self, x: Activations) -> Activations:
-        out = self.pool.like(x, x.width // 2 if self._spec.gated_mlp else x.width)
-        kind = (elementwise.ACTIVATIONS.index(self._spec.activation), self._spec.gated_mlp)
-        self.program.add(elementwise.activate, x.count, out.width, *kind, x.data, x.stride, out.data, out.stride)
-        return out
-
-    def mix_experts(
-        self, x: Activations, scores: Activations, mlp_in: PackedMatrix, mlp_out: PackedMatrix
-    ) -> Activations:
-        return self.matrices.mix_experts(self.program, x, scores, (mlp_in, self.activate, mlp_out))
+    def scale(self, x: Activations, factor: float) -> Activations:
+        self.program.add(elementwise.scale, x.count, x.stride, x.data, float(factor))
+        return x
 
     def soft_cap(self, x: Activations, cap: float) -> Activations:
         self.program.add(elementwise.soft_cap, x.count, x.stride, x.data, float(cap))
         return x
 
-    def all_reduce(self, x: Activations) -> Activations:
+    def activate(self, x: Activations, activation: Activation, gated: bool) -> Activations:
+        out, kind = self.pool.like(x, x.width // 2 if gated else x.width), elementwise.ACTIVATIONS.index(activation)
+        self.program.add(elementwise.activate, x.count, out.width, kind, gated, x.data, x.stride, out.data, out.stride)
+        return out
+
+    def add_norm(self, x: Activations, residual: Activations | None, norm: Norm) -> tuple[Activations, Activations]:
+        total = residual or self.pool.like(x, x.width)
+        bias = (
+            self.load_table(("zeros", x.width), lambda: np.zeros(x.width), add_norm) if norm.bias is None else norm.bias
+        )
+        how = (residual is not None, norm.centred, norm.eps, as_array(norm.weight), as_array(bias))
+        terms = Terms(x.data) if self.exchange is None else self.exchange.terms(self.program, x)
+        self.program.add(rowwise.add_norm, x.count, x.width, x.stride, *terms, x.data, total.data, *how)
+        return x, total
+
+    def linear(self, x: Activations, matrix: PackedMatrix) -> Activations:
+        return self.matrices.linear(self.program, x, matrix)
+
+    def attend(self, qkv: Activations, place: LayerCache, how: AttentionArguments) -> Activations:
+        out = self.pool.like(qkv, how.heads.queries * how.heads.size)
+        place.cache.attend(self.program, qkv, place, how, out)
+        return out
+
+    def mix_experts(
+        self,
+        x: Activations,
+        scores: Activations,
+        gate_up: PackedMatrix,
+        down: PackedMatrix,
+        routing: Routing,
+        activation: Activation,
+    ) -> Activations:
+        mlp = (gate_up, lambda inner: self.run(activate, inner, activation, True), down)
+        return self.matrices.mix_experts(self.program, x, scores, routing, mlp)
+
+    def all_reduce(self, x: Any) -> Any:
         if self.exchange is not None:
             self.exchange.all_reduce(self.program, x)
         return x
 
-    def gather_vocab(self, x: Activations) -> Activations:
+    def gather_columns(self, x: Any, widths: list[int]) -> Any:
         if self.exchange is None:
             return x
-        out = self.pool.like(x, self._spec.vocab_size)
-        self.exchange.gather_columns(self.program, x, [len(shard.vocab) for shard in self._context.shards], out)
+        out = self.pool.like(x, sum(widths))
+        self.exchange.gather_columns(self.program, x, widths, out)
         return out
+
+    def storage(self, operation: AnyOperation) -> Storage:
+        return self._packed if self.has_kernel(operation) else self._plain
+
+    @cached_property
+    def _plain(self) -> Storage:
+        import torch
+
+        from lockstep.workers.ops.tensors import TorchStorage
+
+        return TorchStorage(torch.device("cpu"), torch.float32)
+
+    def _run_definition(self, operation: AnyOperation, arguments: tuple[Any, ...]) -> Any:
+        import torch
+
+        from lockstep.workers.backends.cpu.definitions import record_definition
+
+        torch.set_num_threads(self._context.threads)
+
+        def call(*given: Any) -> Any:
+            self._context.watch.advance()
+            step = [self._slots.step_state(self.batch.current)] if operation.reads_step else []
+            return operation.definition(*step, *given)
+
+        first = arguments[0]
+        take_rows = partial(self.pool.like, first) if isinstance(first, Activations) else self._take_token_rows
+        return record_definition(self.program, operation, arguments, take_rows, call)
+
+    def _has_all_tokens(self, x: object) -> bool:
+        return isinstance(x, Activations) and np.shares_memory(x.count, self.batch.token_count)
+
+    def _take_token_rows(self, width: int) -> Activations:
+        return self.pool.take(len(self.batch.ids), width, self.batch.token_count)

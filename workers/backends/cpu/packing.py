@@ -19,8 +19,8 @@ from lockstep.workers.backends.cpu.native.formats import (
 )
 from lockstep.workers.backends.cpu.native.host import PANEL_COLUMNS
 from lockstep.workers.backends.cpu.native.vectors import padded
-from lockstep.workers.loading.tensors import BFLOAT16, DTYPES, Array, Weight, convert
 from lockstep.workers.quantization.params import SCALE_DTYPES
+from lockstep.workers.weights import BFLOAT16, DTYPES, Array, Weight, convert
 
 _CACHE_LINE = 64
 _VALUES_AT_ONCE = 2**17
@@ -68,11 +68,17 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> Array:
     return zeros
 
 
-def pack_vector(values: Array | None, length: int) -> NDArray[np.float32]:
-    vector = aligned_zeros((padded(length),), np.float32)
-    if values is not None:
-        vector[:length] = convert(values, DTYPES["float32"])
-    return vector
+def pack_floats(values: Array) -> NDArray[np.float32]:
+    """Copy to float32, ahead of enough zeros that a kernel can read the last values as a whole vector."""
+    packed = aligned_zeros((padded(values.size),), np.float32)[: values.size].reshape(values.shape)
+    packed[:] = values
+    return packed
+
+
+def as_array(floats: object) -> NDArray[np.float32]:
+    """What `pack_floats` made stands where an operation's arguments are declared as tensors."""
+    assert isinstance(floats, np.ndarray)
+    return floats
 
 
 def pack_matrix(weight: Weight, name: str, fixed_point: bool, arena: Arena) -> PackedMatrix:
@@ -82,12 +88,12 @@ def pack_matrix(weight: Weight, name: str, fixed_point: bool, arena: Arena) -> P
     layout = _lay_out(weight, name, segments)
     panels = arena.zeros((layout[formats.PANELS], layout[formats.PANEL_BYTES]), np.uint8)
     layout[formats.ADDRESS] = panels.ctypes.data
-    starts = (0, *layout[[formats.SCALES_AT, formats.ZEROS_AT, formats.CODES_AT]])
+    starts = (0, *layout[[formats.SCALES_AT, formats.ZEROS_AT, formats.VALUES_AT]])
     step = max(1, _VALUES_AT_ONCE // (max(1, inputs) * PANEL_COLUMNS))
     for first in range(0, len(panels), step):
         rows = slice(first * PANEL_COLUMNS, (first + step) * PANEL_COLUMNS)
         bias = None if weight.bias is None else convert(weight.bias[rows, None], DTYPES["float32"])
-        parts = bias, *(_encode_floats if weight.grid is None else _encode_codes)(weight, rows, name, segments)
+        parts = bias, *(_encode_floats if weight.quant is None else _encode_quantized)(weight, rows, name, segments)
         for start, part in zip(starts, parts, strict=True):
             if part is not None:
                 _write(panels[first : first + step, start:], part)
@@ -109,7 +115,7 @@ def join_experts(matrices: list[PackedMatrix]) -> PackedMatrix:
 def _cut(weight: Weight, name: str, fixed_point: bool) -> _Segments:
     """Cut the inputs into segments: where a group ends, and as often as fixed point needs."""
     inputs, per_word = weight.values.shape[1], FORMATS[name].per_word
-    order, edges = weight.grid.runs() if weight.grid else (None, np.array([0, inputs]))
+    order, edges = weight.quant.runs() if weight.quant else (None, np.array([0, inputs]))
     longest = _FIXED_POINT_INPUTS if fixed_point else max(1, inputs)
     rows, line = [], 0
     for group, (start, end) in enumerate(itertools.pairwise(edges.tolist())):
@@ -129,13 +135,13 @@ def _cut(weight: Weight, name: str, fixed_point: bool) -> _Segments:
 
 def _lay_out(weight: Weight, name: str, segments: _Segments) -> NDArray[np.int64]:
     form, layout = FORMATS[name], np.zeros(formats.LAYOUT_WORDS, np.int64)
-    own_zeros = weight.grid is not None and weight.grid.zeros is not None
+    own_zeros = weight.quant is not None and weight.quant.zeros is not None
     zeros = (segments.groups if own_zeros else name in WITH_ZERO_POINTS) * PANEL_COLUMNS
     layout[formats.PANELS] = -(-len(weight.values) // PANEL_COLUMNS)
     layout[formats.SCALES_AT] = end = 4 * PANEL_COLUMNS
     layout[formats.ZEROS_AT] = end = end + segments.groups * PANEL_COLUMNS * np.dtype(form.scale).itemsize
     layout[formats.ZEROS_STEP] = own_zeros * PANEL_COLUMNS
-    layout[formats.CODES_AT] = end = _whole_lines(end + zeros)
+    layout[formats.VALUES_AT] = end = _whole_lines(end + zeros)
     layout[formats.PANEL_BYTES] = _whole_lines(end + segments.lines * PANEL_COLUMNS * form.word_bytes)
     layout[formats.LINES], layout[formats.SEGMENTS] = segments.lines, len(segments.words)
     return np.concatenate([layout, segments.words.ravel()])
@@ -148,8 +154,8 @@ def _encode_floats(weight: Weight, rows: slice, name: str, segments: _Segments) 
         scales, values = _to_fixed_point(values)
     else:
         scales, values = np.ones((len(values), 1), np.float32), convert(values, DTYPES[name])
-    codes = _widened(values.view(f"u{values.itemsize}"), segments.lines * form.per_word)
-    return scales, None, codes.view(f"u{form.word_bytes}")
+    qweight = _widened(values.view(f"u{values.itemsize}"), segments.lines * form.per_word)
+    return scales, None, qweight.view(f"u{form.word_bytes}")
 
 
 def _to_fixed_point(values: Array) -> tuple[Array, Array]:
@@ -165,27 +171,27 @@ def _to_fixed_point(values: Array) -> tuple[Array, Array]:
         least = np.maximum(norms / COLUMN_NORM, np.abs(cut).max(axis=2) / COLUMN_LARGEST)
         exponents = np.frexp(np.maximum(least, 2.0**-60))[1]
         scales = np.where(np.isfinite(least), np.ldexp(np.float32(1), exponents), np.float32(np.nan))
-        codes = np.rint(cut * (1 / scales[..., None])).astype(np.int16)
-    return convert(scales, BFLOAT16).view(np.uint16), codes.reshape(outputs, width)[:, :inputs]
+        qweight = np.rint(cut * (1 / scales[..., None])).astype(np.int16)
+    return convert(scales, BFLOAT16).view(np.uint16), qweight.reshape(outputs, width)[:, :inputs]
 
 
-def _encode_codes(weight: Weight, rows: slice, name: str, segments: _Segments) -> tuple[Array, Array | None, Array]:
-    assert weight.grid is not None
-    grid, codes, form = weight.grid.take(rows), weight.values[rows], FORMATS[name]
+def _encode_quantized(weight: Weight, rows: slice, name: str, segments: _Segments) -> tuple[Array, Array | None, Array]:
+    assert weight.quant is not None
+    quant, qweight, form = weight.quant.take(rows), weight.values[rows], FORMATS[name]
     if segments.sources is None:
-        codes = _widened(codes, segments.lines * form.per_word)
+        qweight = _widened(qweight, segments.lines * form.per_word)
     else:
-        codes = codes.take(segments.sources, axis=1)
+        qweight = qweight.take(segments.sources, axis=1)
     if name == "fp8":
-        return grid.scales * np.float32(FP8_FACTOR), None, codes
-    zeros = np.full((len(codes), 1), grid.midpoint, np.uint8) if grid.zeros is None else grid.zeros
-    return grid.scales.astype(SCALE_DTYPES[grid.kind], copy=False), zeros, _words(codes, form)
+        return quant.scales * np.float32(FP8_FACTOR), None, qweight
+    zeros = np.full((len(qweight), 1), quant.midpoint, np.uint8) if quant.zeros is None else quant.zeros
+    return quant.scales.astype(SCALE_DTYPES[quant.kind], copy=False), zeros, _words(qweight, form)
 
 
-def _words(codes: NDArray[np.uint8], form: Format) -> NDArray[np.uint32]:
-    words = codes[:, :: form.per_word].astype(np.uint32)
+def _words(qweight: NDArray[np.uint8], form: Format) -> NDArray[np.uint32]:
+    words = qweight[:, :: form.per_word].astype(np.uint32)
     for index in range(1, form.per_word):
-        words |= codes[:, index :: form.per_word].astype(np.uint32) << form.shift(index)
+        words |= qweight[:, index :: form.per_word].astype(np.uint32) << form.shift(index)
     return words
 
 

@@ -1,47 +1,37 @@
-"""The program that finishes the rows that need logits and samples from them, and the memory that it reads and fills."""
+"""The end of the program that makes logits, which samples from them, and the memory that it reads and fills."""
 
-from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
 from lockstep.workers.backends.cpu.buffers import Activations
 from lockstep.workers.backends.cpu.collectives import LOGIT_ROWS_AT_ONCE
-from lockstep.workers.backends.cpu.kernels import rowwise, sampler
-from lockstep.workers.backends.cpu.ops import CpuOps
+from lockstep.workers.backends.cpu.kernels import sampler
 from lockstep.workers.backends.cpu.packing import aligned_zeros
+from lockstep.workers.backends.cpu.selection import RowSelection
 from lockstep.workers.backends.host_slots import HostSlots
+from lockstep.workers.backends.interface import RankContext
 from lockstep.workers.batch import LOGIT_ROW, SAMPLE, LogitRows, Masks, Samples
 
 
 class Sampler:
-    """It records into the program of `ops`. Records go in and out as bytes, as NumPy is slow to copy them."""
+    """Records go in and out as bytes, as NumPy is slow to copy them."""
 
-    def __init__(
-        self,
-        ops: CpuOps,
-        slots: HostSlots,
-        threads: int,
-        unfinished: Sequence[Activations],
-        logits_of: Callable[..., Activations],
-    ) -> None:
-        self._program = program = ops.program
-        count, rows, samples = (
-            np.zeros(1, np.int64),
-            *(np.zeros(LOGIT_ROWS_AT_ONCE, kind) for kind in (LOGIT_ROW, SAMPLE)),
-        )
+    def __init__(self, context: RankContext, slots: HostSlots, selection: RowSelection, logits: Activations) -> None:
+        self._program, count, rows = selection.program, selection.count, selection.rows
+        samples = np.zeros(LOGIT_ROWS_AT_ONCE, SAMPLE)
         self._count, self._rows, self._samples = count.data, rows.view(np.uint8).data, samples.view(np.uint8).data
-        chosen = [ops.pool.take(LOGIT_ROWS_AT_ONCE, x.width, count) for x in unfinished]
-        for x, out in zip(unfinished, chosen, strict=True):
-            program.add(rowwise.select_rows, count, rows, x.width, x.stride, x.data, out.data)
-        logits = logits_of(*chosen)
-        self._masks = np.zeros((LOGIT_ROWS_AT_ONCE, -(-logits.width // 32)), np.uint32)
-        program.add(
+        self._masks = masks = np.zeros((LOGIT_ROWS_AT_ONCE, -(-logits.width // 32)), np.uint32)
+        if "sample" not in context.config.kernels:
+            self._program.add_python(partial(_sample_by_definition, slots, logits, rows, masks, samples))
+            return
+        self._program.add(
             sampler.sample,
             *(count, rows, samples, logits.data, logits.stride, logits.width),
             *(slots.params, slots.tokens, slots.tokens.shape[1]),
-            aligned_zeros((2 * threads, logits.stride), np.float32),
-            aligned_zeros((2 * threads, logits.stride), np.int32),
-            *(self._masks, self._masks.shape[1]),
+            aligned_zeros((2 * context.threads, logits.stride), np.float32),
+            aligned_zeros((2 * context.threads, logits.stride), np.int32),
+            *(masks, masks.shape[1]),
         )
 
     def sample(self, rows: LogitRows, masks: Masks | None) -> Samples:
@@ -56,3 +46,14 @@ class Sampler:
             self._program.run()
             samples += self._samples[: count * SAMPLE.itemsize]
         return np.ndarray(len(rows), SAMPLE, samples)
+
+
+def _sample_by_definition(slots: HostSlots, logits: Activations, rows: LogitRows, masks: Masks, out: Samples) -> None:
+    """As for the kernel, `masks` has a row for each of `rows`."""
+    import torch
+
+    from lockstep.workers.ops.sampling import sample_rows
+
+    rows = rows[: logits.count[0]].copy()
+    rows["masked"] = np.where(rows["masked"], 1 + np.arange(len(rows)), 0)
+    out[: len(rows)] = sample_rows(torch.from_numpy(logits.in_use()), rows, slots.params, slots.tokens, masks)

@@ -10,38 +10,35 @@ from numpy.typing import NDArray
 from lockstep.workers.backends.cuda.device import open_device
 from lockstep.workers.backends.cuda.forward import ForwardPasses
 from lockstep.workers.backends.cuda.memory import AbsentPeers, largest_steps
-from lockstep.workers.backends.cuda.ops import CudaOps, Peers
+from lockstep.workers.backends.cuda.ops import CudaOps
 from lockstep.workers.backends.cuda.precompile import precompiling
 from lockstep.workers.backends.cuda.sampler import Sampler, SamplesInFlight
 from lockstep.workers.backends.cuda.slots import DeviceSlots
 from lockstep.workers.backends.cuda.uploads import Uploader
 from lockstep.workers.backends.interface import RankContext
-from lockstep.workers.backends.reference.backend import compute_dtype
+from lockstep.workers.backends.torch_ops import Peers
 from lockstep.workers.batch import Batch, LogitRows, Masks
 from lockstep.workers.collectives.distributed import DistributedCollective
 from lockstep.workers.collectives.interface import Collective
 from lockstep.workers.errors import ModelError
-from lockstep.workers.layers.decoder import Decoder
-from lockstep.workers.loading.tensors import WeightSource
 from lockstep.workers.protocol.steps import Admission
+from lockstep.workers.weights import WeightSource
 
 
 class CudaBackend:
     def __init__(self, context: RankContext, weights: WeightSource) -> None:
-        if context.spec.head_size > 256:
-            raise ModelError(
-                f"the head size is {context.spec.head_size}, and the kernels take up to 256: use --backend reference"
-            )
+        if (size := max(each.head_size for each in context.spec.attention)) > 256:
+            raise ModelError(f"the head size is {size}, and the kernels take up to 256: use --backend reference")
         self._context, config = context, context.config
         self._device = device = open_device(context)
         with device.running():
             uploader = Uploader(device)
             self.slots = DeviceSlots(context, device.name, uploader)
-            self.ops = CudaOps(context, self.slots, device.chip, compute_dtype(context))
+            self.ops = CudaOps(context, self.slots, device)
             with precompiling(context, device, self.ops, self.slots):
-                self._model = Decoder(context.spec, weights, self.ops)
+                self._model = context.load_decoder(weights, self.ops)
             self._passes = ForwardPasses(config, device, uploader, self.slots, self.ops, self._model.forward)
-            self._sampler = Sampler(device, uploader, self.slots, config.max_num_batched_tokens)
+            self._sampler = Sampler(config, device, uploader, self.slots)
         self._hidden: torch.Tensor | None = None
         self.device = str(device.name)
         self.weight_bytes = self.ops.weight_bytes
@@ -118,10 +115,7 @@ class CudaBackend:
         with self._device.running():
             self._device.drain()
             self._passes.drop_graphs()
-            if self.ops.cache.shape[2] != num_blocks:
-                self.ops.allocate_cache(0)
-                torch.cuda.empty_cache()
-                self.ops.allocate_cache(num_blocks)
+            self.ops.allocate_caches(num_blocks)
             self.ops.peers = peers
             self.slots.clear_tables()
             self._sampler.restock()

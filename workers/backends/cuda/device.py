@@ -5,14 +5,16 @@ import subprocess
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Protocol
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 import triton
 from torch import Tensor
 
+from lockstep.workers.backends.cuda.graphs import CapturedPass, Forward
 from lockstep.workers.backends.cuda.kernels.tiling import Chip
 from lockstep.workers.backends.cuda.memory import kv_room_bytes
 from lockstep.workers.backends.cuda.requirements import check_interpreter, check_machine
@@ -20,8 +22,6 @@ from lockstep.workers.backends.interface import RankContext
 from lockstep.workers.errors import CollectiveError, DeviceError, ModelError
 
 _POLL_S = 1e-4
-
-Forward = Callable[[], Tensor]
 
 
 class Marker(Protocol):
@@ -84,6 +84,15 @@ class Device(ABC):
     def drain(self) -> None:
         self.wait(self.mark())
 
+    def call_on_host(self, call: Callable[..., None], out: Tensor, *arguments: Any) -> Tensor:
+        """Make a call that fills `out` and may read the device's values. A graph is cut in two around it."""
+        self._call_when_idle(call, out, *arguments)
+        return out
+
+    def _call_when_idle(self, call: Callable[..., None], *arguments: Any) -> None:
+        self.drain()  # Or it would wait in CUDA, unwatched.
+        call(*arguments)
+
 
 class Gpu(Device):
     def __init__(self, context: RankContext) -> None:
@@ -94,7 +103,8 @@ class Gpu(Device):
         self.chip = describe_chip(self.name)
         # Graphs cannot be captured on the default stream. Serving shares theirs, and so cuBLAS's workspace.
         self._stream = torch.cuda.Stream(self.name)
-        self._graphs: list[torch.cuda.CUDAGraph] = []
+        self._passes: list[CapturedPass] = []
+        self._capturing: CapturedPass | None = None
         self._working_bytes = 0
         """What the graphs and the largest step took in the rehearsal."""
         torch.cuda.empty_cache()
@@ -132,26 +142,7 @@ class Gpu(Device):
         torch.cuda.empty_cache()
         pool = torch.cuda.graph_pool_handle()
 
-        def capture_one(forward: Forward) -> Forward:
-            graph = torch.cuda.CUDAGraph()
-            self._graphs.append(graph)
-            # Not `torch.cuda.graph`, which waits for the device unwatched. NCCL's threads go on using CUDA.
-            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
-            try:
-                result = forward()
-            except BaseException:
-                with suppress(RuntimeError):
-                    graph.capture_end()
-                raise
-            graph.capture_end()
-
-            def replay() -> Tensor:
-                graph.replay()
-                return result
-
-            return replay
-
-        replays = [capture_one(forward) for forward in forwards]
+        replays = [self._capture(forward, pool) for forward in forwards]
         for replay in replays:  # The first launch of a graph uploads it, which takes time and memory.
             replay()
             self.drain()
@@ -162,9 +153,22 @@ class Gpu(Device):
         return replays
 
     def drop_captures(self) -> None:
-        # Not left to the collector: NCCL's abort waits for every graph, and a traceback could keep one.
-        while self._graphs:
-            self._graphs.pop().reset()
+        while self._passes:
+            self._passes.pop().drop()
+
+    def call_on_host(self, call: Callable[..., None], out: Tensor, *arguments: Any) -> Tensor:
+        if self._capturing is None:
+            return super().call_on_host(call, out, *arguments)
+        return self._capturing.cut(partial(self._call_when_idle, call), out, *arguments)
+
+    def _capture(self, forward: Forward, pool: Any) -> Forward:
+        self._capturing = captured = CapturedPass(pool)
+        self._passes.append(captured)
+        try:
+            captured.capture(forward)
+        finally:
+            self._capturing = None
+        return captured.replay
 
     def cache_room_bytes(self, rehearse: Callable[[], None]) -> int:
         torch.cuda.empty_cache()

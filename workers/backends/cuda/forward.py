@@ -3,13 +3,15 @@
 from bisect import bisect_left
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lockstep.workers.backends.cuda.device import Device, Forward
+from lockstep.workers.backends.cuda.device import Device
+from lockstep.workers.backends.cuda.graphs import Forward
 from lockstep.workers.backends.cuda.ops import CudaOps
 from lockstep.workers.backends.cuda.slots import DeviceSlots
-from lockstep.workers.backends.cuda.step import LONGEST_DECODE, Layout, pack
+from lockstep.workers.backends.cuda.step import LONGEST_DECODE, StepLayout, pack
 from lockstep.workers.backends.cuda.uploads import Uploader
 from lockstep.workers.batch import Batch
 from lockstep.workers.protocol.config import WorkerConfig
@@ -39,14 +41,15 @@ class ForwardPasses:
     ) -> None:
         self._device, self._uploader, self._slots, self._ops, self._model = device, uploader, slots, ops, model
         self._sizes = graph_sizes(config)
-        self._layouts = [Layout.of_decodes(size, ops.plan) for size in self._sizes]
+        self._layouts = [StepLayout.of_decodes(size, ops.plan) for size in self._sizes]
         self._replays: list[Forward] = []
-        capacity = sum(Layout.largest(config.max_num_batched_tokens, ops.plan).sizes)
+        capacity = sum(StepLayout.largest(config.max_num_batched_tokens, ops.plan).sizes)
         self._words = torch.zeros(capacity, dtype=torch.int32, device=device.name)
 
     def capture(self) -> None:
         """Capture with the present cache and peers. The largest goes first, so the rest reuse its memory."""
         self._words.zero_()
+        self._ops.batch = Batch(*np.zeros((3, 0), np.int32))
         forwards: list[Forward] = [partial(self._launch, layout) for layout in reversed(self._layouts)]
         self._replays = self._device.capture(forwards)[::-1]
 
@@ -56,12 +59,13 @@ class ForwardPasses:
 
     def run(self, batch: Batch) -> Tensor:
         """Queue the pass. Returns its hidden rows, then any of padding; they last until the next pass."""
+        self._ops.batch = batch
         index = bisect_left(self._sizes, len(batch.positions))
         replayed = index < len(self._replays) and batch.counts.max() <= LONGEST_DECODE
         words, layout = pack(batch, self._ops.plan, self._layouts[index] if replayed else None)
         self._slots.guard(self._uploader.send(words, self._words))
         return self._replays[index]() if replayed else self._launch(layout)
 
-    def _launch(self, layout: Layout) -> Tensor:
+    def _launch(self, layout: StepLayout) -> Tensor:
         self._ops.step = layout.view(self._words)
         return self._model()

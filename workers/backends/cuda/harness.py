@@ -15,21 +15,21 @@ from lockstep.workers.backends.cuda.slots import DeviceSlots
 from lockstep.workers.backends.cuda.step import pack
 from lockstep.workers.backends.cuda.uploads import Uploader
 from lockstep.workers.backends.interface import RankContext
-from lockstep.workers.backends.reference.backend import compute_dtype
 from lockstep.workers.backends.reference.harness import run_in_torch
-from lockstep.workers.backends.reference.ops import to_torch
 from lockstep.workers.batch import Batch, LogitRows, Masks, Samples
-from lockstep.workers.loading.tensors import Array
+from lockstep.workers.ops.tensors import to_torch
 from lockstep.workers.protocol.steps import Admission
+from lockstep.workers.weights import Array
 
 
 class CudaHarness:
     def __init__(self, context: RankContext) -> None:
+        self._config = context.config
         self._device = device = open_device(context)
         with device.running():
             self._uploader = Uploader(device)
             self._slots = DeviceSlots(context, device.name, self._uploader)
-            self.ops = CudaOps(context, self._slots, device.chip, compute_dtype(context))
+            self.ops = CudaOps(context, self._slots, device)
 
     @property
     def tokens(self) -> NDArray[np.int32]:
@@ -38,9 +38,6 @@ class CudaHarness:
     def running(self) -> AbstractContextManager[None]:
         return self._device.running()
 
-    def allocate_cache(self, num_blocks: int) -> None:
-        self.ops.allocate_cache(num_blocks)
-
     def admit(self, admission: Admission) -> None:
         self._slots.admit(admission)
 
@@ -48,6 +45,7 @@ class CudaHarness:
         self._slots.edit_tables(edits)
 
     def begin_step(self, batch: Batch) -> None:
+        self.ops.batch = batch
         words, layout = pack(batch, self.ops.plan)
         self.ops.step = layout.view(self._uploader.upload(words, torch.int32))
 
@@ -55,7 +53,7 @@ class CudaHarness:
         return run_in_torch(operation, inputs, self._device.name, self.ops.dtype)
 
     def sample(self, logits: Array, rows: LogitRows, masks: Masks | None) -> Samples:
-        sampler = Sampler(self._device, self._uploader, self._slots, len(rows))
+        sampler = Sampler(self._config, self._device, self._uploader, self._slots)
         return sampler.sample(to_torch(logits, self._device.name, self.ops.dtype), rows, masks, lambda x: x).wait()
 
     def close(self) -> None:

@@ -1,182 +1,119 @@
-"""The fused operations, as kernel launches. None of them reads a value on the host, so all can be captured."""
+"""The operations, as kernel launches. None of them reads a value on the host, so all can be captured."""
 
-from collections.abc import Callable, Iterable
-from itertools import chain
-from typing import Protocol
+from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from lockstep.workers.backends.cuda.device import Device
 from lockstep.workers.backends.cuda.kernels import attention, routing, rowwise
 from lockstep.workers.backends.cuda.kernels.cache_write import Rotations, rotate_and_store
-from lockstep.workers.backends.cuda.kernels.codes import PackedMatrix
 from lockstep.workers.backends.cuda.kernels.embedding import embed
 from lockstep.workers.backends.cuda.kernels.matmul import Matmuls, Matrix
-from lockstep.workers.backends.cuda.kernels.tiling import Chip, Heads, plan_attention
-from lockstep.workers.backends.cuda.packing import pack_matrices
+from lockstep.workers.backends.cuda.kernels.quantized import PackedMatrix
+from lockstep.workers.backends.cuda.kernels.tiling import plan_attention
 from lockstep.workers.backends.cuda.slots import DeviceSlots
 from lockstep.workers.backends.cuda.step import Step
+from lockstep.workers.backends.cuda.storage import KernelStorage
 from lockstep.workers.backends.interface import RankContext
-from lockstep.workers.backends.reference.ops import Parameters, QkvBias, attention_dtype, hold_qkv_bias, to_torch
-from lockstep.workers.loading.tensors import Weight, dequantize
-from lockstep.workers.specs.rope import rotation_tables
+from lockstep.workers.backends.torch_ops import TorchOps
+from lockstep.workers.ops.attention import AttentionArguments
+from lockstep.workers.ops.cache import LayerCache
+from lockstep.workers.ops.elementwise import Activation, activate
+from lockstep.workers.ops.experts import Routing
+from lockstep.workers.ops.interface import AnyOperation, Storage
+from lockstep.workers.ops.norm import Norm
+from lockstep.workers.ops.operation import StepState
 
 
-class Peers(Protocol):
-    def all_reduce(self, x: Tensor) -> Tensor: ...
-
-    def gather_columns(self, x: Tensor, widths: list[int]) -> Tensor: ...
-
-
-class CudaOps:
+class CudaOps(TorchOps):
     step: Step
-    cache: Tensor
-    """[depth, keys and values, blocks, KV heads, block size, head size]: a head's block is one run of memory."""
-    cache_scales: Tensor | None
-    """In fp8, the same but for the last dimension. See `workers.backends.reference.cache`."""
 
-    def __init__(self, context: RankContext, slots: DeviceSlots, chip: Chip, dtype: torch.dtype) -> None:
-        self._context, self._spec, self._shard = context, context.spec, context.shard
-        self._slots, self._device, self.dtype = slots, slots.tokens.device, dtype
-        spec, shard, group = self._spec, self._shard, context.spec.heads_per_kv_head
-        heads = Heads(len(shard.heads), len(shard.kv_heads), spec.head_size, group, shard.heads.start % group)
-        # A window that no sequence can outgrow is none, and the kernel is faster without.
-        windows = [size if size and size < context.config.max_model_len else None for size in spec.cache.windows]
-        distinct = tuple(dict.fromkeys(windows))
-        self.plan = plan_attention(heads, dtype.itemsize, chip, context.config.deterministic, distinct)
-        self._places = [(group, index, distinct.index(windows[group])) for group, index in spec.cache.places]
-        self._attention_dtype = attention_dtype(spec, dtype)
-        self.peers: Peers | None = None
-        self.weight_bytes = 0
-        self.matmuls = Matmuls(chip, context.config.deterministic)
-        self.on_load: Callable[[Matrix, bool], None] | None = None
-        """Is given each matrix as it arrives, and whether it is a layer's experts."""
-        tables, table_of_layer = rotation_tables(spec, context.config.max_model_len)
-        on_device = [
-            Rotations(torch.from_numpy(table).to(self._device), slots.first_rotation_rows) if table.size else None
-            for table in tables
-        ]
-        self._rotations = [on_device[index] for index in table_of_layer]
-        self.allocate_cache(1)
+    def __init__(self, context: RankContext, slots: DeviceSlots, device: Device) -> None:
+        super().__init__(context, device.name)
+        self._slots, self._queue, config = slots, device, context.config
+        (heads,) = {each.heads(context.shard) for each in context.spec.attention}  # A step is tiled for one shape.
+        windows = tuple(dict.fromkeys(self._binding(each.window) for each in context.spec.attention))
+        self.plan = plan_attention(heads, self.dtype.itemsize, device.chip, config.deterministic, windows)
+        self.matmuls = Matmuls(device.chip, config.deterministic)
+        self.packed = KernelStorage(device.name, self.dtype, device.chip.native_fp8)
 
-    def allocate_cache(self, num_blocks: int) -> None:
-        heads, block_size = self.plan.heads, self._context.config.block_size
-        shape = (self._spec.cache.depth, 2, num_blocks, heads.kv, block_size, heads.size)
-        fp8 = self._context.config.kv_cache_dtype == "fp8"
-        self.cache = torch.empty(shape, dtype=torch.uint8 if fp8 else self._attention_dtype, device=self._device)
-        self.cache_scales = torch.empty(shape[:-1], dtype=torch.float32, device=self._device) if fp8 else None
-
-    def load_matrix(self, weight: Weight) -> Matrix:
-        matrix: Matrix
-        if weight.grid is None:
-            matrix = self._load_plain(weight, self.dtype)
-        else:
-            bias = None if weight.bias is None else to_torch(weight.bias, self._device, self.dtype)
-            matrix = pack_matrices([weight.values], [weight.grid], bias, self._device, self.plan.native_fp8)
-            self.weight_bytes += matrix.nbytes
-        if self.on_load:
-            self.on_load(matrix, False)
-        return matrix
-
-    def load_norm(self, weight: Weight) -> Parameters:
-        return self._load_plain(weight, torch.float32)
-
-    def load_qkv_bias(self, bias: NDArray[np.float32], layer: int) -> QkvBias:
-        self.weight_bytes += bias.nbytes
-        return hold_qkv_bias(self._context, bias, layer, self._device)
-
-    def load_experts(self, weights: Iterable[Weight]) -> Matrix:
-        assert self._spec.mixture is not None
-        rest = iter(weights)
-        # How codes are packed depends on all the experts' grids, so those are held on the host together.
-        read = [first, *rest] if (first := next(rest)).grid else [first]
-        grids = [weight.grid for weight in read if weight.grid is not None]
-        matrices: Matrix
-        if len(grids) == len(read) and len({grid.kind for grid in grids}) == 1:
-            codes = [weight.values for weight in read]
-            matrices = pack_matrices(codes, grids, None, self._device, self.plan.native_fp8)
-            self.weight_bytes += matrices.nbytes
-        else:
-            shape = (self._spec.mixture.num_experts, *first.values.shape)
-            matrices = Parameters(torch.empty(shape, dtype=self.dtype, device=self._device), None)
-            for target, weight in zip(matrices.weight, chain(read, rest), strict=True):
-                target.copy_(to_torch(dequantize(weight).values, torch.device("cpu"), self.dtype))
-            self.weight_bytes += matrices.weight.nbytes
-        if self.on_load:
-            self.on_load(matrices, True)
-        return matrices
-
-    def embed(self, tokens: Matrix, positions: Matrix | None) -> Tensor:
-        assert not isinstance(positions, PackedMatrix)
-        spec, shard, rows = self._spec, self._shard, self.step.tokens
-        table = tokens if isinstance(tokens, PackedMatrix) else tokens.weight
-        learned = None if positions is None else positions.weight
-        out = torch.empty((len(rows), spec.hidden_size), dtype=self.dtype, device=self._device)
-        embed(rows, self._slots.tokens, table, shard.vocab, spec.embedding_scale, learned, shard.positions, out)
+    def embed(self, tokens: Any, scale: float, positions: Any) -> Tensor:
+        table = tokens.matrix if isinstance(tokens.matrix, PackedMatrix) else tokens.matrix.weight
+        learned, at = (None, range(0)) if positions is None else (positions.matrix.weight, positions.held)
+        out = torch.empty((len(self.step.tokens), tokens.matrix.inputs), dtype=self.dtype, device=self.device)
+        embed(self.step.tokens, self._slots.tokens, table, tokens.held, scale, learned, at, out)
         return out
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x.add_(y)
 
-    def add_norm(self, x: Tensor, residual: Tensor | None, norm: Parameters) -> tuple[Tensor, Tensor]:
-        return rowwise.add_norm(x, residual, *norm, self._spec.norm_eps, centred=self._spec.norm == "layer")
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x.mul_(factor)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return rowwise.soft_cap(x, cap)
+
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        return rowwise.activate(x, activation, gated)
+
+    def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        return rowwise.add_norm(x, residual, *norm)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         self._context.watch.advance()
         return self.matmuls.linear(x, matrix)
 
-    def attend(
-        self,
-        qkv: Tensor,
-        layer: int,
-        head_norms: tuple[Parameters, Parameters] | None = None,
-        bias: QkvBias | None = None,
-    ) -> Tensor:
-        spec, (group, index, which) = self._spec, self._places[layer]
-        cache, table, queries = self.cache[index], self._slots.tables[group], qkv.view(self._attention_dtype)
-        cache_scales = None if self.cache_scales is None else self.cache_scales[index]
+    def attend(self, qkv: Tensor, place: LayerCache, how: AttentionArguments) -> Tensor:
+        (cache, group, level), window, norms = place, self._binding(how.window), how.head_norms
+        table, queries = self._slots.tables[group], qkv.view(cache.dtype)
+        cache_scales = None if cache.scales is None else cache.scales[level]
         rotate_and_store(
-            *(qkv, queries, self.step.tokens, table, cache),
+            *(qkv, queries, self.step.tokens, table, cache.values[level]),
             cache_scales=cache_scales,
-            rotations=self._rotations[layer],
-            bias=bias,
-            gains=None if head_norms is None else (head_norms[0].weight, head_norms[1].weight),
-            eps=spec.norm_eps,
+            rotations=None if how.rotations is None else Rotations(how.rotations, self._slots.first_rotation_rows),
+            bias=how.bias,
+            gains=norms and (norms[0].weight, norms[1].weight),
+            eps=norms[0].eps if norms else 0.0,
         )
         return attention.attend(
-            *(queries, cache, table, self.step.tiles[which], self.plan),
+            *(queries, cache.values[level], table, self.step.tiles[self.plan.windows.index(window)], self.plan),
             cache_scales=cache_scales,
             out_dtype=self.dtype,
-            window=self.plan.windows[which],
-            soft_cap=spec.score_cap,
-            scale=spec.score_scale,
+            window=window,
+            soft_cap=how.score_cap,
+            scale=how.scale,
         )
 
-    def activate(self, x: Tensor) -> Tensor:
-        return rowwise.activate(x, self._spec.activation, self._spec.gated_mlp)
+    def mix_experts(
+        self, x: Tensor, scores: Tensor, gate_up: Matrix, down: Matrix, how: Routing, activation: Activation
+    ) -> Tensor:
+        routes = routing.route(scores, how.experts_per_token, how.renormalized)
+        inner = self.run(activate, self.matmuls.experts(x, gate_up, routes), activation, True)
+        return routing.mix(self.matmuls.experts(inner, down, routes), routes)
 
-    def mix_experts(self, x: Tensor, scores: Tensor, mlp_in: Matrix, mlp_out: Matrix) -> Tensor:
-        mixture = self._spec.mixture
-        assert mixture is not None
-        routes = routing.route(scores, mixture.experts_per_token, mixture.renormalized)
-        inner = self.activate(self.matmuls.experts(x, mlp_in, routes))
-        return routing.mix(self.matmuls.experts(inner, mlp_out, routes), routes)
+    def storage(self, operation: AnyOperation) -> Storage:
+        return self.packed if self.has_kernel(operation) else super().storage(operation)
 
-    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
-        return rowwise.soft_cap(x, cap)
+    def _run_definition(self, operation: AnyOperation, arguments: tuple[Any, ...]) -> Any:
+        define = super()._run_definition
+        if operation.capturable:
+            return define(operation, arguments)
+        widths = operation.widths(*(each.shape[1] if isinstance(each, Tensor) else each for each in arguments))
+        rows = len(arguments[0] if isinstance(arguments[0], Tensor) else self.step.tokens)
+        assert isinstance(widths, int), "only one result is carried from one graph to the next"
 
-    def all_reduce(self, x: Tensor) -> Tensor:
-        return x if self.peers is None else self.peers.all_reduce(x)
+        def call(out: Tensor, *given: Any) -> None:
+            """A graph's step ends in padding, which the batch does not have."""
+            if count := len(self.batch.positions) if operation.reads_step else rows:
+                out[:count] = define(operation, tuple(x[:count] if isinstance(x, Tensor) else x for x in given))
 
-    def gather_vocab(self, x: Tensor) -> Tensor:
-        if self.peers is None:
-            return x
-        return self.peers.gather_columns(x, [len(shard.vocab) for shard in self._context.shards])
+        out = torch.zeros((rows, widths), dtype=self.dtype, device=self.device)
+        return self._queue.call_on_host(call, out, *arguments)
 
-    def _load_plain(self, weight: Weight, dtype: torch.dtype) -> Parameters:
-        values = to_torch(weight.values, self._device, dtype)
-        bias = None if weight.bias is None else to_torch(weight.bias, self._device, dtype)
-        self.weight_bytes += values.nbytes + (0 if bias is None else bias.nbytes)
-        return Parameters(values, bias)
+    def _step_state(self) -> StepState:
+        return StepState(self.batch, self._slots.tokens, self._slots.tables, self._slots.first_rotation_rows)
+
+    def _binding(self, window: int | None) -> int | None:
+        """A window that no sequence can outgrow is none, and the kernel is faster without."""
+        return window if window and window < self._context.config.max_model_len else None

@@ -1,4 +1,4 @@
-"""From codes and their grid to a `PackedMatrix` on the device."""
+"""From quantized values and their `QuantParams` to a `PackedMatrix` on the device."""
 
 import math
 from collections.abc import Sequence
@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from lockstep.workers.backends.cuda.kernels.codes import GROUP_ALIGNMENT, PackedMatrix
 from lockstep.workers.backends.cuda.kernels.jit import ceil_div
-from lockstep.workers.loading.tensors import Array
+from lockstep.workers.backends.cuda.kernels.quantized import GROUP_ALIGNMENT, PackedMatrix
 from lockstep.workers.quantization.params import BITS, QuantParams
+from lockstep.workers.weights import Array
 
 _WIDEST_STRIP, _NARROWEST_STRIP = 64, 16
 _RAGGED_STRIP = 32
-"""Here each code's scale is loaded beside it, which takes shared memory."""
-_CODES_AT_ONCE = 2**23
+"""Here each value's scale is loaded beside it, which takes shared memory."""
+_VALUES_AT_ONCE = 2**23
 """Larger temporaries would leave holes between the weights, which torch cannot give back."""
 
 
@@ -30,30 +30,30 @@ class _Strips(NamedTuple):
 
 
 def pack_matrices(
-    codes: Sequence[Array], grids: Sequence[QuantParams], bias: Tensor | None, device: torch.device, native_fp8: bool
+    qweight: Sequence[Array], quants: Sequence[QuantParams], bias: Tensor | None, device: torch.device, native_fp8: bool
 ) -> PackedMatrix:
     """Pack matrices of one shape and kind: a layer's experts, or a single one."""
-    kind, (outputs, inputs), regular = grids[0].kind, codes[0].shape, _regular_strips(grids)
+    kind, (outputs, inputs), regular = quants[0].kind, qweight[0].shape, _regular_strips(quants)
     strips, per_byte = regular or _Strips(_RAGGED_STRIP), 8 // BITS[kind]
     turns = ceil_div(inputs, per_byte * strips.width)
-    packed = torch.empty((len(codes), turns, outputs, strips.width), dtype=torch.uint8, device=device)
+    packed = torch.empty((len(qweight), turns, outputs, strips.width), dtype=torch.uint8, device=device)
     order = None if strips.order is None else torch.tensor(strips.order, device=device)
-    each = max(1, _CODES_AT_ONCE // inputs)
-    for source, target in zip(codes, packed, strict=True):
+    each = max(1, _VALUES_AT_ONCE // inputs)
+    for source, target in zip(qweight, packed, strict=True):
         for first in range(0, outputs, each):
             rows = torch.from_numpy(np.array(source[first : first + each])).to(device)
             rows = rows if order is None else rows.index_select(1, order)
             rows = functional.pad(rows, (0, turns * per_byte * strips.width - inputs))
             halves = rows.reshape(len(rows), turns, per_byte, strips.width).permute(2, 1, 0, 3)
             target[:, first : first + each] = halves[0] | (halves[1] << 4) if per_byte == 2 else halves[0]
-    symmetric = all(grid.zeros is None for grid in grids)
+    symmetric = all(quant.zeros is None for quant in quants)
     return PackedMatrix(
         kind=kind,
         inputs=inputs,
-        codes=packed,
-        scales=_by_group([grid.scales for grid in grids], device),
-        zeros=None if symmetric else _by_group([grid.zero_points() for grid in grids], device),
-        groups=None if regular else torch.tensor(np.stack([grid.groups for grid in grids]), device=device),
+        qweight=packed,
+        scales=_by_group([quant.scales for quant in quants], device),
+        zeros=None if symmetric else _by_group([quant.zero_points() for quant in quants], device),
+        groups=None if regular else torch.tensor(np.stack([quant.groups for quant in quants]), device=device),
         strips_per_group=strips.per_group,
         skipped_strips=strips.skipped,
         order=order,
@@ -62,11 +62,11 @@ def pack_matrices(
     )
 
 
-def _regular_strips(grids: Sequence[QuantParams]) -> _Strips | None:
+def _regular_strips(quants: Sequence[QuantParams]) -> _Strips | None:
     """Return the widest strips that no group's edge cuts, if the groups are of one size but for the outer two."""
-    if any(not np.array_equal(grid.groups, grids[0].groups) for grid in grids[1:]):
+    if any(not np.array_equal(quant.groups, quants[0].groups) for quant in quants[1:]):
         return None
-    order, edges = grids[0].runs()
+    order, edges = quants[0].runs()
     sizes = np.diff(edges).tolist()
     if len(sizes) == 1:
         return _Strips(_WIDEST_STRIP)

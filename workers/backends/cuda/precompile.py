@@ -14,18 +14,22 @@ from lockstep.workers.backends.cuda.device import Device
 from lockstep.workers.backends.cuda.kernels import routing
 from lockstep.workers.backends.cuda.kernels.jit import ceil_div
 from lockstep.workers.backends.cuda.kernels.logprobs import report_logprobs
-from lockstep.workers.backends.cuda.kernels.matmul import MOST_NARROW_ROWS, Matrix, add_parts, arguments_of
+from lockstep.workers.backends.cuda.kernels.matmul import MOST_NARROW_ROWS, Matrix, Parameters, add_parts, arguments_of
 from lockstep.workers.backends.cuda.kernels.records import words_in
 from lockstep.workers.backends.cuda.kernels.sampler import sample
 from lockstep.workers.backends.cuda.ops import CudaOps
 from lockstep.workers.backends.cuda.packing import pack_matrices
 from lockstep.workers.backends.cuda.slots import DeviceSlots
-from lockstep.workers.backends.cuda.step import Layout
+from lockstep.workers.backends.cuda.step import StepLayout
 from lockstep.workers.backends.interface import RankContext
-from lockstep.workers.backends.reference.ops import Parameters, QkvBias
 from lockstep.workers.batch import LOGIT_ROW, SAMPLE
+from lockstep.workers.decoder.trace import Call, trace
+from lockstep.workers.loading.dummy import DummyWeights
 from lockstep.workers.loading.schemes import scheme_for
+from lockstep.workers.ops.experts import Routing, mix_experts
+from lockstep.workers.ops.linear import embed, linear
 from lockstep.workers.quantization.params import QuantParams
+from lockstep.workers.specs.sharding import ModelSlices
 
 
 @contextmanager
@@ -49,11 +53,11 @@ def precompiling(context: RankContext, device: Device, ops: CudaOps, slots: Devi
 
     with ThreadPoolExecutor(1, "precompile") as thread:
         pending += [thread.submit(run, launch) for launch in (launches.layers, launches.sampling)]
-        ops.on_load = on_load
+        unwatched, ops.packed.on_load = ops.packed.on_load, on_load
         try:
             yield
         finally:
-            ops.on_load = None
+            ops.packed.on_load = unwatched
         for future in pending:
             future.result()
 
@@ -63,63 +67,62 @@ class _Launches:
 
     def __init__(self, context: RankContext, ops: CudaOps, slots: DeviceSlots) -> None:
         self._context, self._spec, self._ops, self._slots = context, context.spec, ops, slots
+        spec, shard = context.spec, context.shard
+        calls = trace(spec, shard, context.config.max_model_len, DummyWeights(spec, shard), ops)
+        self._calls = [call for call in calls if ops.has_kernel(call.operation)]
+        self._routings: set[Routing] = {call.arguments[4] for call in self._calls if call.operation is mix_experts}
 
     def layers(self) -> None:
-        spec, shard, ops, zeros = self._spec, self._context.shard, self._ops, self._zeros
-        layout, heads = Layout.of_decodes(1, ops.plan)._replace(prefills=1), ops.plan.heads
-        words = zeros(sum(layout.sizes), dtype=torch.int32)
-        ops.step = layout.view(words)
+        layout = StepLayout.of_decodes(1, self._ops.plan)._replace(prefills=1)
+        words = self._zeros(sum(layout.sizes), dtype=torch.int32)
+        self._ops.step = layout.view(words)
         self._slots.claim_digest(np.zeros(1, np.int32), 1)
         self._slots.guard(words)
-
-        learned = Parameters(zeros(1, spec.hidden_size), None) if spec.rope_frequencies is None else None
-        x, gain = ops.embed(self._embedding(), learned), zeros(spec.hidden_size, dtype=torch.float32)
-        for residual in (None, x):
-            ops.add_norm(x, residual, Parameters(gain, gain if "final_norm" in spec.biased else None))
-        head_norm = Parameters(zeros(heads.size, dtype=torch.float32), None)
-        width = (heads.queries + 2 * heads.kv) * heads.size
-        bias = QkvBias(*(zeros(width, dtype=torch.float32) for _ in range(2))) if spec.has_key_bias else None
-        for layer in {spec.window(layer): layer for layer in range(spec.num_layers)}.values():
-            ops.attend(zeros(1, width), layer, (head_norm, head_norm) if spec.head_norms else None, bias)
-        if len(spec.expert_layers) < spec.num_layers:
-            ops.activate(zeros(1, len(shard.mlp) * (2 if spec.gated_mlp else 1)))
-        if spec.mixture:
-            ops.activate(zeros(1, 2 * len(shard.expert_mlp)))
-            routing.mix(zeros(spec.mixture.experts_per_token, spec.hidden_size), self._routes(1))
-        if spec.logit_cap is not None:
-            ops.soft_cap(zeros(1, len(shard.vocab)), spec.logit_cap)
-        add_parts(zeros(2, 1, dtype=torch.float32), zeros(1))
+        for call in self._calls:
+            self._launch(call)
+        if self._ops.has_kernel(linear) or self._routings:
+            add_parts(self._zeros(2, 1, dtype=torch.float32), self._zeros(1))
 
     def sampling(self) -> None:
+        if "sample" not in self._context.config.kernels:
+            return
         logits = self._zeros(1, self._spec.vocab_size)
         rows, samples = (self._zeros(1, words_in(record), dtype=torch.int32) for record in (LOGIT_ROW, SAMPLE))
         sample(logits, rows, self._slots.params, self._slots.tokens, samples, self._zeros(1, dtype=torch.int32))
         report_logprobs(logits, rows, samples)
 
     def linear(self, matrix: Matrix) -> None:
-        if self._ops.matmuls.invariant or not isinstance(matrix, Parameters):
+        if self._ops.has_kernel(linear) and (self._ops.matmuls.invariant or not isinstance(matrix, Parameters)):
             for rows in (1, MOST_NARROW_ROWS + 1):
-                self._ops.matmuls.linear(self._zeros(rows, arguments_of(matrix)["inputs"]), matrix)
+                self._ops.matmuls.linear(self._zeros(rows, matrix.inputs), matrix)
 
     def experts(self, matrices: Matrix) -> None:
-        mixture = self._spec.mixture
-        assert mixture is not None
-        for tokens in (1, ceil_div((MOST_NARROW_ROWS + 1) * mixture.num_experts, mixture.experts_per_token)):
-            x = self._zeros(tokens, arguments_of(matrices)["inputs"])
-            self._ops.matmuls.experts(x, matrices, self._routes(tokens))
+        for how in self._routings:
+            for tokens in (1, ceil_div((MOST_NARROW_ROWS + 1) * how.num_experts, how.experts_per_token)):
+                self._ops.matmuls.experts(self._zeros(tokens, matrices.inputs), matrices, self._routes(tokens, how))
 
-    def _routes(self, tokens: int) -> routing.Routes:
-        mixture = self._spec.mixture
-        assert mixture is not None
-        return routing.route(self._zeros(tokens, mixture.num_experts), mixture.experts_per_token, mixture.renormalized)
+    def _launch(self, call: Call) -> None:
+        """Matmuls wait for their matrices."""
+        if call.operation is embed:
+            tokens, scale, positions = call.arguments
+            learned = positions and positions._replace(matrix=Parameters(self._zeros(1, self._spec.hidden_size), None))
+            self._ops.embed(tokens._replace(matrix=self._embedding()), scale, learned)
+        elif call.operation is mix_experts:
+            how = call.arguments[4]
+            routing.mix(self._zeros(how.experts_per_token, call.widths[0]), self._routes(1, how))
+        elif call.operation is not linear:
+            call.run(self._ops, *(self._zeros(1, width) for width in call.widths))
+
+    def _routes(self, tokens: int, how: Routing) -> routing.Routes:
+        return routing.route(self._zeros(tokens, how.num_experts), how.experts_per_token, how.renormalized)
 
     def _embedding(self) -> Matrix:
         """Return a table of the right sort. It has one row, and is not read, as padding looks up nothing."""
-        width = self._spec.hidden_size
-        if scheme_for(self._spec, self._context.config.quantization, "embedding") is None:
+        width, part = self._spec.hidden_size, ModelSlices(self._spec, self._context.shard)[0]["embedding"]
+        if scheme_for(self._spec, self._context.config.quantization, "embedding", part) is None:
             return Parameters(self._zeros(1, width), None)
-        grid = QuantParams("int8", np.zeros((1, 1), np.float32), None, np.zeros(width, np.int32))
-        return pack_matrices([np.zeros((1, width), np.uint8)], [grid], None, self._slots.tokens.device, False)
+        quant = QuantParams("int8", np.zeros((1, 1), np.float32), None, np.zeros(width, np.int32))
+        return pack_matrices([np.zeros((1, width), np.uint8)], [quant], None, self._slots.tokens.device, False)
 
     def _zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.zeros(shape, dtype=dtype or self._ops.dtype, device=self._slots.tokens.device)

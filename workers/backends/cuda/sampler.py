@@ -14,8 +14,11 @@ from lockstep.workers.backends.cuda.kernels.records import word_of, words_in
 from lockstep.workers.backends.cuda.kernels.sampler import sample
 from lockstep.workers.backends.cuda.slots import DeviceSlots
 from lockstep.workers.backends.cuda.uploads import Uploader
+from lockstep.workers.backends.host_slots import SLOT_PARAMS
 from lockstep.workers.batch import LOGIT_ROW, SAMPLE, LogitRows, Masks, Samples
 from lockstep.workers.errors import DigestMismatchError
+from lockstep.workers.ops.sampling import sample_rows
+from lockstep.workers.protocol.config import WorkerConfig
 
 _ROWS_AT_ONCE = 256
 """Bounds the memory for logits when a whole prompt is scored."""
@@ -55,7 +58,8 @@ class SamplesInFlight:
 
 
 class Sampler:
-    def __init__(self, device: Device, uploader: Uploader, slots: DeviceSlots, max_rows: int) -> None:
+    def __init__(self, config: WorkerConfig, device: Device, uploader: Uploader, slots: DeviceSlots) -> None:
+        self._has_kernel, max_rows = "sample" in config.kernels, config.max_num_batched_tokens
         self._device, self._uploader, self._slots = device, uploader, slots
         self._rows = torch.zeros((max_rows, words_in(LOGIT_ROW)), dtype=torch.int32, device=device.name)
         self._samples = torch.zeros((max_rows, words_in(SAMPLE)), dtype=torch.int32, device=device.name)
@@ -80,6 +84,9 @@ class Sampler:
         for first in range(0, len(rows), _ROWS_AT_ONCE):
             some = slice(first, first + _ROWS_AT_ONCE)
             logits = logits_of(hidden.index_select(0, sent[some, word_of(LOGIT_ROW, "row").value]))
+            if not self._has_kernel:
+                self._device.call_on_host(self._sample_by_definition, samples[some], logits, rows[some], masks)
+                continue
             sample(logits, sent[some], self._slots.params, self._slots.tokens, samples[some], sent_masks)
             if (rows[some]["logprobs"] >= 0).any():
                 report_logprobs(logits, sent[some], samples[some])
@@ -91,3 +98,13 @@ class Sampler:
         return SamplesInFlight(
             self._device, self._device.mark(), landing, len(rows), self._slots.claimed_digest, self._landings.append
         )
+
+    def _sample_by_definition(self, out: Tensor, logits: Tensor, rows: LogitRows, masks: Masks | None) -> None:
+        """The definition runs on the host, on a copy of the slots that the rows belong to."""
+        rows = rows.copy()
+        slots, rows["slot"] = np.unique(rows["slot"], return_inverse=True)
+        chosen, length = torch.from_numpy(slots).to(out.device), int(rows["position"].max()) + 1
+        tokens, params = self._slots.tokens[chosen, :length].cpu(), self._slots.params[chosen].cpu()
+        samples = sample_rows(logits, rows, params.numpy().view(SLOT_PARAMS)[:, 0], tokens.numpy(), masks)
+        self._slots.tokens[chosen, :length] = tokens.to(out.device)
+        out.copy_(torch.from_numpy(samples.view(np.int32)).view_as(out))

@@ -10,9 +10,9 @@ from lockstep.workers.backends.cuda.kernels.records import words_in
 from lockstep.workers.backends.cuda.uploads import Uploader
 from lockstep.workers.backends.host_slots import SLOT_PARAMS, write_params
 from lockstep.workers.backends.interface import RankContext
+from lockstep.workers.layers.rope import first_rotation_row
 from lockstep.workers.protocol.block_tables import NULL_BLOCK, BlockTables, index_multipliers, slot_multipliers
 from lockstep.workers.protocol.steps import Admission
-from lockstep.workers.specs.rope import first_rotation_row
 
 
 class DeviceSlots:
@@ -23,7 +23,7 @@ class DeviceSlots:
     """
 
     def __init__(self, context: RankContext, device: torch.device, uploader: Uploader) -> None:
-        groups, slots, width = len(context.spec.cache.windows), context.config.max_num_seqs, context.table_width
+        groups, slots, width = len(context.spec.cache.kinds), context.config.max_num_seqs, context.table_width
         self._uploader = uploader
         self.tokens = torch.zeros((slots, context.config.max_model_len), dtype=torch.int32, device=device)
         self.params = torch.zeros((slots, words_in(SLOT_PARAMS)), dtype=torch.int32, device=device)

@@ -31,7 +31,7 @@ class Step:
     """For each of the plan's windows."""
 
 
-class Layout(NamedTuple):
+class StepLayout(NamedTuple):
     """How many records of each kind there are. Steps of one layout run the same launches on the same memory."""
 
     tokens: int
@@ -42,7 +42,7 @@ class Layout(NamedTuple):
     """The decodes and merges are there once for each."""
 
     @classmethod
-    def of_decodes(cls, rows: int, plan: AttentionPlan) -> "Layout":
+    def of_decodes(cls, rows: int, plan: AttentionPlan) -> "StepLayout":
         """Return the layout that holds any step of decodes with up to `rows` rows, however long they are."""
         if plan.invariant:
             return cls(rows, rows, 0, 0, len(plan.windows))
@@ -50,7 +50,7 @@ class Layout(NamedTuple):
         return cls(rows, 0, rows + plan.extra_tiles, merges, len(plan.windows))
 
     @classmethod
-    def largest(cls, tokens: int, plan: AttentionPlan) -> "Layout":
+    def largest(cls, tokens: int, plan: AttentionPlan) -> "StepLayout":
         return cls.of_decodes(tokens, plan)._replace(prefills=tokens)
 
     @property
@@ -72,7 +72,7 @@ class Layout(NamedTuple):
         return [(self.tokens, TOKEN), (self.prefills, TILE), *by_window]
 
 
-def pack(batch: Batch, plan: AttentionPlan, layout: Layout | None = None) -> tuple[Integers, Layout]:
+def pack(batch: Batch, plan: AttentionPlan, layout: StepLayout | None = None) -> tuple[Integers, StepLayout]:
     """Return the batch's words, padded to `layout` if there is one, and their layout."""
     tokens = _fill(TOKEN, live=1, slot=batch.token_slots, position=batch.positions)
     decoding = (batch.counts <= LONGEST_DECODE) & (not plan.invariant)
@@ -80,7 +80,7 @@ def pack(batch: Batch, plan: AttentionPlan, layout: Layout | None = None) -> tup
     by_window = [_split(whole, window, plan) for window in plan.windows]
     if layout is None:
         decodes, merges = (max(map(len, kind)) for kind in zip(*by_window, strict=True))
-        layout = Layout(len(tokens), len(prefills), decodes, merges, len(by_window))
+        layout = StepLayout(len(tokens), len(prefills), decodes, merges, len(by_window))
     words = np.zeros(sum(layout.sizes), np.int32)
     first = 0
     for section, size in zip((tokens, prefills, *chain(*by_window)), layout.sizes, strict=True):

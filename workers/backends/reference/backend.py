@@ -6,21 +6,14 @@ import torch
 from lockstep.workers.backends.host_slots import HostSlots
 from lockstep.workers.backends.interface import RankContext, ReadySamples
 from lockstep.workers.backends.reference.ops import ReferenceOps
-from lockstep.workers.backends.reference.sampler import sample_rows
 from lockstep.workers.batch import SAMPLE, Batch, LogitRows, Masks
 from lockstep.workers.collectives.distributed import DistributedCollective
 from lockstep.workers.collectives.interface import Collective
 from lockstep.workers.errors import ModelError
-from lockstep.workers.layers.decoder import Decoder
-from lockstep.workers.loading.tensors import WeightSource
-from lockstep.workers.planning.precision import compute_dtype_name
+from lockstep.workers.ops.sampling import sample_rows
+from lockstep.workers.weights import WeightSource
 
 _LOGIT_ROWS_AT_ONCE = 64
-
-
-def compute_dtype(context: RankContext) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, compute_dtype_name(context.spec, context.config))
-    return dtype
 
 
 def open_torch_device(context: RankContext) -> torch.device:
@@ -38,10 +31,8 @@ class ReferenceBackend(HostSlots):
         self._context = context
         self._device = open_torch_device(context)
         torch.set_num_threads(context.threads)
-        self._dtype = compute_dtype(context)
-        self._ops = ReferenceOps(context, self, self._device, self._dtype)
-        self._model = Decoder(context.spec, weights, self._ops)
-        self._num_blocks = 0
+        self._ops = ReferenceOps(context, self, self._device)
+        self._model = context.load_decoder(weights, self._ops)
         self.device = str(self._device)
         self.weight_bytes = self._ops.weight_bytes
 
@@ -54,20 +45,18 @@ class ReferenceBackend(HostSlots):
         if self._device.type == "cpu":
             return context.blocks_in(context.host_cache_bytes())
         free, total = torch.cuda.mem_get_info(self._device)
-        scores = 3 * len(context.shard.heads) * config.max_num_batched_tokens * config.max_model_len
+        heads = max(each.heads(context.shard).queries for each in context.spec.attention)
+        scores = 3 * heads * config.max_num_batched_tokens * config.max_model_len
         kept_back = int(total * (1 - config.gpu_memory_utilization)) + min(4 * scores, total // 10)
         return context.blocks_in(free - kept_back)
 
     def join(self, collective: Collective | None, num_blocks: int) -> None:
         assert collective is None or isinstance(collective, DistributedCollective)
-        self._ops.collective = collective
-        if num_blocks != self._num_blocks:
-            self._ops.allocate_cache(0)  # The old cache must go before the new one is made.
-            self._ops.allocate_cache(num_blocks)
-            self._num_blocks = num_blocks
+        self._ops.peers = collective
+        self._ops.allocate_caches(num_blocks)
 
     def leave(self) -> None:
-        self._ops.collective = None
+        self._ops.peers = None
 
     def close(self) -> None:
         del self._model, self._ops

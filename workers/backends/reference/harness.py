@@ -8,11 +8,12 @@ import torch
 
 from lockstep.workers.backends.host_slots import HostSlots
 from lockstep.workers.backends.interface import RankContext
-from lockstep.workers.backends.reference.backend import compute_dtype, open_torch_device
-from lockstep.workers.backends.reference.ops import ReferenceOps, to_torch
-from lockstep.workers.backends.reference.sampler import sample_rows
+from lockstep.workers.backends.reference.backend import open_torch_device
+from lockstep.workers.backends.reference.ops import ReferenceOps
 from lockstep.workers.batch import Batch, LogitRows, Masks, Samples
-from lockstep.workers.loading.tensors import Array
+from lockstep.workers.ops.sampling import sample_rows
+from lockstep.workers.ops.tensors import to_torch
+from lockstep.workers.weights import Array
 
 
 def run_in_torch(
@@ -25,20 +26,16 @@ def run_in_torch(
 class ReferenceHarness(HostSlots):
     def __init__(self, context: RankContext) -> None:
         super().__init__(context)
-        self._device, self._dtype = open_torch_device(context), compute_dtype(context)
-        self.ops = ReferenceOps(context, self, self._device, self._dtype)
+        self.ops = ReferenceOps(context, self, open_torch_device(context))
 
     def running(self) -> AbstractContextManager[None]:
         return nullcontext()
-
-    def allocate_cache(self, num_blocks: int) -> None:
-        self.ops.allocate_cache(num_blocks)
 
     def begin_step(self, batch: Batch) -> None:
         self.ops.batch = batch
 
     def run(self, operation: Callable[..., Any], *inputs: Array) -> list[Array]:
-        return run_in_torch(operation, inputs, self._device, self._dtype)
+        return run_in_torch(operation, inputs, self.ops.device, self.ops.dtype)
 
     def sample(self, logits: Array, rows: LogitRows, masks: Masks | None) -> Samples:
         return sample_rows(torch.from_numpy(logits[rows["row"]]), rows, self.params, self.tokens, masks)

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from pathlib import Path
 
-from lockstep.workers.quantization.declared import read_declared
 from lockstep.workers.specs.config import Config, read_json
-from lockstep.workers.specs.families import gemma, gpt2, gpt_neox, llama, mistral, opt, phi3, qwen
+from lockstep.workers.specs.families import gemma, gpt2, gpt_neox, granite, llama, mistral, olmo2, opt, phi3, qwen
 from lockstep.workers.specs.model import ModelSpec
+from lockstep.workers.specs.quantization_config import read_declared
 
 FAMILIES = {
     "gemma2": gemma.GEMMA2,
@@ -14,9 +14,11 @@ FAMILIES = {
     "gemma3_text": gemma.GEMMA3,
     "gpt2": gpt2.FAMILY,
     "gpt_neox": gpt_neox.FAMILY,
+    "granite": granite.FAMILY,
     "llama": llama.FAMILY,
     "mistral": mistral.MISTRAL,
     "mixtral": mistral.MIXTRAL,
+    "olmo2": olmo2.FAMILY,
     "opt": opt.FAMILY,
     "phi3": phi3.FAMILY,
     "qwen2": qwen.QWEN2,

@@ -3,12 +3,13 @@
 import math
 from dataclasses import replace
 
+from lockstep.workers.layers.mlp import Mlp
 from lockstep.workers.specs.config import Config
 from lockstep.workers.specs.families import llama
 from lockstep.workers.specs.family import Source
 from lockstep.workers.specs.layer_types import with_windows
 from lockstep.workers.specs.model import ModelSpec
-from lockstep.workers.specs.rope import read_frequencies, rope_settings
+from lockstep.workers.specs.rope import read_rope, rope_settings
 
 # Published multimodal configs state only what differs from these.
 _DEFAULTS = {
@@ -23,21 +24,22 @@ _DEFAULTS = {
 }
 
 
-def _read_layout(config: Config, full_every: int, window_rope: Config | None = None) -> ModelSpec:
+def _read_model(config: Config, full_every: int, window_rope: Config | None = None, *, head_norms: bool) -> ModelSpec:
     config.require("use_bidirectional_attention", False)
-    config = config.with_defaults(**_DEFAULTS).with_values(hidden_act=None)
-    spec = llama.read_layout(config)
-    if window_rope:
-        spec = replace(spec, window_rope_frequencies=read_frequencies(window_rope, spec.head_size))
-    return replace(
-        with_windows(spec, config, lambda layer: (layer + 1) % full_every > 0),
-        activation=config.activation("hidden_activation", "gelu_pytorch_tanh"),
-        biased=llama.attention_biases(config),
-        embedding_scale=math.sqrt(spec.hidden_size),
-        norm_offset=1.0,
-        output_norms=True,
-        score_divisor=config.number("query_pre_attn_scalar", 256),
+    config = config.with_defaults(**_DEFAULTS)
+    norm = replace(llama.read_norm(config), offset=1.0)
+    attention = replace(
+        llama.with_biases(llama.read_attention(config), config),
+        head_norm=norm if head_norms else None,
+        score_scale=1 / math.sqrt(config.number("query_pre_attn_scalar", 256)),
         score_cap=config.optional_number("attn_logit_softcapping"),
+    )
+    mlp = Mlp(config.size("intermediate_size"), config.activation("hidden_activation", "gelu_pytorch_tanh"))
+    spec = llama.read_model(config, attention, mlp, norm).with_layers(output_norm=norm)
+    rope = read_rope(window_rope, attention.head_size) if window_rope else None
+    return replace(
+        with_windows(spec, config, lambda layer: (layer + 1) % full_every > 0, rope),
+        embedding_scale=math.sqrt(spec.hidden_size),
         logit_cap=config.optional_number("final_logit_softcapping"),
         overflows_float16=True,
     )
@@ -47,7 +49,7 @@ def read_gemma2(config: Config) -> ModelSpec:
     config = config.with_defaults(
         vocab_size=256000, max_position_embeddings=8192, attn_logit_softcapping=50, final_logit_softcapping=30
     )
-    return _read_layout(config, full_every=2)
+    return _read_model(config, full_every=2, head_norms=False)
 
 
 def read_gemma3(config: Config) -> ModelSpec:
@@ -62,7 +64,7 @@ def read_gemma3(config: Config) -> ModelSpec:
         rope_parameters=None,
     )
     config = config.with_values(rope_scaling=full, rope_parameters=None)
-    return replace(_read_layout(config, config.size("sliding_window_pattern", 6), local), head_norms=True)
+    return _read_model(config, config.size("sliding_window_pattern", 6), local, head_norms=True)
 
 
 def read_gemma3_multimodal(config: Config) -> ModelSpec:

@@ -1,11 +1,12 @@
 """GPT-2: biases everywhere, learned positions, and matrices stored transposed."""
 
+from lockstep.workers.layers.attention import QKV, Attention
+from lockstep.workers.layers.layer import LayerSpec
+from lockstep.workers.layers.mlp import Mlp
+from lockstep.workers.layers.norm import NormSpec
 from lockstep.workers.specs.config import Config
 from lockstep.workers.specs.family import Family, Source
 from lockstep.workers.specs.model import ModelSpec
-from lockstep.workers.specs.sharding import NORMS, QKV
-
-_BIASED = frozenset({*QKV, "attention_out", "up", "down", *NORMS})
 
 
 def read_spec(config: Config) -> ModelSpec:
@@ -14,23 +15,19 @@ def read_spec(config: Config) -> ModelSpec:
     config.require("add_cross_attention", False)
     config = config.with_defaults(n_embd=768, n_head=12)
     hidden_size, heads = config.size("n_embd"), config.size("n_head")
+    attention = Attention(heads, heads, config.head_size("n_embd", "n_head"), qkv_bias=True, out_bias=True)
+    activation = config.activation("activation_function", "gelu_new")
+    mlp = Mlp(config.size("n_inner", 4 * hidden_size), activation, gated=False, biased=True)
+    norm = NormSpec("layer", config.number("layer_norm_epsilon", 1e-5))
     return ModelSpec(
         family="gpt2",
         vocab_size=config.size("vocab_size", 50257),
         hidden_size=hidden_size,
-        num_layers=config.size("n_layer", 12),
-        num_heads=heads,
-        num_kv_heads=heads,
-        head_size=config.head_size("n_embd", "n_head"),
-        mlp_size=config.size("n_inner", 4 * hidden_size),
         max_positions=config.size("n_positions", 1024),
-        norm="layer",
-        norm_eps=config.number("layer_norm_epsilon", 1e-5),
-        activation=config.activation("activation_function", "gelu_new"),
-        gated_mlp=False,
+        layers=(LayerSpec(attention, mlp, norm),) * config.size("n_layer", 12),
+        final_norm=norm,
         tied_embeddings=config.flag("tie_word_embeddings", True),
-        biased=_BIASED,
-        rope_frequencies=None,
+        learned_positions=True,
         dtype=config.dtype,
     )
 

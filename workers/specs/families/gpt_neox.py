@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
+from lockstep.workers.layers.attention import QKV
+from lockstep.workers.layers.norm import NormSpec
 from lockstep.workers.specs.config import Config
 from lockstep.workers.specs.families import llama
 from lockstep.workers.specs.family import Family, Source
 from lockstep.workers.specs.model import ModelSpec
-from lockstep.workers.specs.sharding import NORMS, QKV
 
 
 def read_spec(config: Config) -> ModelSpec:
@@ -16,15 +17,13 @@ def read_spec(config: Config) -> ModelSpec:
         rope_theta=config.number("rotary_emb_base", 10_000),
         partial_rotary_factor=config.number("rotary_pct", 0.25),
     )
-    return replace(
-        llama.read_layout(config, partial_rope=True),
-        norm="layer",
-        norm_eps=config.number("layer_norm_eps", 1e-5),
-        gated_mlp=False,
-        biased=NORMS | {"up", "down"} | llama.attention_biases(config),
-        parallel_residual=config.flag("use_parallel_residual", True),
-        needs_float32=True,
+    spec = llama.read_model(
+        config,
+        llama.with_biases(llama.read_attention(config, partial_rope=True), config),
+        replace(llama.read_mlp(config), gated=False, biased=True),
+        NormSpec("layer", config.number("layer_norm_eps", 1e-5)),
     )
+    return replace(spec.with_layers(parallel=config.flag("use_parallel_residual", True)), needs_float32=True)
 
 
 FAMILY = Family(

@@ -3,52 +3,62 @@
 from dataclasses import replace
 
 from lockstep.workers.errors import ModelError
+from lockstep.workers.layers.attention import Attention
+from lockstep.workers.layers.layer import LayerSpec
+from lockstep.workers.layers.mlp import Mlp
+from lockstep.workers.layers.norm import NormSpec
+from lockstep.workers.layers.sublayer import Sublayer
 from lockstep.workers.specs.config import Config
 from lockstep.workers.specs.family import Family, Source
 from lockstep.workers.specs.model import ModelSpec
 from lockstep.workers.specs.rope import read_rope
-from lockstep.workers.specs.sharding import QKV
+
+_POSITIONS = 2048
 
 
-def read_layout(config: Config, *, partial_rope: bool = False) -> ModelSpec:
-    """Read what Llama shares with the families that descend from it. They add their own biases and windows."""
-    config = config.with_defaults(max_position_embeddings=2048)
-    hidden_size, heads = config.size("hidden_size"), config.size("num_attention_heads")
+def read_attention(config: Config, *, partial_rope: bool = False) -> Attention:
+    heads = config.size("num_attention_heads")
     kv_heads = config.size("num_key_value_heads", heads)
     if heads % kv_heads:
         raise ModelError(f"config.json: {heads} query heads cannot be grouped over {kv_heads} KV heads")
-    head_size = config.size("head_dim", hidden_size // heads)
-    rope = read_rope(config, head_size, partial=partial_rope)
+    head_size = config.size("head_dim", config.size("hidden_size") // heads)
+    rope = read_rope(config.with_defaults(max_position_embeddings=_POSITIONS), head_size, partial=partial_rope)
+    return Attention(heads, kv_heads, head_size, rope)
+
+
+def with_biases(attention: Attention, config: Config) -> Attention:
+    biased = config.flag("attention_bias", False)
+    return replace(attention, qkv_bias=biased, out_bias=biased)
+
+
+def read_mlp(config: Config) -> Mlp:
+    return Mlp(config.size("intermediate_size"), config.activation("hidden_act", "silu"))
+
+
+def read_norm(config: Config) -> NormSpec:
+    return NormSpec("rms", config.number("rms_norm_eps", 1e-6))
+
+
+def read_model(
+    config: Config, attention: Attention, mlp: Sublayer | None = None, norm: NormSpec | None = None
+) -> ModelSpec:
+    """Read what Llama shares with the families that descend from it. Every layer has these sublayers."""
+    norm, stretched = norm or read_norm(config), attention.rope.context if attention.rope else 0
     return ModelSpec(
         family=config.values["model_type"],
         vocab_size=config.size("vocab_size"),
-        hidden_size=hidden_size,
-        num_layers=config.size("num_hidden_layers"),
-        num_heads=heads,
-        num_kv_heads=kv_heads,
-        head_size=head_size,
-        mlp_size=config.size("intermediate_size"),
-        max_positions=max(config.size("max_position_embeddings", 2048), rope.context),
-        norm="rms",
-        norm_eps=config.number("rms_norm_eps", 1e-6),
-        activation=config.activation("hidden_act", "silu"),
-        gated_mlp=True,
+        hidden_size=config.size("hidden_size"),
+        max_positions=max(config.size("max_position_embeddings", _POSITIONS), stretched),
+        layers=(LayerSpec(attention, mlp or read_mlp(config), norm),) * config.size("num_hidden_layers"),
+        final_norm=norm,
         tied_embeddings=config.flag("tie_word_embeddings", False),
-        biased=frozenset(),
-        rope_frequencies=rope.frequencies,
-        rope_scale=rope.scale,
-        long_rope=rope.long,
         dtype=config.dtype,
     )
 
 
-def attention_biases(config: Config) -> frozenset[str]:
-    return frozenset([*QKV, "attention_out"] if config.flag("attention_bias", False) else [])
-
-
 def read_spec(config: Config) -> ModelSpec:
-    mlp_biases = {"gate", "up", "down"} if config.flag("mlp_bias", False) else set()
-    return replace(read_layout(config), biased=attention_biases(config) | mlp_biases)
+    mlp = replace(read_mlp(config), biased=config.flag("mlp_bias", False))
+    return read_model(config, with_biases(read_attention(config), config), mlp)
 
 
 FAMILY = Family(

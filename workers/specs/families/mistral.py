@@ -1,25 +1,22 @@
 """Mistral: Llama with a sliding window. Mixtral: Mistral with experts in every layer."""
 
-from dataclasses import replace
-
 from lockstep.workers.specs.config import Config
 from lockstep.workers.specs.families import llama
 from lockstep.workers.specs.family import Source
-from lockstep.workers.specs.layer_types import read_mixture, with_windows
+from lockstep.workers.specs.layer_types import with_experts, with_windows
 from lockstep.workers.specs.model import ModelSpec
 
 
 def read_mistral(config: Config) -> ModelSpec:
     config = config.with_defaults(num_key_value_heads=8, max_position_embeddings=131072, sliding_window=4096)
-    return with_windows(llama.read_layout(config), config)
+    return with_windows(llama.read_model(config, llama.read_attention(config)), config)
 
 
 def read_mixtral(config: Config) -> ModelSpec:
     config = config.with_defaults(
         sliding_window=None, rope_theta=1e6, rms_norm_eps=1e-5, num_experts=8, num_experts_per_tok=2
     )
-    spec = read_mistral(config)
-    return replace(spec, mixture=read_mixture(config, spec.mlp_size, range(spec.num_layers), renormalized=True))
+    return with_experts(read_mistral(config), config, config.size("intermediate_size"), renormalized=True)
 
 
 MISTRAL = llama.FAMILY.variant(read_mistral)

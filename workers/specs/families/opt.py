@@ -1,9 +1,12 @@
 """OPT: GPT-2's maths under other names, with ReLU, and two unused rows before its positions."""
 
+from lockstep.workers.layers.attention import Attention
+from lockstep.workers.layers.layer import LayerSpec
+from lockstep.workers.layers.mlp import Mlp
+from lockstep.workers.layers.norm import NormSpec
 from lockstep.workers.specs.config import Config
 from lockstep.workers.specs.family import Family, Source
 from lockstep.workers.specs.model import ModelSpec
-from lockstep.workers.specs.sharding import NORMS, QKV
 
 
 def read_spec(config: Config) -> ModelSpec:
@@ -13,23 +16,19 @@ def read_spec(config: Config) -> ModelSpec:
     config.require("word_embed_proj_dim", hidden_size)
     config.require("_remove_final_layer_norm", False)
     config.require("layer_norm_elementwise_affine", True)
+    biased, norm = config.flag("enable_bias", True), NormSpec("layer", 1e-5)
+    head_size = config.head_size("hidden_size", "num_attention_heads")
+    attention = Attention(heads, heads, head_size, qkv_bias=biased, out_bias=biased)
+    mlp = Mlp(config.size("ffn_dim"), config.activation("activation_function", "relu"), gated=False, biased=biased)
     return ModelSpec(
         family="opt",
         vocab_size=config.size("vocab_size", 50272),
         hidden_size=hidden_size,
-        num_layers=config.size("num_hidden_layers"),
-        num_heads=heads,
-        num_kv_heads=heads,
-        head_size=config.head_size("hidden_size", "num_attention_heads"),
-        mlp_size=config.size("ffn_dim"),
         max_positions=config.size("max_position_embeddings", 2048),
-        norm="layer",
-        norm_eps=1e-5,
-        activation=config.activation("activation_function", "relu"),
-        gated_mlp=False,
+        layers=(LayerSpec(attention, mlp, norm),) * config.size("num_hidden_layers"),
+        final_norm=norm,
         tied_embeddings=config.flag("tie_word_embeddings", True),
-        biased=NORMS | {*QKV, "attention_out", "up", "down"} if config.flag("enable_bias", True) else NORMS,
-        rope_frequencies=None,
+        learned_positions=True,
         dtype=config.dtype,
     )
 

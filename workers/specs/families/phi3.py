@@ -1,12 +1,12 @@
 """Phi-3, 3.5 and 4: Llama with fused matrices, a sliding window, and RoPE that may be long or partial."""
 
+from lockstep.workers.layers.attention import QKV
 from lockstep.workers.specs.config import Config
 from lockstep.workers.specs.families import llama
 from lockstep.workers.specs.family import Source
 from lockstep.workers.specs.layer_types import with_windows
 from lockstep.workers.specs.model import ModelSpec
 from lockstep.workers.specs.rope import rope_settings
-from lockstep.workers.specs.sharding import QKV
 
 _GATE_UP = ("gate", "up")
 
@@ -18,7 +18,7 @@ def read_spec(config: Config) -> ModelSpec:
     rope = rope_settings(config).values
     if rope.get("rope_type") in ("su", "yarn"):  # Early Phi-3 checkpoints mean longrope by both.
         config = config.with_values(rope_scaling=rope | {"rope_type": "longrope"})
-    return with_windows(llama.read_layout(config, partial_rope=True), config)
+    return with_windows(llama.read_model(config, llama.read_attention(config, partial_rope=True)), config)
 
 
 FAMILY = llama.FAMILY.variant(

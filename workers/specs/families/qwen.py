@@ -2,38 +2,45 @@
 
 from dataclasses import replace
 
+from lockstep.workers.layers.attention import Attention
 from lockstep.workers.specs.config import Config
 from lockstep.workers.specs.families import llama
 from lockstep.workers.specs.family import Source
-from lockstep.workers.specs.layer_types import read_mixture, with_windows
+from lockstep.workers.specs.layer_types import with_experts, with_windows
 from lockstep.workers.specs.model import ModelSpec
-from lockstep.workers.specs.sharding import QKV
+
+_DEFAULTS = {"num_key_value_heads": 32, "max_position_embeddings": 32768, "sliding_window": 4096}
 
 
-def _read_layout(config: Config) -> ModelSpec:
-    config = config.with_defaults(num_key_value_heads=32, max_position_embeddings=32768, sliding_window=4096)
+def _read_model(config: Config, attention: Attention) -> ModelSpec:
     if not config.flag("use_sliding_window", False):
         config = config.with_values(sliding_window=None)
-    return with_windows(llama.read_layout(config), config, lambda layer: layer >= config.count("max_window_layers", 28))
+    spec = llama.read_model(config, attention)
+    return with_windows(spec, config, lambda layer: layer >= config.count("max_window_layers", 28))
 
 
 def read_qwen2(config: Config) -> ModelSpec:
-    return replace(_read_layout(config), biased=frozenset(QKV))
+    config = config.with_defaults(**_DEFAULTS)
+    return _read_model(config, replace(llama.read_attention(config), qkv_bias=True))
 
 
 def read_qwen3(config: Config) -> ModelSpec:
-    spec = _read_layout(config.with_defaults(head_dim=128))
-    return replace(spec, biased=llama.attention_biases(config), head_norms=True)
+    config = config.with_defaults(**_DEFAULTS, head_dim=128)
+    attention = llama.with_biases(llama.read_attention(config), config)
+    return _read_model(config, replace(attention, head_norm=llama.read_norm(config)))
 
 
 def read_qwen3_moe(config: Config) -> ModelSpec:
     config = config.with_defaults(num_key_value_heads=4, head_dim=None, num_experts=128, num_experts_per_tok=8)
-    spec = read_qwen3(config.with_values(max_window_layers=0))  # Here a window is every layer's, whatever that says.
     dense = {item.count("mlp_only_layers", 0) for item in config.each("mlp_only_layers")}
     step = config.size("decoder_sparse_step", 1)
-    layers = (layer for layer in range(step - 1, spec.num_layers, step) if layer not in dense)
-    mlp_size, renormalized = config.size("moe_intermediate_size", 768), config.flag("norm_topk_prob", False)
-    return replace(spec, mixture=read_mixture(config, mlp_size, layers, renormalized=renormalized))
+    return with_experts(
+        read_qwen3(config.with_values(max_window_layers=0)),  # Here a window is every layer's, whatever that says.
+        config,
+        config.size("moe_intermediate_size", 768),
+        renormalized=config.flag("norm_topk_prob", False),
+        has_experts=lambda layer: (layer + 1) % step == 0 and layer not in dense,
+    )
 
 
 QWEN2 = llama.FAMILY.variant(read_qwen2)

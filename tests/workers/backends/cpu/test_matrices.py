@@ -1,7 +1,5 @@
 """Products, look-ups and mixtures of experts against NumPy, in every format, on sizes that fill no tile."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -10,13 +8,13 @@ from lockstep.workers.backends.cpu.matrices import Matrices
 from lockstep.workers.backends.cpu.native.program import Program, Team
 from lockstep.workers.backends.interface import RankContext
 from lockstep.workers.errors import ModelError
-from lockstep.workers.loading.tensors import DTYPES, Weight, convert, dequantize
+from lockstep.workers.ops.experts import Routing
 from lockstep.workers.protocol.messages import Placement
 from lockstep.workers.quantization.params import BITS, SCALE_DTYPES, QuantParams
 from lockstep.workers.quantization.scheme import OWN_SCHEMES
 from lockstep.workers.specs.families import read_spec
-from lockstep.workers.specs.model import Mixture
 from lockstep.workers.watch import Watch
+from lockstep.workers.weights import DTYPES, Weight, convert, dequantize
 from tests.workers.driving import worker_config
 
 OUTPUTS, INPUTS, ROWS, THREADS = 75, 301, 33, 2
@@ -25,8 +23,8 @@ TOLERANCES = {"float32": 1e-6, "auto": 1e-4}
 
 
 class Rig:
-    def __init__(self, folder, team, dtype, mixture=None):
-        spec = replace(read_spec(folder), mixture=mixture)
+    def __init__(self, folder, team, dtype):
+        spec = read_spec(folder)
         context = RankContext(worker_config(folder, dtype=dtype), Placement(threads=THREADS), spec, Watch())
         self.pool, self.count, self.program = ActivationPool(), np.zeros(1, np.int64), Program(team)
         self.matrices = Matrices(context, self.pool)
@@ -63,12 +61,12 @@ def random_weight(kind, groups=None, zeros=False, *, seed=0, shape=(OUTPUTS, INP
     if kind in DTYPES:
         return Weight(convert(normal(seed, *shape), DTYPES[kind]), biases)
     groups = np.arange(shape[1]) * 0 if groups is None else groups
-    codes, points = random.integers(2 ** BITS[kind], size=(2, *shape), dtype=np.uint8)
+    qweight, points = random.integers(2 ** BITS[kind], size=(2, *shape), dtype=np.uint8)
     if kind == "fp8":
-        codes[codes % 128 == 127] = 0
+        qweight[qweight % 128 == 127] = 0
     scales = (random.uniform(0.5, 2, (shape[0], groups.max() + 1)) / 2 ** BITS[kind]).astype(SCALE_DTYPES[kind])
     points = points[:, : scales.shape[1]] if zeros else None
-    return Weight(codes, biases, QuantParams(kind, scales, points, groups.astype(np.int32)))
+    return Weight(qweight, biases, QuantParams(kind, scales, points, groups.astype(np.int32)))
 
 
 def exact(weight):
@@ -153,14 +151,14 @@ def test_a_look_up_gives_the_rows_held_and_zeros_for_others(rig, name, dtype):
 def test_quantized_weights_stay_packed(rig, mode):
     rig, scheme, (outputs, inputs) = rig("auto"), OWN_SCHEMES[mode], (64, 960)
     groups = scheme.groups_of(range(inputs))
-    rig.matrices.load(random_weight(mode, groups, scheme.zero_points, shape=(outputs, inputs)))
-    assert rig.matrices.weight_bytes == pytest.approx(scheme.packed_bytes(outputs, range(inputs), inputs), rel=0.02)
+    matrix = rig.matrices.load(random_weight(mode, groups, scheme.zero_points, shape=(outputs, inputs)))
+    assert matrix.nbytes == pytest.approx(scheme.packed_bytes(outputs, range(inputs), inputs), rel=0.02)
 
 
 @pytest.mark.parametrize(("kind", "dtype", "renormalized"), [("float32", "float32", False), ("int4", "auto", True)])
 def test_experts_are_mixed_by_their_shares_whatever_the_batch(rig, kind, dtype, renormalized):
     experts, per_row, hidden, width = 7, 3, 45, 37
-    rig = rig(dtype, Mixture(experts, per_row, width, renormalized, (0,)))
+    rig = rig(dtype)
 
     def weights(*shape):
         """Each expert has an activation order of its own, but for the first."""
@@ -172,7 +170,7 @@ def test_experts_are_mixed_by_their_shares_whatever_the_batch(rig, kind, dtype, 
     scores[0], scores[:, 4] = 0, -9  # A tie, and an expert that no row chooses.
     x, scored = rig.rows(values), rig.rows(scores)
     mlp = rig.matrices.load_experts(ups), lambda rows: rows, rig.matrices.load_experts(downs)
-    out = rig.matrices.mix_experts(rig.program, x, scored, mlp)
+    out = rig.matrices.mix_experts(rig.program, x, scored, Routing(experts, per_row, renormalized), mlp)
     whole = rig.run(out, ROWS)
 
     shares = np.exp(scores) * (np.argsort(np.argsort(-scores, kind="stable")) < per_row)

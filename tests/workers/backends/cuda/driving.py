@@ -44,7 +44,7 @@ class Driver:
     def begin_epoch(self):
         self.backend.leave()
         self.backend.join(None, NUM_BLOCKS)
-        self._windows = self.runner.context.spec.cache.windows
+        self._windows = [kind.window for kind in self.runner.context.spec.cache.kinds]
         self.tables = BlockTables(len(self._windows), 5, 16)
         self._free = list(1 + np.random.default_rng(0).permutation(NUM_BLOCKS - 1))
         self._admissions, self._known, self._computed = [], {}, {}

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.gpu_check.sampling import pack_masks
 from lockstep.workers.backends.cuda import sampler
 from lockstep.workers.batch import NON_FINITE
 from lockstep.workers.errors import AbortedError, DigestMismatchError, ModelError
@@ -10,6 +9,8 @@ from lockstep.workers.planning.footprint import weight_bytes
 from lockstep.workers.protocol.messages import Placement
 from lockstep.workers.protocol.sampling import SamplingParams
 from tests.workers.backends.cuda.driving import GPT2, LLAMA, Driver
+from tests.workers.backends.cuda.sampling_cases import pack_masks
+from tests.workers.backends.cuda.twins import kv_cache
 
 pytestmark = [pytest.mark.triton]
 
@@ -63,7 +64,7 @@ def assert_matches_past_the_window(folder, model, **options):
     for backend in ("cuda", "reference"):
         driver = Driver(folder, model, backend=backend, **options)
         if backend == "cuda":
-            driver.backend.ops.cache.fill_(torch.nan)
+            kv_cache(driver.backend.ops).values.fill_(torch.nan)
         driver.admit(2, range(50, 61), GREEDY, score_from=9)
         results.append([driver.step({2: 11}), driver.step({2: 1})])
     found, expected = results
@@ -74,7 +75,10 @@ def assert_matches_past_the_window(folder, model, **options):
 
 @pytest.mark.parametrize(
     ("checkpoint", "quantization"),
-    [("gemma2", "int8"), ("gemma3_text", None), ("gpt_neox", None), ("mixtral", "int4"), ("qwen3_moe", None)],
+    [
+        *(("gemma2", "int8"), ("granite", "int4"), ("mixtral", "int4"), ("olmo2", "int8")),
+        *(("gemma3_text", None), ("gpt_neox", None), ("qwen3_moe", None)),
+    ],
     indirect=["checkpoint"],
 )
 def test_a_family_gives_the_reference_logprobs(tmp_path, checkpoint, quantization):
@@ -151,7 +155,7 @@ def test_a_prompt_of_more_rows_than_get_logits_at_once_is_scored_whole(tmp_path)
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_padded_rows_write_to_no_block_and_no_slot(tmp_path, deterministic):
     driver = Driver(tmp_path, GPT2, deterministic=deterministic)
-    cache, tokens = driver.backend.ops.cache.zero_(), driver.backend.slots.tokens
+    cache, tokens = kv_cache(driver.backend.ops).values.zero_(), driver.backend.slots.tokens
     for slot in range(4):
         driver.admit(slot, [7 + slot], GREEDY)
     driver.step(dict.fromkeys(range(4), 1))  # This leaves a live record where the next step has its padding.
@@ -170,13 +174,13 @@ def test_a_wrong_table_on_the_device_voids_the_step_before_it_touches_the_cache(
     driver.admit(2, [1, 2, 3, 4, 5], GREEDY)
     driver.step({2: 5})
     driver.backend.slots.tables[0, 2, 1] = 2**30
-    cache_before = bits(driver.backend.ops.cache)
+    cache_before = bits(kv_cache(driver.backend.ops).values)
 
     step = driver.launch({2: 1})
 
     with pytest.raises(DigestMismatchError, match="block tables on cpu"):
         driver.runner.finish(step)
-    assert torch.equal(bits(driver.backend.ops.cache), cache_before)
+    assert torch.equal(bits(kv_cache(driver.backend.ops).values), cache_before)
     assert step.samples.landing[8:12].view(torch.int32).item() == NON_FINITE
 
 
@@ -199,7 +203,7 @@ def test_nothing_of_the_rehearsal_or_an_earlier_epoch_reaches_the_next(tmp_path)
     before = first_tokens()
     driver.backend.rehearse()
     driver.begin_epoch()
-    driver.backend.ops.cache.fill_(torch.nan)
+    kv_cache(driver.backend.ops).values.fill_(torch.nan)
     assert first_tokens() == before
     driver.backend.close()
 

@@ -5,36 +5,30 @@ from unittest import mock
 import pytest
 import torch
 
-from benchmarks.gpu_check.matmuls import Coding, in_groups, random_weight
-from benchmarks.gpu_check.paged import PagedProblem
-from benchmarks.gpu_check.twins import LLAMA_LIKE, make_context
 from lockstep.workers.backends.cuda.backend import CudaBackend
 from lockstep.workers.backends.cuda.kernels.matmul import Matmuls
-from lockstep.workers.backends.cuda.kernels.tiling import Heads, plan_attention
+from lockstep.workers.backends.cuda.kernels.tiling import plan_attention
 from lockstep.workers.backends.cuda.packing import pack_matrices
-from lockstep.workers.loading.tensors import Weight
+from lockstep.workers.layers.attention import Attention
+from lockstep.workers.layers.experts import Experts
+from lockstep.workers.layers.rope import Rope
+from lockstep.workers.ops.attention import Heads
+from lockstep.workers.ops.experts import Routing
 from lockstep.workers.protocol.sampling import SamplingParams
-from lockstep.workers.specs.model import Mixture
+from lockstep.workers.weights import Weight
 from tests.workers.backends.cuda.driving import GPT2, LLAMA, Driver
+from tests.workers.backends.cuda.matmul_cases import Coding, in_groups, random_weight
 from tests.workers.backends.cuda.offline import CHIPS, compiling_for, every_kernel
+from tests.workers.backends.cuda.paged import PagedProblem
+from tests.workers.backends.cuda.twins import make_context, model_of
 
 pytestmark = [pytest.mark.triton]
 COMPILES = True
 
 CPU = torch.device("cpu")
-LLAMA_8B = replace(
-    LLAMA_LIKE,
-    vocab_size=128_256,
-    hidden_size=4096,
-    num_heads=32,
-    num_kv_heads=8,
-    head_size=128,
-    mlp_size=14_336,
-    rope_frequencies=(1.0,) * 64,
-)
-
-
-WITH_EVERY_KERNEL = replace(LLAMA_8B, num_layers=1, logit_cap=30.0, mixture=Mixture(8, 2, 14_336, True, (0,)))
+WITH_EVERY_KERNEL = replace(
+    model_of(Attention(32, 8, 128, Rope((1.0,) * 64))), vocab_size=128_256, hidden_size=4096, logit_cap=30.0
+).with_layers(feed_forward=Experts(Routing(8, 2, True), 14_336, "silu"))
 WINDOWED_MIXTURE = LLAMA | {
     "model_type": "qwen3_moe",
     "head_dim": 32,
@@ -58,7 +52,7 @@ class NoWeights:
 
 def launch_packed(chip, coding, *row_counts):
     weight = random_weight(256, 1024, coding)
-    matrix = pack_matrices([weight.values], [weight.grid], None, CPU, chip.native_fp8)
+    matrix = pack_matrices([weight.values], [weight.quant], None, CPU, chip.native_fp8)
     for rows in row_counts:
         x = torch.zeros((rows, 1024), dtype=torch.bfloat16)
         with mock.patch("torch.nn.functional.linear"):

@@ -8,7 +8,6 @@ from unittest import mock
 import pytest
 import torch
 
-from benchmarks.gpu_check.twins import LLAMA_LIKE, make_context
 from lockstep.workers.backends.cuda import device
 from lockstep.workers.backends.cuda.memory import kv_room_bytes, largest_steps
 from lockstep.workers.backends.cuda.requirements import check_driver
@@ -16,6 +15,7 @@ from lockstep.workers.errors import AbortedError, CollectiveError, DeviceError, 
 from lockstep.workers.planning.room import NCCL_BYTES, UNSEEN_BYTES
 from lockstep.workers.protocol.messages import Placement
 from tests.workers.backends.cuda.offline import CHIPS
+from tests.workers.backends.cuda.twins import LLAMA_LIKE, make_context
 
 GIB = 2**30
 NEVER = SimpleNamespace(query=lambda: False)

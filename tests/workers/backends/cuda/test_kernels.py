@@ -5,19 +5,20 @@ import pytest
 import torch
 import triton.language as tl
 
-from benchmarks.gpu_check.kernels import CASES
-from benchmarks.gpu_check.matmuls import Coding, in_groups, random_weight
-from benchmarks.gpu_check.paged import PagedProblem
-from benchmarks.gpu_check.sampling import RECIPES, compare_samples_of
-from benchmarks.gpu_check.twins import MIXTRAL_LIKE, Twins, agree
 from lockstep.workers.backends.cuda.device import Interpreter
 from lockstep.workers.backends.cuda.kernels.fp8 import from_cache, to_cache
 from lockstep.workers.backends.cuda.kernels.jit import jit
-from lockstep.workers.backends.cuda.kernels.tiling import Heads, plan_attention
-from lockstep.workers.loading.tensors import dequantize
+from lockstep.workers.backends.cuda.kernels.tiling import plan_attention
+from lockstep.workers.ops.attention import Heads
+from lockstep.workers.ops.experts import mix_experts
 from lockstep.workers.protocol.sampling import MAX_LOGIT_BIASES, MAX_LOGPROBS, SamplingParams
-from lockstep.workers.specs.model import Mixture
+from lockstep.workers.weights import dequantize
+from tests.workers.backends.cuda.cases import CASES
+from tests.workers.backends.cuda.matmul_cases import Coding, in_groups, random_weight
 from tests.workers.backends.cuda.offline import CHIPS
+from tests.workers.backends.cuda.paged import PagedProblem
+from tests.workers.backends.cuda.sampling_cases import RECIPES, compare_samples_of
+from tests.workers.backends.cuda.twins import LLAMA_LIKE, Twins, agree
 
 pytestmark = [pytest.mark.triton]
 
@@ -68,9 +69,9 @@ def test_invariant_attention_gives_a_row_the_same_bits_however_its_sequence_is_c
 
 @pytest.mark.parametrize("kinds", [(None, "int4"), ("int8", None), ("int8", "int4")])
 def test_experts_that_differ_in_kind_are_held_unpacked(kinds):
-    twins = Twins(replace(MIXTRAL_LIKE, mixture=Mixture(2, 1, 8, True, (0,))), CPU, torch.float32)
+    twins = Twins(LLAMA_LIKE, CPU, torch.float32)
     weights = [random_weight(8, 32, kind and Coding(kind, in_groups(32))) for kind in kinds]
-    held = twins.cuda.load_experts(iter(weights)).weight
+    held = twins.cuda.load_experts(iter(weights), 2, mix_experts).weight
     assert np.array_equal(held, [dequantize(weight).values for weight in weights])
 
 

@@ -4,13 +4,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.gpu_check.matmuls import Coding, in_groups, random_weight
 from lockstep.workers.backends.cuda import packing
+from tests.workers.backends.cuda.matmul_cases import Coding, in_groups, random_weight
 
 
 def pack(coding):
     weight = random_weight(5, len(coding.groups), coding)
-    return weight, packing.pack_matrices([weight.values], [weight.grid], None, torch.device("cpu"), native_fp8=False)
+    return weight, packing.pack_matrices([weight.values], [weight.quant], None, torch.device("cpu"), native_fp8=False)
 
 
 @settings(deadline=None, derandomize=True)
@@ -23,13 +23,13 @@ def test_every_code_is_where_the_kernels_look_for_it_and_in_its_own_group(kind, 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(packing, "_CODES_AT_ONCE", 2 * sum(sizes))
         weight, matrix = pack(Coding(kind, np.arange(len(sizes), dtype=np.int32).repeat(sizes), scattered=scattered))
-    places, turns = np.arange(sum(sizes)), matrix.codes[0].numpy().swapaxes(0, 1)
+    places, turns = np.arange(sum(sizes)), matrix.qweight[0].numpy().swapaxes(0, 1)
     order = places if matrix.order is None else matrix.order.numpy()
-    codes = np.concatenate([turns & 15, turns >> 4], axis=2) if kind == "int4" else turns
-    assert np.array_equal(codes.reshape(5, -1)[:, places], weight.values[:, order])
+    qweight = np.concatenate([turns & 15, turns >> 4], axis=2) if kind == "int4" else turns
+    assert np.array_equal(qweight.reshape(5, -1)[:, places], weight.values[:, order])
     strips = places // turns.shape[2] + matrix.skipped_strips
     groups = strips // (matrix.strips_per_group or 2**30) if matrix.groups is None else matrix.groups[0]
-    assert np.array_equal(groups, weight.grid.groups[order])
+    assert np.array_equal(groups, weight.quant.groups[order])
 
 
 @pytest.mark.parametrize(
@@ -39,4 +39,4 @@ def test_every_code_is_where_the_kernels_look_for_it_and_in_its_own_group(kind, 
 def test_the_usual_groupings_need_no_scale_for_each_code(size, first, scattered, strip):
     _, matrix = pack(Coding("int4", in_groups(1024, size, first), scattered=scattered))
     assert matrix.groups is None
-    assert matrix.codes.shape[3] == strip
+    assert matrix.qweight.shape[3] == strip

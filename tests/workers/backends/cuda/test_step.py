@@ -6,13 +6,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.gpu_check.twins import LLAMA_LIKE, make_context
 from lockstep.workers.backends.cuda.forward import graph_sizes
 from lockstep.workers.backends.cuda.kernels.records import MERGE, TILE
-from lockstep.workers.backends.cuda.kernels.tiling import Heads, plan_attention
-from lockstep.workers.backends.cuda.step import LONGEST_DECODE, Layout, pack
+from lockstep.workers.backends.cuda.kernels.tiling import plan_attention
+from lockstep.workers.backends.cuda.step import LONGEST_DECODE, StepLayout, pack
 from lockstep.workers.batch import Batch
+from lockstep.workers.ops.attention import Heads
 from tests.workers.backends.cuda.offline import CHIPS
+from tests.workers.backends.cuda.twins import LLAMA_LIKE, make_context
 
 PLANS = st.builds(
     plan_attention,
@@ -66,7 +67,7 @@ def assert_covers_window(batch, window, prefills, decodes, merges):
 def test_tiles_give_every_row_each_of_its_keys_once(plan, spans):
     batch = batch_of(spans)
     words, layout = pack(batch, plan)
-    assert len(words) <= sum(Layout.largest(len(batch.positions), plan).sizes)
+    assert len(words) <= sum(StepLayout.largest(len(batch.positions), plan).sizes)
     assert_covers(batch, plan, words, layout)
 
 
@@ -74,7 +75,7 @@ def test_tiles_give_every_row_each_of_its_keys_once(plan, spans):
 @given(PLANS, st.lists(st.tuples(STARTS, st.integers(1, LONGEST_DECODE)), min_size=1, max_size=200), st.integers(0, 15))
 def test_any_decodes_fit_the_layout_of_their_graph(plan, spans, padding):
     batch = batch_of(spans)
-    layout = Layout.of_decodes(len(batch.positions) + padding, plan)
+    layout = StepLayout.of_decodes(len(batch.positions) + padding, plan)
     assert_covers(batch, plan, *pack(batch, plan, layout))
 
 

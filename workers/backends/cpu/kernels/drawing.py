@@ -31,14 +31,14 @@ _WORD = 0xFFFFFFFF
 @subroutine
 def draw(logits: Pointer, spare: Pointer, ids: Pointer, vocab: int, params: Any, key: int, second_key: int) -> int:
     few = 0 < params.top_k < vocab // 64
-    bound, peak = bounds(logits, vocab, params.top_k if few else 1)
+    bound, highest = bounds(logits, vocab, params.top_k if few else 1)
     if params.temperature == 0:
-        _shortlist(logits, ids, vocab, peak)
+        _shortlist(logits, ids, vocab, highest)
         return int(ids[0])
     if few:
         vocab = _shortlist(logits, ids, vocab, max(bound, _LOWEST))
     weights = logits
-    weigh(logits, weights, vocab, peak, 1.0 / params.temperature)
+    weigh(logits, weights, vocab, highest, 1.0 / params.temperature)
     floor = max(params.min_p, float_from_bits(_SMALLEST_WEIGHT_BITS))
     for by_mass in (False, True):
         if params.top_p < 1 if by_mass else 0 < params.top_k < vocab:
@@ -50,13 +50,13 @@ def draw(logits: Pointer, spare: Pointer, ids: Pointer, vocab: int, params: Any,
 @subroutine
 def bounds(logits: Pointer, vocab: int, count: int) -> tuple[float, float]:
     """Return a logit that `count` tokens reach, and the highest: the extremes of the peaks of so many sets."""
-    step, floor, peak = -(-count // LANES) * LANES, math.inf, -math.inf
+    step, floor, highest = -(-count // LANES) * LANES, math.inf, -math.inf
     for first in range(0, step, LANES):
-        peaks = splat(-math.inf)
+        maxima = splat(-math.inf)
         for index in range(first, vocab, step):
-            peaks = maximum(peaks, keep_first(load(logits, index), vocab - index, -math.inf))
-        floor, peak = min(floor, -max_lanes(splat(0) - peaks)), max(peak, max_lanes(peaks))
-    return floor, peak
+            maxima = maximum(maxima, keep_first(load(logits, index), vocab - index, -math.inf))
+        floor, highest = min(floor, -max_lanes(splat(0) - maxima)), max(highest, max_lanes(maxima))
+    return floor, highest
 
 
 @subroutine
@@ -73,11 +73,11 @@ def _shortlist(logits: Pointer, ids: Pointer, vocab: int, floor: float) -> int:
 
 
 @subroutine
-def weigh(logits: Pointer, weights: Pointer, vocab: int, peak: float, sharpness: float) -> float:
+def weigh(logits: Pointer, weights: Pointer, vocab: int, highest: float, sharpness: float) -> float:
     """Write the softmax's numerators, of which the largest is 1, padded with 0. Return their sum."""
     total = splat(0)
     for index in range(0, vocab, LANES):
-        vector = keep_first(exp((load(logits, index) - splat(peak)) * splat(sharpness)), vocab - index, 0)
+        vector = keep_first(exp((load(logits, index) - splat(highest)) * splat(sharpness)), vocab - index, 0)
         store(weights, index, vector)
         total = total + vector
     return sum_lanes(total)  # type: ignore[no-any-return]

@@ -16,7 +16,7 @@ def choose(
     per_row: int,
     renormalized: int,
     choices: Pointer,
-    shares: Pointer,
+    probabilities: Pointer,
 ) -> int:
     """Sample each row's experts, the lower on a tie, and their shares. Even with NaN scores they exist and differ."""
     first_row, end_row = share(thread, threads, rows[0])
@@ -34,7 +34,7 @@ def choose(
         for index in range(per_row if renormalized else experts):
             total += math.exp(score[chosen[index] if renormalized else index] - best)
         for index in range(per_row):
-            shares[row * per_row + index] = math.exp(score[chosen[index]] - best) / total
+            probabilities[row * per_row + index] = math.exp(score[chosen[index]] - best) / total
     return 0
 
 
@@ -70,7 +70,7 @@ def combine(
     rows: Pointer,
     per_row: int,
     places: Pointer,
-    shares: Pointer,
+    probabilities: Pointer,
     width: int,
     stride: int,
     x: Pointer,
@@ -82,6 +82,6 @@ def combine(
         for index in range(0, width, LANES):
             total = splat(0)
             for choice in range(row * per_row, (row + 1) * per_row):
-                total = fma(splat(shares[choice]), load(x, places[choice] * stride + index), total)
+                total = fma(splat(probabilities[choice]), load(x, places[choice] * stride + index), total)
             store(out, row * stride + index, total)
     return 0

@@ -120,9 +120,9 @@ def _adjust(logits: Pointer, params: Any, history: Pointer, length: int, tallies
 @subroutine
 def _report(logits: Pointer, work: Pointer, vocab: int, wanted: int, result: Any) -> None:
     """Fill in the logprob of `result.token`, and the `wanted` likeliest tokens."""
-    floor, peak = bounds(logits, vocab, max(wanted, 1))
-    log_total = math.log(weigh(logits, work, vocab, peak, 1.0))
-    result.logprob = max(logits[result.token] - peak - log_total, -_FLOAT_MAX)
+    floor, highest = bounds(logits, vocab, max(wanted, 1))
+    log_total = math.log(weigh(logits, work, vocab, highest, 1.0))
+    result.logprob = max(logits[result.token] - highest - log_total, -_FLOAT_MAX)
     ids, best, found = result.top_ids, result.top_logprobs, 0
     for first in range(0, vocab if wanted else 0, LANES):
         if any_at_least(load(logits, first), floor if found < wanted else best[wanted - 1]):
@@ -135,4 +135,4 @@ def _report(logits: Pointer, work: Pointer, vocab: int, wanted: int, result: Any
                         place -= 1
                     ids[place], best[place] = token, logits[token]
     for place in range(wanted):
-        best[place] = max(best[place] - peak - log_total, -_FLOAT_MAX)
+        best[place] = max(best[place] - highest - log_total, -_FLOAT_MAX)

@@ -31,7 +31,7 @@ from lockstep.workers.backends.cpu.native.vectors import (
 )
 from lockstep.workers.backends.cpu.native.words import put, retyped
 
-_TOTALS, _PEAK, _PEAK_BEFORE, OUTPUT = range(0, 4 * LANES, LANES)
+_DENOMINATORS, _MAX, _MAX_BEFORE, OUTPUT = range(0, 4 * LANES, LANES)
 LOG2_E = 1 / math.log(2)
 _LOWEST = -3e38
 _LEAST_WEIGHT = 1e-30
@@ -41,8 +41,8 @@ _BY_NORM = np.float32(1 / WEIGHTS_NORM)
 
 @subroutine
 def begin(state: Pointer, head_size: int) -> None:
-    store(state, _TOTALS, splat(0))
-    store(state, _PEAK, splat(_LOWEST))
+    store(state, _DENOMINATORS, splat(0))
+    store(state, _MAX, splat(_LOWEST))
     for index in range(0, head_size, LANES):
         store(state, OUTPUT + index, splat(0))
 
@@ -58,11 +58,11 @@ def find_peak(state: Pointer, scores: Pointer, first: int, end: int, low: int, h
         store(scores, index, keep_bits(load(scores, index), -1 << min(low - index, LANES), -math.inf))
     for index in range(max(first, high & -LANES), end, LANES):
         store(scores, index, keep_first(load(scores, index), high - index, -math.inf))
-    peak = before = load(state, _PEAK)
+    running_max = before = load(state, _MAX)
     for index in range(first, end, LANES):
-        peak = maximum(peak, load(scores, index))
-    store(state, _PEAK_BEFORE, before)
-    store(state, _PEAK, splat(max_lanes(peak)))
+        running_max = maximum(running_max, load(scores, index))
+    store(state, _MAX_BEFORE, before)
+    store(state, _MAX, splat(max_lanes(running_max)))
 
 
 @subroutine
@@ -71,21 +71,21 @@ def weigh(state: Pointer, head_size: int, scores: Pointer, first: int, end: int,
 
     For values in `fixed` point, weights take in the values' `scales`, and are followed by a scale of their own.
     """
-    peak, totals, squares = load(state, _PEAK), splat(0), splat(LEAST_SQUARES)
+    running_max, denominators, squares = load(state, _MAX), splat(0), splat(LEAST_SQUARES)
     for index in range(first & -LANES, end, LANES):
-        below = load(scores, index) - peak
+        below = load(scores, index) - running_max
         weights = rough_exp2_negative(below) if fixed else exp2_negative(below)
-        totals = totals + weights
+        denominators = denominators + weights
         if fixed:
             weights = where_at_least(weights, splat(_LEAST_WEIGHT), weights * load(scales, index))
             squares = fma(weights, weights, squares)
         store(scores, index, weights)
     if fixed:
         scores[WEIGHTS_SCALE] = math.sqrt(sum_lanes(squares)) * _BY_NORM
-    shrink = exp2_negative(load(state, _PEAK_BEFORE) - peak)
-    store(state, _TOTALS, load(state, _TOTALS) * shrink + totals)
+    rescale = exp2_negative(load(state, _MAX_BEFORE) - running_max)
+    store(state, _DENOMINATORS, load(state, _DENOMINATORS) * rescale + denominators)
     for index in range(OUTPUT, OUTPUT + head_size, LANES):
-        store(state, index, load(state, index) * shrink)
+        store(state, index, load(state, index) * rescale)
 
 
 @subroutine
@@ -100,8 +100,8 @@ def round_weights(weights: Pointer, first: int, end: int, like: Pointer) -> None
 @subroutine
 def finish(state: Pointer, head_size: int, out: Pointer) -> None:
     """Write exactly `head_size` values, as the next head's may be another thread's."""
-    total, whole = sum_lanes(load(state, _TOTALS)), head_size & -LANES
+    denominator, whole = sum_lanes(load(state, _DENOMINATORS)), head_size & -LANES
     for index in range(0, whole, LANES):
-        store(out, index, load(state, OUTPUT + index) / splat(total))
+        store(out, index, load(state, OUTPUT + index) / splat(denominator))
     for index in range(whole, head_size):
-        out[index] = state[OUTPUT + index] / total
+        out[index] = state[OUTPUT + index] / denominator

@@ -1,7 +1,7 @@
 """How a panel stores its weights, and the instructions that unpack them.
 
 A panel holds `PANEL_COLUMNS` outputs of a matrix as one stream: their biases, their scales and zero points for
-each group of inputs, and then lines of codes. A line has one word for each column, with that column's codes for a
+each group of inputs, and then lines of values. A line has one word for each column, with that column's values for a
 few consecutive inputs. Even inputs fill a word's low half and odd inputs its high half, so one shift and one mask
 bring a pair of neighbours into place.
 """
@@ -60,9 +60,9 @@ ROW_LARGEST, COLUMN_LARGEST = 22_527, 10_239
 """The most that one value measures. Folding adds a row's to a column's in 16 bits, and rows have more outliers."""
 
 FP8_FACTOR = 2.0**8 if CONVERTS_FLOAT16 else 1.0
-"""What fp8 scales are multiplied by: a code's bits, moved into a float16, stand for so many times less."""
+"""What fp8 scales are multiplied by: a value's bits, moved into a float16, stand for so many times less."""
 
-ADDRESS, PANELS, PANEL_BYTES, SCALES_AT, ZEROS_AT, ZEROS_STEP, CODES_AT, LINES, SEGMENTS, LAYOUT_WORDS = range(10)
+ADDRESS, PANELS, PANEL_BYTES, SCALES_AT, ZEROS_AT, ZEROS_STEP, VALUES_AT, LINES, SEGMENTS, LAYOUT_WORDS = range(10)
 """The words of a matrix's layout. `ADDRESS` is its first panel's, and offsets are in bytes from a panel's start."""
 FIRST_INPUT, INPUTS, FIRST_LINE, END_LINE, GROUP, SEGMENT_WORDS = range(6)
 """The words of each segment, which follow them. A segment is a run of inputs in one group, padded to whole lines."""
@@ -76,8 +76,8 @@ class Panel:
         self.name = next(name for name, each in FORMATS.items() if from_dtype(np.dtype(each.tag)) == panel[1])
         self.format = FORMATS[self.name]
         self._start = builder.bitcast(panel[0], I8.as_pointer())
-        self._scales, self._zeros, self._codes = (
-            builder.gep(self._start, [word(builder, layout, at)]) for at in (SCALES_AT, ZEROS_AT, CODES_AT)
+        self._scales, self._zeros, self._qweight = (
+            builder.gep(self._start, [word(builder, layout, at)]) for at in (SCALES_AT, ZEROS_AT, VALUES_AT)
         )
         self._zeros_step = word(builder, layout, ZEROS_STEP)
 
@@ -114,13 +114,13 @@ class Panel:
         """Unpack the words at `place` into float32 values, not yet scaled: a vector for each input."""
         builder, floats = self._builder, self._vector(F32)
         if self.name == "fp8":
-            return [self._widen(read(builder, self._codes, place, self._vector(I8)), exponent_bits=4)]
+            return [self._widen(read(builder, self._qweight, place, self._vector(I8)), exponent_bits=4)]
         if self.format.per_word == 1:
-            return [self._floats(self._codes, self.format.tag, place)]
+            return [self._floats(self._qweight, self.format.tag, place)]
         words = self._words(place)
         if zero_points is not None:
-            codes = (self._code(words, self.format.shift(index)) for index in range(self.format.per_word))
-            return [builder.sitofp(builder.sub(code, zero_points), floats) for code in codes]
+            qweight = (self._code(words, self.format.shift(index)) for index in range(self.format.per_word))
+            return [builder.sitofp(builder.sub(code, zero_points), floats) for code in qweight]
         sixteen = constant(words.type, 16)
         raised = builder.shl(words, sixteen), builder.and_(words, constant(words.type, -65536))
         if self.name == "bfloat16":
@@ -145,7 +145,7 @@ class Panel:
         return self._builder.and_(shifted, constant(words.type, 2**self.format.bits - 1))
 
     def _words(self, place: Any) -> Any:
-        return read(self._builder, self._builder.bitcast(self._codes, I32.as_pointer()), place, self._vector(I32))
+        return read(self._builder, self._builder.bitcast(self._qweight, I32.as_pointer()), place, self._vector(I32))
 
     def _floats(self, start: Any, stored: type[np.generic], place: Any) -> Any:
         kind: types.Type = from_dtype(np.dtype(stored))

@@ -1,7 +1,7 @@
 """Causal attention over the paged cache, for any mix of prefills and decodes.
 
 The host cuts a step into tiles (see `workers.backends.cuda.step`), and a program takes one tile and one KV
-head. The softmax is kept as a running peak and total, in base 2.
+head. The softmax is kept as a running max and denominator, in base 2.
 """
 
 import math
@@ -14,9 +14,9 @@ from torch import Tensor
 from lockstep.workers.backends.cuda.kernels.fp8 import from_cache
 from lockstep.workers.backends.cuda.kernels.jit import dot, jit, jit_varying, run_time_range
 from lockstep.workers.backends.cuda.kernels.records import read_merge, read_tile
-from lockstep.workers.backends.cuda.kernels.tiling import AttentionPlan, Tiling
+from lockstep.workers.backends.cuda.kernels.tiling import AttentionPlan, Tiling, padded_size
 
-_NO_PEAK = tl.constexpr(-1e30)
+_NO_MAX = tl.constexpr(-1e30)
 """Finite, so that a row that has seen no key yet never subtracts one infinity from another."""
 _PARTS_AT_ONCE = 32
 
@@ -64,7 +64,7 @@ def attend(
             SKIPPED=heads.skipped,
             WIDEST=heads.widest,
             HEAD_SIZE=heads.size,
-            PADDED=heads.padded_size,
+            PADDED=padded_size(heads),
             BLOCK_SIZE=cache.shape[3],
             NATIVE_FP8=plan.native_fp8,
             ROWS=tiling.rows,
@@ -80,7 +80,7 @@ def attend(
         launch(tiles.prefills, plan.prefill, None, None)
     if len(tiles.decodes):
         shape = (len(tiles.decodes), plan.tokens_per_decode, heads.queries)
-        sums = qkv.new_empty((*shape, heads.padded_size), dtype=torch.float32)
+        sums = qkv.new_empty((*shape, padded_size(heads)), dtype=torch.float32)
         weights = sums.new_empty((*shape, 2))
         launch(tiles.decodes, plan.decode, sums, weights)
         if len(tiles.merges):
@@ -88,7 +88,7 @@ def attend(
                 *(tiles.merges, sums, weights, out),
                 HEADS=heads.queries,
                 HEAD_SIZE=heads.size,
-                PADDED=heads.padded_size,
+                PADDED=padded_size(heads),
                 PARTS=_PARTS_AT_ONCE,
                 TOKENS=plan.tokens_per_decode,
             )
@@ -145,8 +145,8 @@ def _attend(
     first_turn = key_start // KEYS * KEYS
     first_masked = first_turn if MASK_ALL else (position + 1) // KEYS * KEYS
 
-    peak = tl.full([ROWS], _NO_PEAK, tl.float32)
-    total = tl.zeros([ROWS], tl.float32)
+    running_max = tl.full([ROWS], _NO_MAX, tl.float32)
+    denominator = tl.zeros([ROWS], tl.float32)
     mixed = tl.zeros([ROWS, PADDED], tl.float32)
     for masked in tl.static_range(1 if MASK_ALL else 0, 2):
         start, stop = (first_masked, key_stop) if masked else (first_turn, first_masked)
@@ -173,28 +173,28 @@ def _attend(
                 if WINDOW:
                     visible &= at[None, :] > own_position - WINDOW
                 scores = tl.where(visible, scores, float("-inf"))
-            new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-            shares = tl.exp2(scores * SCALE - new_peak[:, None])
-            fade = tl.exp2(peak - new_peak)
-            total = total * fade + tl.sum(shares, 1)
-            peak = new_peak
+            new_max = tl.maximum(running_max, tl.max(scores, 1) * SCALE)
+            probabilities = tl.exp2(scores * SCALE - new_max[:, None])
+            rescale = tl.exp2(running_max - new_max)
+            denominator = denominator * rescale + tl.sum(probabilities, 1)
+            running_max = new_max
             value = from_cache(tl.load(values + place[:, None] + dims, readable, 0), query.dtype, NATIVE_FP8)
             if value_scales is not None:
                 value_scale = tl.load(value_scales + head_at, (at >= key_start) & (at < key_stop), 0.0)
                 value *= value_scale.to(query.dtype)[:, None]
-            mixed = dot(shares.to(query.dtype), value, mixed * fade[:, None], input_precision="ieee")
+            mixed = dot(probabilities.to(query.dtype), value, mixed * rescale[:, None], input_precision="ieee")
 
     if sums is not None:
         # Triton 3.9's interpreter cannot widen a single truth value into a mask.
         kept = in_use & (tl.full([ROWS], partial, tl.int32) != 0)
         part = (tile.to(tl.int64) * TOKENS + token) * HEADS + head
         tl.store(sums + part[:, None] * PADDED + dims, mixed, kept[:, None])
-        tl.store(weights + 2 * part, peak, kept)
-        tl.store(weights + 2 * part + 1, total, kept)
+        tl.store(weights + 2 * part, running_max, kept)
+        tl.store(weights + 2 * part + 1, denominator, kept)
         in_use &= ~kept
     out_at = ((first_row + token) * HEADS + head) * HEAD_SIZE
-    share = 1.0 / tl.where(in_use, total, 1.0)
-    tl.store(out + out_at[:, None] + dims, mixed * share[:, None], in_use[:, None] & in_head)
+    reciprocal = 1.0 / tl.where(in_use, denominator, 1.0)
+    tl.store(out + out_at[:, None] + dims, mixed * reciprocal[:, None], in_use[:, None] & in_head)
 
 
 @jit
@@ -213,18 +213,18 @@ def _merge(
     if parts == 0:
         return
     head, dims = tl.program_id(1), tl.arange(0, PADDED)
-    peak = tl.full([], _NO_PEAK, tl.float32)
-    total = tl.zeros([], tl.float32)
+    running_max = tl.full([], _NO_MAX, tl.float32)
+    denominator = tl.zeros([], tl.float32)
     mixed = tl.zeros([PADDED], tl.float32)
     for first in run_time_range(0, parts, PARTS):
         index = first + tl.arange(0, PARTS)
         part, inside = ((first_tile + index).to(tl.int64) * TOKENS + token) * HEADS + head, index < parts
-        peaks = tl.load(weights + 2 * part, inside, _NO_PEAK)
-        totals = tl.load(weights + 2 * part + 1, inside, 0.0)
+        maxima = tl.load(weights + 2 * part, inside, _NO_MAX)
+        denominators = tl.load(weights + 2 * part + 1, inside, 0.0)
         some = tl.load(sums + part[:, None] * PADDED + dims[None, :], inside[:, None], 0.0)
-        new_peak = tl.maximum(peak, tl.max(peaks))
-        shares, fade = tl.exp2(peaks - new_peak), tl.exp2(peak - new_peak)
-        total = total * fade + tl.sum(totals * shares)
-        mixed = mixed * fade + tl.sum(some * shares[:, None], 0)
-        peak = new_peak
-    tl.store(out + (row * HEADS + head) * HEAD_SIZE + dims, mixed / total, dims < HEAD_SIZE)
+        new_max = tl.maximum(running_max, tl.max(maxima))
+        probabilities, rescale = tl.exp2(maxima - new_max), tl.exp2(running_max - new_max)
+        denominator = denominator * rescale + tl.sum(denominators * probabilities)
+        mixed = mixed * rescale + tl.sum(some * probabilities[:, None], 0)
+        running_max = new_max
+    tl.store(out + (row * HEADS + head) * HEAD_SIZE + dims, mixed / denominator, dims < HEAD_SIZE)

@@ -8,11 +8,11 @@ from torch import Tensor
 from lockstep.workers.backends.cuda.kernels.fp8 import scale_of, to_cache
 from lockstep.workers.backends.cuda.kernels.jit import jit, jit_varying, power_of_two
 from lockstep.workers.backends.cuda.kernels.records import read_token
-from lockstep.workers.backends.reference.ops import QkvBias
+from lockstep.workers.ops.attention import QkvBias
 
 
 class Rotations(NamedTuple):
-    """See `workers.specs.rope.rotation_tables`."""
+    """See `workers.layers.rope.Rope.table`."""
 
     table: Tensor
     first_rows: Tensor | None

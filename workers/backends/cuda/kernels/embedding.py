@@ -1,10 +1,10 @@
-"""Looking up tokens and learned positions, in plain weights or in 8-bit codes."""
+"""Looking up tokens and learned positions, in plain weights or in 8-bit ones."""
 
 import triton.language as tl
 from torch import Tensor
 
-from lockstep.workers.backends.cuda.kernels.codes import PackedMatrix
 from lockstep.workers.backends.cuda.kernels.jit import ceil_div, jit
+from lockstep.workers.backends.cuda.kernels.quantized import PackedMatrix
 from lockstep.workers.backends.cuda.kernels.records import read_token
 
 _COLUMNS_AT_ONCE = 1024
@@ -26,7 +26,7 @@ def embed(
     """
     if isinstance(table, PackedMatrix):
         assert table.kind == "int8" and table.zeros is None and table.scales.shape[1] == 1
-        values, row_scales, strip = table.codes, table.scales, table.codes.shape[3]
+        values, row_scales, strip = table.qweight, table.scales, table.qweight.shape[3]
     else:
         values, row_scales, strip = table, None, 0
     _embed[len(tokens), ceil_div(out.shape[1], _COLUMNS_AT_ONCE)](
@@ -64,9 +64,9 @@ def _embed(
         x = _look_up(table, index, id_count, columns, WIDTH)
     else:
         mine = (index >= 0) & (index < id_count)
-        code_at = ((columns // STRIP).to(tl.int64) * id_count + index) * STRIP + columns % STRIP
-        codes = tl.load(table + code_at, columns < tl.where(mine, WIDTH, 0), 0)
-        x = (codes.to(tl.float32) - 128.0) * tl.load(row_scales + index, mine, 0.0)
+        value_at = ((columns // STRIP).to(tl.int64) * id_count + index) * STRIP + columns % STRIP
+        qweight = tl.load(table + value_at, columns < tl.where(mine, WIDTH, 0), 0)
+        x = (qweight.to(tl.float32) - 128.0) * tl.load(row_scales + index, mine, 0.0)
     x *= SCALE
     if learned is not None:
         x += _look_up(learned, position - first_position, position_count, columns, WIDTH)

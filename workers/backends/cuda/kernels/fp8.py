@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from lockstep.workers.backends.cuda.kernels.jit import jit
-from lockstep.workers.backends.reference.cache import FP8_LARGEST_EXPONENT, FP8_LEAST_SCALE
+from lockstep.workers.ops.kv_cache import FP8_LARGEST_EXPONENT, FP8_LEAST_SCALE
 
 _SHRINK = tl.constexpr(2.0**-FP8_LARGEST_EXPONENT)
 _LEAST_SCALE = tl.constexpr(FP8_LEAST_SCALE)

@@ -12,11 +12,33 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from lockstep.workers.backends.cuda.kernels.codes import PackedMatrix, decode, group_of, group_stride, load_turn, unpack
 from lockstep.workers.backends.cuda.kernels.jit import ceil_div, dot, jit_varying, power_of_two, run_time_range
+from lockstep.workers.backends.cuda.kernels.quantized import (
+    PackedMatrix,
+    decode,
+    group_of,
+    group_stride,
+    load_turn,
+    unpack,
+)
 from lockstep.workers.backends.cuda.kernels.routing import Routes, find_tile
 from lockstep.workers.backends.cuda.kernels.tiling import Chip
-from lockstep.workers.backends.reference.ops import Parameters
+
+
+class Parameters(NamedTuple):
+    """A matrix that is not quantized, or all of a layer's experts in one tensor."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+    @property
+    def inputs(self) -> int:
+        return self.weight.shape[-1]
+
+    @property
+    def nbytes(self) -> int:
+        return self.weight.nbytes + (0 if self.bias is None else self.bias.nbytes)
+
 
 Matrix = Parameters | PackedMatrix
 """Plain weights are [outputs, inputs], or [experts, outputs, inputs]."""

@@ -19,8 +19,8 @@ class Routes(NamedTuple):
     """A choice is a token and one of its experts. Its number is its place in `chosen`."""
 
     chosen: Tensor
-    """[tokens, experts a token], best first, as are `shares`."""
-    shares: Tensor
+    """[tokens, experts a token], best first, as are `probabilities`."""
+    probabilities: Tensor
     members: Tensor
     """[experts, tokens]: the first `counts` of each row are that expert's choices."""
     counts: Tensor
@@ -30,10 +30,10 @@ def route(scores: Tensor, per_token: int, renormalized: bool) -> Routes:
     """A row whose scores are not finite, as those of padding are not, goes to no expert and has shares of NaN."""
     tokens, experts = scores.shape
     chosen = scores.new_empty((tokens, per_token), dtype=torch.int32)
-    shares = torch.empty_like(chosen, dtype=torch.float32)
+    probabilities = torch.empty_like(chosen, dtype=torch.float32)
     members, counts = chosen.new_empty((experts, tokens)), chosen.new_empty(experts)
     _choose[(tokens,)](
-        *(scores, chosen, shares),
+        *(scores, chosen, probabilities),
         EXPERTS=experts,
         PADDED=power_of_two(experts),
         PER_TOKEN=per_token,
@@ -41,15 +41,15 @@ def route(scores: Tensor, per_token: int, renormalized: bool) -> Routes:
         num_warps=1,
     )
     _list_members[(experts,)](chosen, members, counts, tokens, PER_TOKEN=per_token, AT_ONCE=_AT_ONCE)
-    return Routes(chosen, shares, members, counts)
+    return Routes(chosen, probabilities, members, counts)
 
 
 def mix(outputs: Tensor, routes: Routes) -> Tensor:
     """Return each token's sum of its choices' `outputs` by their shares."""
-    (tokens, per_token), width = routes.shares.shape, outputs.shape[1]
+    (tokens, per_token), width = routes.probabilities.shape, outputs.shape[1]
     out = outputs.new_empty((tokens, width))
     _mix[tokens, ceil_div(width, _AT_ONCE)](
-        outputs, routes.shares, out, PER_TOKEN=per_token, WIDTH=width, COLUMNS=_AT_ONCE
+        outputs, routes.probabilities, out, PER_TOKEN=per_token, WIDTH=width, COLUMNS=_AT_ONCE
     )
     return out
 
@@ -75,7 +75,7 @@ def find_tile(
 def _choose(
     scores: tl.tensor,
     chosen: tl.tensor,
-    shares: tl.tensor,
+    probabilities: tl.tensor,
     EXPERTS: tl.constexpr,
     PADDED: tl.constexpr,
     PER_TOKEN: tl.constexpr,
@@ -93,7 +93,7 @@ def _choose(
     taken = place < PER_TOKEN
     total = tl.sum(tl.where(taken, weights, 0.0) if RENORMALIZED else weights)
     tl.store(chosen + token * PER_TOKEN + place, tl.where(finite, experts, -1), taken)
-    tl.store(shares + token * PER_TOKEN + place, tl.where(finite, weights / total, float("nan")), taken)
+    tl.store(probabilities + token * PER_TOKEN + place, tl.where(finite, weights / total, float("nan")), taken)
 
 
 @jit_varying("tokens")
@@ -119,7 +119,7 @@ def _list_members(
 @jit
 def _mix(
     outputs: tl.tensor,
-    shares: tl.tensor,
+    probabilities: tl.tensor,
     out: tl.tensor,
     PER_TOKEN: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -130,5 +130,5 @@ def _mix(
     total = tl.zeros([COLUMNS], tl.float32)
     for nth in tl.static_range(PER_TOKEN):
         choice = token * PER_TOKEN + nth
-        total += tl.load(shares + choice) * tl.load(outputs + choice * WIDTH + columns, columns < WIDTH, 0.0)
+        total += tl.load(probabilities + choice) * tl.load(outputs + choice * WIDTH + columns, columns < WIDTH, 0.0)
     tl.store(out + token * WIDTH + columns, total, columns < WIDTH)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lockstep.workers.backends.cuda.kernels.jit import ceil_div, jit, power_of_two
-from lockstep.workers.specs.model import Activation
+from lockstep.workers.ops.elementwise import Activation
 
 _COLUMNS_AT_ONCE = 1024
 

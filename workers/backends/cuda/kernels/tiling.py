@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from lockstep.workers.backends.cuda.kernels.jit import ceil_div, power_of_two
+from lockstep.workers.ops.attention import Heads
 
 _DECODE_PROGRAMS_PER_MULTIPROCESSOR = 4
 _MOST_EXTRA_TILES = 128
@@ -23,25 +24,8 @@ class Chip:
     native_fp8: bool
 
 
-@dataclass(frozen=True)
-class Heads:
-    """A shard's heads. Query head `h` attends with KV head `(h + skipped) // group`."""
-
-    queries: int
-    kv: int
-    size: int
-    group: int
-    skipped: int = 0
-    """How many query heads of the first KV head are on earlier ranks."""
-
-    @property
-    def widest(self) -> int:
-        """The most query heads that one KV head can have here."""
-        return min(self.group, self.queries)
-
-    @property
-    def padded_size(self) -> int:
-        return max(16, power_of_two(self.size))
+def padded_size(heads: Heads) -> int:
+    return max(16, power_of_two(heads.size))
 
 
 @dataclass(frozen=True)
@@ -80,7 +64,7 @@ class AttentionPlan:
 def plan_attention(
     heads: Heads, value_bytes: int, chip: Chip, invariant: bool, windows: tuple[int | None, ...] = (None,)
 ) -> AttentionPlan:
-    key_bytes = heads.padded_size * value_bytes
+    key_bytes = padded_size(heads) * value_bytes
     least_rows = max(16, power_of_two(heads.widest))
 
     def tiling(rows: int, keys: int, warps: int, stages: int = _STAGES) -> Tiling:

@@ -9,8 +9,8 @@ from lockstep.workers.backends.cpu.kernels import sampler
 from lockstep.workers.backends.cpu.native.program import Program, Team
 from lockstep.workers.backends.cpu.native.vectors import padded
 from lockstep.workers.backends.host_slots import SLOT_PARAMS, write_params
-from lockstep.workers.backends.reference.sampler import sample_rows
 from lockstep.workers.batch import LOGIT_ROW, NON_FINITE, PACKED_LOGIT_ROW, SAMPLE
+from lockstep.workers.ops.sampling import sample_rows
 from lockstep.workers.protocol.sampling import (
     MAX_LOGPROBS,
     SamplingParams,

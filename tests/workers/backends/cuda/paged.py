@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lockstep.workers.backends.cuda.kernels.attention import attend
 from lockstep.workers.backends.cuda.kernels.tiling import AttentionPlan
-from lockstep.workers.backends.cuda.step import Layout, pack
+from lockstep.workers.backends.cuda.step import StepLayout, pack
 from lockstep.workers.batch import Batch
 from lockstep.workers.protocol.block_tables import NULL_BLOCK, blocks_for
 
@@ -29,7 +29,7 @@ class PagedProblem:
     window: int | None = None
     soft_cap: float | None = None
     block_size: int = 16
-    layout: Layout | None = None
+    layout: StepLayout | None = None
 
     def __post_init__(self) -> None:
         heads, random = self.plan.heads, torch.Generator(self.device).manual_seed(0)

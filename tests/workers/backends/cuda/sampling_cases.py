@@ -10,8 +10,8 @@ from torch import Tensor
 from lockstep.workers.backends.cuda.kernels.logprobs import report_logprobs
 from lockstep.workers.backends.cuda.kernels.sampler import sample
 from lockstep.workers.backends.host_slots import SLOT_PARAMS, write_params
-from lockstep.workers.backends.reference.sampler import sample_rows
 from lockstep.workers.batch import LOGIT_ROW, NON_FINITE, SAMPLE, Masks
+from lockstep.workers.ops.sampling import sample_rows
 from lockstep.workers.protocol.sampling import SamplingParams, position_keys, sequence_key
 from lockstep.workers.protocol.steps import Admission
 

@@ -14,57 +14,34 @@ from lockstep.workers.backends.cuda.step import pack
 from lockstep.workers.backends.cuda.uploads import Uploader
 from lockstep.workers.backends.host_slots import HostSlots
 from lockstep.workers.backends.interface import RankContext
-from lockstep.workers.backends.reference.ops import Parameters, ReferenceOps
+from lockstep.workers.backends.reference.ops import ReferenceOps
 from lockstep.workers.batch import Batch
+from lockstep.workers.decoder.trace import trace
+from lockstep.workers.kernel_check.random_weights import RandomWeights
+from lockstep.workers.layers.attention import Attention
+from lockstep.workers.layers.layer import LayerSpec
+from lockstep.workers.layers.mlp import Mlp
+from lockstep.workers.layers.norm import NormSpec
+from lockstep.workers.layers.rope import Rope
+from lockstep.workers.ops.attention import attend
 from lockstep.workers.protocol.config import ModelSource, WorkerConfig
 from lockstep.workers.protocol.messages import Placement
 from lockstep.workers.protocol.sampling import SamplingParams
 from lockstep.workers.protocol.steps import Admission
-from lockstep.workers.specs.model import Mixture, ModelSpec
+from lockstep.workers.specs.model import ModelSpec
 from lockstep.workers.watch import Watch
 
-LLAMA_LIKE = ModelSpec(
-    family="llama",
-    vocab_size=301,
-    hidden_size=1096,
-    num_layers=2,
-    num_heads=9,
-    num_kv_heads=3,
-    head_size=80,
-    mlp_size=2090,
-    max_positions=96,
-    norm="rms",
-    norm_eps=1e-5,
-    activation="silu",
-    gated_mlp=True,
-    tied_embeddings=False,
-    biased=frozenset(),
-    rope_frequencies=tuple(10_000 ** (-index / 40) for index in range(40)),
-)
-GPT2_LIKE = replace(
-    LLAMA_LIKE,
-    family="gpt2",
-    num_kv_heads=9,
-    head_size=64,
-    norm="layer",
-    activation="gelu_tanh",
-    gated_mlp=False,
-    rope_frequencies=None,
-)
+ROPE = Rope(tuple(10_000 ** (-index / 40) for index in range(40)))
+RMS, LAYER_NORM = NormSpec("rms", 1e-5), NormSpec("layer", 1e-5)
+LLAMA_HEADS, GPT2_HEADS = Attention(9, 3, 80, ROPE), Attention(9, 9, 64)
 
-GEMMA_LIKE = replace(
-    LLAMA_LIKE,
-    family="gemma3_text",
-    num_layers=3,
-    windows=(None, 7, 7),
-    window_rope_frequencies=tuple(100 ** (-index / 40) for index in range(40)),
-    embedding_scale=1.5,
-    head_norms=True,
-    score_divisor=50,
-    score_cap=3.0,
-)
-NEOX_LIKE = replace(GPT2_LIKE, family="gpt_neox", activation="gelu", rope_frequencies=(1.0, 0.3, 0.1, 0.03, 0.01))
-MIXTRAL_LIKE = replace(LLAMA_LIKE, family="mixtral", hidden_size=72, mixture=Mixture(5, 2, 80, True, (0, 1)))
+
+def model_of(*mixers):
+    layers = tuple(LayerSpec(mixer, Mlp(2090, "silu"), RMS) for mixer in mixers)
+    return ModelSpec("llama", vocab_size=301, hidden_size=1096, max_positions=96, layers=layers, final_norm=RMS)
+
+
+LLAMA_LIKE = model_of(LLAMA_HEADS, LLAMA_HEADS)
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 """A few roundings of a value near 1."""
@@ -77,6 +54,11 @@ def agree(found: Tensor, expected: Tensor) -> float:
     return float((found.float() - expected.float()).abs().max())
 
 
+def kv_cache(ops: CudaOps) -> Any:
+    (cache,) = ops.caches.values()
+    return cache
+
+
 def make_context(spec: ModelSpec, placement: Placement | None = None, **options: Any) -> RankContext:
     config = replace(WorkerConfig(ModelSource(""), spec.max_positions, backend="cuda", max_num_seqs=4), **options)
     return RankContext(config, placement or Placement(threads=1), spec, Watch())
@@ -86,21 +68,26 @@ class Twins:
     """The second of two ranks, whose heads map to KV heads unevenly. Use it within `device.running()`."""
 
     def __init__(self, spec: ModelSpec, device: torch.device, dtype: torch.dtype, **options: Any) -> None:
-        placement = Placement(rank=1, world_size=2, threads=1)
-        self.context = context = make_context(spec, placement, device=device.type, **options)
+        placement, dtype_name = Placement(rank=1, world_size=2, threads=1), str(dtype).removeprefix("torch.")
+        self.context = context = make_context(spec, placement, device=device.type, dtype=dtype_name, **options)
         self.device, self._dtype = open_device(context), dtype
         self._random = torch.Generator().manual_seed(0)
         with self.device.running():
             self.slots, self.host_slots = DeviceSlots(context, device, Uploader(self.device)), HostSlots(context)
-            self.cuda = CudaOps(context, self.slots, self.device.chip, dtype)
-            self.reference = ReferenceOps(context, self.host_slots, device, dtype)
+            self.cuda = CudaOps(context, self.slots, self.device)
+            plainly = replace(context, config=replace(context.config, backend="reference"))
+            self.reference = ReferenceOps(plainly, self.host_slots, device)
+            self.attention_calls = [self._last_attention_call(ops) for ops in (self.cuda, self.reference)]
             self._fill_slots()
 
     def noise(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._random).to(self.device.name, self._dtype)
 
-    def parameters(self, *shape: int, biased: bool = False) -> Parameters:
-        return Parameters(self.noise(*shape), self.noise(shape[0]) if biased else None)
+    def compare(self, operation, *arguments):
+        """The definition goes first, as a kernel may overwrite its rows."""
+        expected, found = (ops.run(operation, *arguments) for ops in (self.reference, self.cuda))
+        pairs = zip(found, expected, strict=True) if isinstance(found, tuple) else [(found, expected)]
+        return max(agree(*pair) for pair in pairs)
 
     def begin_step(self, spans: dict[int, tuple[int, int]]) -> int:
         """Take each slot's first position and count as the batch, and return its number of rows."""
@@ -119,6 +106,12 @@ class Twins:
             for slot, tokens in enumerate(ids):
                 kept.admit(Admission(slot, tokens, 1, SamplingParams(), None))
             kept.edit_tables(edits)
-        self.cuda.allocate_cache(1 + len(slots))
-        self.cuda.cache.fill_(torch.nan if self.cuda.cache_scales is None else 0x7F)
-        self.reference.allocate_cache(1 + len(slots))
+        for ops in (self.cuda, self.reference):
+            ops.allocate_caches(1 + len(slots))
+        cache = kv_cache(self.cuda)
+        cache.values.fill_(torch.nan if cache.scales is None else 0x7F)
+
+    def _last_attention_call(self, ops):
+        context = self.context
+        calls = trace(context.spec, context.shard, context.config.max_model_len, RandomWeights(context), ops)
+        return [call for call in calls if call.operation is attend][-1]

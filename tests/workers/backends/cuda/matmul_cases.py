@@ -1,7 +1,6 @@
 """The matmuls on packed weights and on experts, against the reference's on the same weights unpacked."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -9,10 +8,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from benchmarks.gpu_check.twins import LLAMA_LIKE, MIXTRAL_LIKE, Twins, agree
-from lockstep.workers.loading.tensors import Weight, dequantize
+from lockstep.workers.ops.experts import Routing, mix_experts
+from lockstep.workers.ops.linear import linear
 from lockstep.workers.quantization.params import BITS, SCALE_DTYPES, Kind, QuantParams
-from lockstep.workers.specs.model import Mixture
+from lockstep.workers.weights import Weight, dequantize
+from tests.workers.backends.cuda.twins import LLAMA_LIKE, Twins, agree
 
 _INPUTS, _OUTPUTS = 552, 70
 """Enough inputs to be split, and neither a whole number of tiles."""
@@ -40,39 +40,40 @@ def random_weight(
     if coding is None:
         return Weight(spread * random.standard_normal((outputs, inputs), np.float32), bias)
     levels, shape = 1 << BITS[coding.kind], (outputs, int(coding.groups.max()) + 1)
-    codes = random.integers(levels, size=(outputs, inputs), dtype=np.uint8)
+    qweight = random.integers(levels, size=(outputs, inputs), dtype=np.uint8)
     if coding.kind == "fp8":
-        codes[codes % 128 == 127] = 0  # NaN.
+        qweight[qweight % 128 == 127] = 0  # NaN.
     scales = (random.uniform(1, 3, shape) * spread / levels).astype(SCALE_DTYPES[coding.kind])
     zeros = random.integers(levels, size=shape, dtype=np.uint8) if coding.zero_points else None
     groups = random.permutation(coding.groups) if coding.scattered else coding.groups
-    return Weight(codes, bias, QuantParams(coding.kind, scales, zeros, groups))
+    return Weight(qweight, bias, QuantParams(coding.kind, scales, zeros, groups))
 
 
-def linear(coding: Coding | None, device: torch.device, dtype: torch.dtype, rows: tuple[int, ...] = (3, 260)) -> float:
+def product(coding: Coding | None, device: torch.device, dtype: torch.dtype, rows: tuple[int, ...] = (3, 260)) -> float:
     """Few rows are split over their inputs, some more take the wide tile, and many go to cuBLAS."""
     twins = Twins(LLAMA_LIKE, device, dtype)
     weight = random_weight(_OUTPUTS, _INPUTS if coding is None else len(coding.groups), coding, biased=True)
     with twins.device.running():
-        ours, theirs = twins.cuda.load_matrix(weight), twins.reference.load_matrix(dequantize(weight))
+        ours, theirs = twins.cuda.load_matrix(weight, linear), twins.reference.load_matrix(dequantize(weight), linear)
         inputs = [
             twins.noise(count, weight.values.shape[1]) for count in (_ROWS_ON_A_GPU if device.type == "cuda" else rows)
         ]
-        return max(agree(twins.cuda.linear(x, ours), twins.reference.linear(x, theirs)) for x in inputs)
+        return max(agree(twins.cuda.linear(x, ours), twins.reference.run(linear, x, theirs)) for x in inputs)
 
 
-def invariant_linear(coding: Coding | None, device: torch.device, dtype: torch.dtype) -> float:
+def invariant_product(coding: Coding | None, device: torch.device, dtype: torch.dtype) -> float:
     twins, weight = Twins(LLAMA_LIKE, device, dtype, deterministic=True), random_weight(150, 200, coding, biased=True)
     with twins.device.running():
-        x, matrix = twins.noise(70, 200), twins.cuda.load_matrix(weight)
+        x, matrix = twins.noise(70, 200), twins.cuda.load_matrix(weight, linear)
         whole = twins.cuda.linear(x, matrix)
         for rows in (slice(0, 1), slice(61, 70)):
             torch.testing.assert_close(twins.cuda.linear(x[rows].clone(), matrix), whole[rows], atol=0, rtol=0)
-        return agree(whole, twins.reference.linear(x, twins.reference.load_matrix(dequantize(weight))))
+        return agree(whole, twins.reference.run(linear, x, twins.reference.load_matrix(dequantize(weight), linear)))
 
 
 def experts(
-    mixture: Mixture,
+    routing: Routing,
+    width: int,
     coding_of: Callable[[int], Coding | None],
     tokens: int,
     device: torch.device,
@@ -81,45 +82,49 @@ def experts(
     deterministic: bool = False,
 ) -> float:
     """Scores tie, expert 1 is everyone's and expert 2 nobody's, and the last row is padding."""
-    spec = replace(MIXTRAL_LIKE, mixture=mixture, hidden_size=hidden_size)
-    twins = Twins(spec, device, dtype, deterministic=deterministic)
-    width = len(twins.context.shard.expert_mlp)
+    twins, count, how = (
+        Twins(LLAMA_LIKE, device, dtype, deterministic=deterministic),
+        routing.num_experts,
+        (routing, "silu"),
+    )
     weights = [
-        [random_weight(outputs, inputs, coding_of(inputs), seed) for seed in range(mixture.num_experts)]
+        [random_weight(outputs, inputs, coding_of(inputs), seed) for seed in range(count)]
         for outputs, inputs in ((2 * width, hidden_size), (hidden_size, width))
     ]
     with twins.device.running():
-        ours = [twins.cuda.load_experts(each) for each in weights]
-        theirs = [twins.reference.load_experts(map(dequantize, each)) for each in weights]
-        x, scores = twins.noise(tokens + 1, hidden_size), twins.noise(tokens + 1, mixture.num_experts).round()
+        ours = [twins.cuda.load_experts(each, count, mix_experts) for each in weights]
+        theirs = [twins.reference.load_experts(map(dequantize, each), count, mix_experts) for each in weights]
+        x, scores = twins.noise(tokens + 1, hidden_size), twins.noise(tokens + 1, count).round()
         scores[:, 1], scores[:, 2] = 2, -9
         scores[-1] = torch.nan
-        found = twins.cuda.mix_experts(x, scores, *ours)
+        found = twins.cuda.mix_experts(x, scores, *ours, *how)
         assert bool(found[-1].isnan().all()), "a row whose scores are NaN came out finite"
         if deterministic:
-            alone = twins.cuda.mix_experts(x[-2:-1].clone(), scores[-2:-1].clone(), *ours)
+            alone = twins.cuda.mix_experts(x[-2:-1].clone(), scores[-2:-1].clone(), *ours, *how)
             torch.testing.assert_close(alone, found[-2:-1], atol=0, rtol=0)
-        return agree(found[:-1], twins.reference.mix_experts(x[:-1], scores[:-1], *theirs))
+        return agree(found[:-1], twins.reference.run(mix_experts, x[:-1], scores[:-1], *theirs, *how))
 
 
 _INT4 = Coding("int4", in_groups(_INPUTS, 32), zero_points=True)
-_FEW, _UNNORMALIZED = Mixture(5, 2, 80, True, (0, 1)), Mixture(4, 3, 96, False, (0, 1))
+_FEW, _UNNORMALIZED = (Routing(5, 2, True), 40), (Routing(4, 3, False), 48)
 
 CASES: dict[str, Callable[[torch.device, torch.dtype], float]] = {
-    "matmul, batch-invariant": partial(invariant_linear, None),
-    "matmul, int4, batch-invariant": partial(invariant_linear, Coding("int4", in_groups(200, 128), True)),
-    "matmul, int8 by rows": partial(linear, Coding("int8", in_groups(_INPUTS))),
-    "matmul, int8 in groups of 16": partial(linear, Coding("int8", in_groups(72, 16), zero_points=True)),
-    "matmul, int4 in groups of 32": partial(linear, _INT4, rows=(3, 40, 260)),
-    "matmul, int4 with a cut group": partial(linear, Coding("int4", in_groups(264, 128, first=96))),
-    "matmul, int4 in activation order": partial(linear, Coding("int4", in_groups(256, 64), True, scattered=True)),
-    "matmul, int4 in ragged groups": partial(linear, Coding("int4", in_groups(101, 27, 5), True, scattered=True)),
-    "matmul, fp8 in blocks": partial(linear, Coding("fp8", in_groups(200, 128))),
-    "experts": partial(experts, _FEW, lambda _: None, 19),
-    "experts, batch-invariant": partial(experts, _UNNORMALIZED, lambda _: None, 5, deterministic=True),
-    "experts, int4, many tokens": partial(experts, _UNNORMALIZED, lambda n: Coding("int4", in_groups(n, 32), True), 70),
-    "experts, int8, one token": partial(experts, _FEW, lambda n: Coding("int8", in_groups(n)), 1, hidden_size=520),
+    "matmul, batch-invariant": partial(invariant_product, None),
+    "matmul, int4, batch-invariant": partial(invariant_product, Coding("int4", in_groups(200, 128), True)),
+    "matmul, int8 by rows": partial(product, Coding("int8", in_groups(_INPUTS))),
+    "matmul, int8 in groups of 16": partial(product, Coding("int8", in_groups(72, 16), zero_points=True)),
+    "matmul, int4 in groups of 32": partial(product, _INT4, rows=(3, 40, 260)),
+    "matmul, int4 with a cut group": partial(product, Coding("int4", in_groups(264, 128, first=96))),
+    "matmul, int4 in activation order": partial(product, Coding("int4", in_groups(256, 64), True, scattered=True)),
+    "matmul, int4 in ragged groups": partial(product, Coding("int4", in_groups(101, 27, 5), True, scattered=True)),
+    "matmul, fp8 in blocks": partial(product, Coding("fp8", in_groups(200, 128))),
+    "experts": partial(experts, *_FEW, lambda _: None, 19),
+    "experts, batch-invariant": partial(experts, *_UNNORMALIZED, lambda _: None, 5, deterministic=True),
+    "experts, int4, many tokens": partial(
+        experts, *_UNNORMALIZED, lambda n: Coding("int4", in_groups(n, 32), True), 70
+    ),
+    "experts, int8, one token": partial(experts, *_FEW, lambda n: Coding("int8", in_groups(n)), 1, hidden_size=520),
     "experts, each in its own activation order": partial(
-        experts, _FEW, lambda n: Coding("int4", in_groups(n, 16), True, scattered=True), 3
+        experts, *_FEW, lambda n: Coding("int4", in_groups(n, 16), True, scattered=True), 3
     ),
 }

@@ -1,6 +1,6 @@
-"""Quantized matrices as the device holds them, and the weights that a kernel gets from their codes.
+"""Quantized matrices as the device holds them, and the weights that a kernel gets from them.
 
-The inputs are cut into strips. A turn of a kernel's loop takes one strip of 8-bit codes, or two of 4-bit codes,
+The inputs are cut into strips. A turn of a kernel's loop takes one strip of 8-bit values, or two of 4-bit values,
 which share their bytes: the first has the low halves. So a turn reads one run of memory, and a strip
 has one scale for each output.
 """
@@ -27,7 +27,7 @@ class PackedMatrix:
 
     kind: Kind
     inputs: int
-    codes: Tensor
+    qweight: Tensor
     """[matrices, turns, outputs, strip], uint8. Past the last input they are zero."""
     scales: Tensor
     """[matrices, groups, outputs rounded up to `GROUP_ALIGNMENT`], as are `zeros`."""
@@ -38,24 +38,24 @@ class PackedMatrix:
     """0 if there is one group."""
     skipped_strips: int
     order: Tensor | None
-    """The input that each column of the codes goes with, if it is not the one at that place."""
+    """The input that each column of `qweight` goes with, if it is not the one at that place."""
     bias: Tensor | None
     native_fp8: bool
 
     @property
     def outputs(self) -> int:
-        return self.codes.shape[2]
+        return self.qweight.shape[2]
 
     @property
     def nbytes(self) -> int:
-        held = (self.codes, self.scales, self.zeros, self.groups, self.order, self.bias)
+        held = (self.qweight, self.scales, self.zeros, self.groups, self.order, self.bias)
         return sum(tensor.nbytes for tensor in held if tensor is not None)
 
     @property
     def arguments(self) -> dict[str, Any]:
         """What each kernel that reads it is given, by name."""
         return {
-            "weights": self.codes,
+            "weights": self.qweight,
             "scales": self.scales,
             "zeros": self.zeros,
             "groups": self.groups,
@@ -66,15 +66,15 @@ class PackedMatrix:
             "BITS": BITS[self.kind],
             "FP8": self.kind == "fp8",
             "NATIVE_FP8": self.native_fp8,
-            "STRIP": self.codes.shape[3],
+            "STRIP": self.qweight.shape[3],
             "STRIPS_PER_GROUP": self.strips_per_group,
         }
 
 
 def unpack(matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:
-    """Return the weights [outputs, inputs] of a single matrix, with the columns in the order of its codes."""
-    out = matrix.codes.new_empty((matrix.outputs, matrix.inputs), dtype=dtype)
-    _unpack[matrix.codes.shape[1], ceil_div(matrix.outputs, _OUTPUTS_AT_ONCE)](
+    """Return the weights [outputs, inputs] of a single matrix, with the columns in the order of `qweight`."""
+    out = matrix.qweight.new_empty((matrix.outputs, matrix.inputs), dtype=dtype)
+    _unpack[matrix.qweight.shape[1], ceil_div(matrix.outputs, _OUTPUTS_AT_ONCE)](
         out, **matrix.arguments, COLUMNS=_OUTPUTS_AT_ONCE
     )
     return out
@@ -111,10 +111,10 @@ def _unpack(
 
 @jit
 def load_turn(
-    codes: tl.tensor, turn: tl.tensor, columns: tl.tensor, outputs: tl.tensor, STRIP: tl.constexpr
+    qweight: tl.tensor, turn: tl.tensor, columns: tl.tensor, outputs: tl.tensor, STRIP: tl.constexpr
 ) -> tl.tensor:
     """Return [columns, strip] bytes."""
-    first = codes + tl.cast(turn, tl.int64) * outputs * STRIP
+    first = qweight + tl.cast(turn, tl.int64) * outputs * STRIP
     return tl.load(first + (columns * STRIP + tl.arange(0, STRIP)[None, :]), columns < outputs, 0)
 
 

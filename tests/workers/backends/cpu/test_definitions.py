@@ -1,0 +1,71 @@
+"""Any operation can run by its PyTorch definition, within the recorded program."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from lockstep.workers.backends.cpu.kernels import sampler
+from lockstep.workers.backends.cpu.ops import CpuOps
+from lockstep.workers.planning.speed import slow_operations
+from lockstep.workers.specs.families import read_spec
+from tests.workers.accuracy import FLOAT32_TOLERANCE, largest_error, measure, random_prompts
+from tests.workers.driving import request, worker_config
+from tests.workers.specs.test_families import SMALL_STEPS, continuations
+from tests.workers.thread_ranks import ThreadRanks
+
+PROMPTS = random_prompts(211, (1, 30))
+
+
+@pytest.mark.parametrize(
+    ("family", "failed"),
+    [
+        ("gpt2", "embed"),
+        ("gpt2", "linear"),
+        ("llama", "add_norm"),
+        ("gemma2", "attend"),
+        ("phi3", "attend"),
+        ("mixtral", "activate"),
+        ("mixtral", "mix_experts"),
+        ("gpt_neox", "add"),
+        ("granite", "scale"),
+        ("gemma2", "soft_cap"),
+        ("llama", "sample"),
+    ],
+)
+def test_a_model_matches_without_one_kernel_and_keeps_the_others(small_model, monkeypatch, family, failed):
+    model = small_model(family)
+    worker = worker_config(model, **SMALL_STEPS).avoiding(failed)
+    assert (worker.backend, slow_operations(read_spec(model), worker)) == ("cpu", [failed])
+    monkeypatch.delattr(sampler if failed == "sample" else CpuOps, failed)
+    with ThreadRanks(2, worker) as ranks:
+        assert measure(ranks, model, PROMPTS, max_tokens=3) < FLOAT32_TOLERANCE
+        again = continuations(PROMPTS)
+        assert largest_error(model, again, ranks.generate(again)) < FLOAT32_TOLERANCE
+
+
+def test_sampling_by_its_definition_gives_the_kernels_tokens(small_model):
+    worker = worker_config(small_model("llama"))
+    asked = [request(str(seed), [seed, 5], 6, seed=seed, top_k=20, repetition_penalty=1.3) for seed in range(4)]
+    found = []
+    for config in (worker, worker.avoiding("sample")):
+        with ThreadRanks(1, config) as rank:
+            found.append([each.tokens for each in rank.generate(asked)])
+    assert found[0] == found[1]
+
+
+def test_a_familys_own_operations_are_named_as_slow(small_model):
+    for backend, slow in [("cpu", ["mean_squares", "norm_across_heads"]), ("reference", [])]:
+        model = small_model("olmo2")
+        assert slow_operations(read_spec(model), worker_config(model, backend=backend)) == slow
+
+
+@pytest.mark.parametrize(("family", "needs_torch"), [("granite", False), ("olmo2", True)])
+def test_a_rank_imports_torch_only_for_an_operation_that_has_no_kernel(small_model, family, needs_torch):
+    program = (
+        "import json, sys; from tests.workers.driving import LoneRank, request, worker_config; "
+        "LoneRank(worker_config(sys.argv[1])).generate([request('a', [1, 2], 2)]); "
+        "print(json.dumps('torch' in sys.modules))"
+    )
+    assert json.loads(subprocess.check_output([sys.executable, "-c", program, small_model(family)])) == needs_torch

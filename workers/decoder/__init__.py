@@ -1,0 +1,1 @@
+"""A whole model on one rank, built from its spec."""

@@ -1,0 +1,72 @@
+"""The decoder that every family runs as, written once against the operations of a back end."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from lockstep.workers.layers.layer import Layer
+from lockstep.workers.layers.parts import Parts
+from lockstep.workers.layers.slices import Shard
+from lockstep.workers.ops.elementwise import scale, soft_cap
+from lockstep.workers.ops.interface import Ops
+from lockstep.workers.ops.linear import Table, embed, linear
+from lockstep.workers.ops.norm import add_norm
+from lockstep.workers.ops.operation import Rows
+from lockstep.workers.specs.model import ModelSpec
+from lockstep.workers.specs.sharding import ModelSlices, split_vocabulary
+from lockstep.workers.weights import WeightSource
+
+
+class Decoder:
+    """One rank's shard. Every rank holds the whole residual stream, and all-reduces keep it so."""
+
+    parts_class = Parts
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        shard: Shard,
+        max_model_len: int,
+        weights: WeightSource,
+        ops: Ops,
+        layers: Iterable[int] | None = None,
+    ) -> None:
+        """Load the embedding, the head and the given `layers`: by default, all."""
+        self._spec, self._ops = spec, ops
+        slices, switch = ModelSlices(spec, shard), spec.rope_switch(max_model_len)
+
+        def parts_of(layer: int) -> Parts:
+            place = spec.cache.places[layer]
+            return self.parts_class(ops, weights, shard, slices[layer], layer, place, max_model_len, switch)
+
+        def table(role: str) -> Table:
+            return Table(ends.matrix(role, operation=embed), ends.slices[role].outputs.part)
+
+        ends = parts_of(0)
+        self._tokens, self._positions = table("embedding"), table("positions") if spec.learned_positions else None
+        indexes = range(len(spec.layers)) if layers is None else layers
+        self._layers = [Layer(spec.layers[index], parts_of(index)) for index in indexes]
+        self._final_norm = spec.final_norm.load(ends, "final_norm")
+        if spec.tied_embeddings and ops.storage(embed) is ops.storage(linear):
+            self._head = self._tokens.matrix
+        else:
+            self._head = ends.matrix("embedding" if spec.tied_embeddings else "head")
+        shards = (replace(shard, rank=rank) for rank in range(shard.size))
+        self._vocab_widths = [len(split_vocabulary(spec, each).part) for each in shards]
+
+    def forward(self) -> Rows:
+        """Run the back end's current batch, filling the caches. Returns [tokens, hidden size]."""
+        ops = self._ops
+        x, residual = ops.all_reduce(ops.run(embed, self._tokens, self._spec.embedding_scale, self._positions)), None
+        for layer in self._layers:
+            x, residual = layer(x, residual)
+        return ops.run(add_norm, x, residual, self._final_norm)[0]
+
+    def logits(self, hidden: Rows) -> Rows:
+        """Return [rows, vocabulary], whole on every rank."""
+        ops, spec = self._ops, self._spec
+        x = ops.run(linear, hidden, self._head)
+        if spec.logit_scale != 1:
+            x = ops.run(scale, x, spec.logit_scale)
+        if spec.logit_cap is not None:
+            x = ops.run(soft_cap, x, spec.logit_cap)
+        return ops.gather_columns(x, self._vocab_widths)

@@ -1,0 +1,107 @@
+"""The calls that a model makes, found by running it on widths alone. No matrix is read, and torch is not needed.
+
+The kernel check, the GPU's warm-up and the list of slow operations all follow from these.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lockstep.workers.decoder.decoder import Decoder
+from lockstep.workers.layers.parts import Parts
+from lockstep.workers.layers.slices import Shard
+from lockstep.workers.ops.cache import CacheFormat, Pages
+from lockstep.workers.ops.elementwise import activate
+from lockstep.workers.ops.experts import mix_experts
+from lockstep.workers.ops.interface import AnyOperation, Ops
+from lockstep.workers.ops.linear import linear
+from lockstep.workers.specs.model import ModelSpec
+from lockstep.workers.weights import Array, WeightSource
+
+
+class Width(int):
+    """Stands for rows."""
+
+
+@dataclass(frozen=True)
+class MatrixShape:
+    """Stands for a matrix, or for those of a layer's experts."""
+
+    outputs: int
+    inputs: int
+
+
+class Call(NamedTuple):
+    operation: AnyOperation
+    arguments: tuple[Any, ...]
+
+    def run(self, ops: Ops, *rows: Any) -> Any:
+        """Make the call with `rows` in place of its widths. It must take no matrix."""
+        given = iter(rows)
+        return ops.run(self.operation, *(next(given) if isinstance(each, Width) else each for each in self.arguments))
+
+    @property
+    def widths(self) -> list[int]:
+        return [each for each in self.arguments if isinstance(each, Width)]
+
+
+def trace(
+    spec: ModelSpec, shard: Shard, max_model_len: int, vectors: WeightSource, ops: Ops | None = None
+) -> list[Call]:
+    """Run one layer of each kind. Vectors, tables and caches are loaded for `ops`, so that the calls can be made."""
+    tracer = _Tracer(ops)
+    model = _TracedDecoder(spec, shard, max_model_len, vectors, tracer, spec.distinct_layers.values())
+    model.logits(model.forward())
+    return tracer.calls
+
+
+class _TracedParts(Parts):
+    def matrix(self, *roles: str, operation: AnyOperation = linear) -> Any:
+        ranges = [self.slices[role].ranges for role in roles]
+        return MatrixShape(sum(len(outputs) for outputs, _ in ranges), len(ranges[0][1]))
+
+    def matrix_and_bias(self, *roles: str) -> tuple[Any, Array]:
+        shape = self.matrix(*roles)
+        return shape, np.sin(np.arange(shape.outputs, dtype=np.float32)) / 2
+
+    def experts(self, *roles: str, operation: AnyOperation) -> Any:
+        return self.matrix(*roles)
+
+
+class _TracedDecoder(Decoder):
+    parts_class = _TracedParts
+
+
+class _Tracer(Ops):
+    def __init__(self, ops: Ops | None) -> None:
+        super().__init__(frozenset(), ops.cache_format if ops else CacheFormat(1, 1, "float32"))
+        self._ops = ops
+        self.calls: list[Call] = []
+
+    def all_reduce(self, x: Any) -> Any:
+        return x
+
+    def gather_columns(self, x: Any, widths: list[int]) -> Any:
+        return Width(sum(widths))
+
+    def storage(self, operation: AnyOperation) -> Any:
+        return self._ops and self._ops.storage(operation)
+
+    def load_vector(self, values: Array, operation: AnyOperation) -> Any:
+        return self._ops and self._ops.storage(operation).floats(values)
+
+    def load_table(self, key: Hashable, compute: Callable[[], Array], operation: AnyOperation) -> Any:
+        return self._ops and self._ops.load_table(key, compute, operation)
+
+    def load_cache(self, pages: Pages, operation: AnyOperation) -> Any:
+        return self._ops and self._ops.load_cache(pages, operation)
+
+    def _run_definition(self, operation: AnyOperation, arguments: tuple[Any, ...]) -> Any:
+        if operation is mix_experts:  # Its kernels leave the activation to that operation.
+            _, _, gate_up, _, _, activation = arguments
+            self.calls.append(Call(activate, (Width(gate_up.outputs), activation, True)))
+        self.calls.append(Call(operation, arguments))
+        widths = operation.widths(*arguments)
+        return tuple(map(Width, widths)) if isinstance(widths, tuple) else Width(widths)

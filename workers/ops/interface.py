@@ -1,0 +1,94 @@
+"""What a model is written against. A back end supplies kernels for some operations, and runs the rest as defined."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Set
+from typing import Any, Protocol
+
+from lockstep.workers.ops.cache import Cache, CacheFormat, Pages
+from lockstep.workers.ops.operation import Arguments, Operation, Result, Rows
+from lockstep.workers.weights import Array, Weight
+
+AnyOperation = Operation[Any, *tuple[Any, ...]]
+
+
+class Storage(Protocol):
+    """Puts things on a device in one form: that of a back end's kernels, or that of the definitions."""
+
+    def matrix(self, weight: Weight) -> Any: ...
+
+    def experts(self, weights: Iterable[Weight], count: int) -> Any:
+        """Take each expert's matrix in turn. They have no biases, and are read only as they are asked for."""
+
+    def floats(self, values: Array) -> Any:
+        """Hold an array of any shape in float32."""
+
+    def cache(self, pages: Pages, cache_format: CacheFormat) -> Cache: ...
+
+
+class Ops(ABC):
+    """A subclass has a method for each of its `kernels`, with the operation's name and arguments.
+
+    A kernel whose result is as wide as its first argument may overwrite that, unless it multiplies by a matrix.
+    """
+
+    def __init__(self, kernels: Set[str], cache_format: CacheFormat) -> None:
+        self._kernels, self.cache_format = kernels, cache_format
+        self._shared: dict[Hashable, Any] = {}
+        self.caches: dict[Pages, Cache] = {}
+        self.weight_bytes = 0
+
+    def has_kernel(self, operation: AnyOperation) -> bool:
+        return operation.name in self._kernels
+
+    def run(self, operation: Operation[Result, *Arguments], *arguments: *Arguments) -> Result:
+        result: Result
+        if self.has_kernel(operation):
+            result = getattr(self, operation.name)(*arguments)
+        else:
+            result = self._run_definition(operation, arguments)
+        return result
+
+    @abstractmethod
+    def all_reduce(self, x: Rows) -> Rows:
+        """Return the sum of every rank's `x`."""
+
+    @abstractmethod
+    def gather_columns(self, x: Rows, widths: list[int]) -> Rows:
+        """Put every rank's `x` side by side, given each one's width."""
+
+    def load_matrix(self, weight: Weight, operation: AnyOperation) -> Any:
+        """Like the other loaders, return what only `operation` can read."""
+        return self._count(self.storage(operation).matrix(weight))
+
+    def load_experts(self, weights: Iterable[Weight], count: int, operation: AnyOperation) -> Any:
+        return self._count(self.storage(operation).experts(weights, count))
+
+    def load_vector(self, values: Array, operation: AnyOperation) -> Any:
+        return self._count(self.storage(operation).floats(values))
+
+    def load_table(self, key: Hashable, compute: Callable[[], Array], operation: AnyOperation) -> Any:
+        """Hold constants that are no weights, once for all layers that ask with an equal `key`."""
+        if key not in self._shared:
+            self._shared[key] = self.storage(operation).floats(compute())
+        return self._shared[key]
+
+    def load_cache(self, pages: Pages, operation: AnyOperation) -> Cache:
+        """Return the cache of all layers that have such `pages`."""
+        if pages not in self.caches:
+            self.caches[pages] = self.storage(operation).cache(pages, self.cache_format)
+        return self.caches[pages]
+
+    def allocate_caches(self, num_blocks: int) -> None:
+        """A cache that has this size already keeps its memory."""
+        for cache in self.caches.values():
+            cache.allocate(num_blocks)
+
+    @abstractmethod
+    def storage(self, operation: AnyOperation) -> Storage: ...
+
+    @abstractmethod
+    def _run_definition(self, operation: AnyOperation, arguments: tuple[Any, ...]) -> Any: ...
+
+    def _count(self, held: Any) -> Any:
+        self.weight_bytes += held.nbytes
+        return held

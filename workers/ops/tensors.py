@@ -1,0 +1,99 @@
+"""Weights as the definitions read them: torch tensors."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lockstep.workers.ops.cache import Cache, CacheFormat, Pages
+from lockstep.workers.quantization.params import FP8_VALUES, QuantParams
+from lockstep.workers.weights import BFLOAT16, Array, Weight
+
+
+def to_torch(array: Array, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Copy an array to `device`."""
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(np.array(array.view(np.int16), order="C")).view(torch.bfloat16).to(device, dtype)
+    return torch.from_numpy(np.array(array, order="C")).to(device, dtype)
+
+
+class QuantizedTensor:
+    """A quantized matrix that stays packed, and is decoded each time that it is used."""
+
+    def __init__(self, qweight: Array, quant: QuantParams, device: torch.device) -> None:
+        def held(array: Array) -> Tensor:
+            return torch.from_numpy(np.array(array, order="C")).to(device)
+
+        self.shape = qweight.shape
+        self._kind, self._midpoint = quant.kind, quant.midpoint
+        if quant.kind == "int4":
+            even = np.pad(qweight, ((0, 0), (0, qweight.shape[1] % 2)))
+            qweight = even[:, ::2] | even[:, 1::2] << 4
+        self._qweight, self._scales, self._groups = held(qweight), held(quant.scales), held(quant.groups)
+        self._zeros = None if quant.zeros is None else held(quant.zeros)
+        self._fp8_values = held(FP8_VALUES) if quant.kind == "fp8" else None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in (self._qweight, self._scales, self._zeros, self._groups) if part is not None)
+
+    def __getitem__(self, rows: Tensor | slice) -> Tensor:
+        """Return those rows in float32."""
+        qweight = self._qweight[rows]
+        if self._kind == "int4":
+            qweight = torch.stack([qweight & 15, qweight >> 4], dim=2).flatten(1)[:, : len(self._groups)]
+        values = qweight.float() if self._fp8_values is None else self._fp8_values[qweight.int()]
+        values -= self._midpoint if self._zeros is None else self._zeros[rows][:, self._groups]
+        return values * self._scales[rows][:, self._groups]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    weight: Tensor | QuantizedTensor
+    """[outputs, inputs]."""
+    bias: Tensor | None
+    dtype: torch.dtype
+    """Of the rows that it multiplies or gives."""
+
+    @property
+    def outputs(self) -> int:
+        return int(self.weight.shape[0])
+
+    @property
+    def inputs(self) -> int:
+        return int(self.weight.shape[1])
+
+    @property
+    def nbytes(self) -> int:
+        return self.weight.nbytes + (0 if self.bias is None else self.bias.nbytes)
+
+
+class Matrices(list[Matrix]):
+    """One for each expert."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(matrix.nbytes for matrix in self)
+
+
+@dataclass(frozen=True)
+class TorchStorage:
+    device: torch.device
+    dtype: torch.dtype
+
+    def matrix(self, weight: Weight) -> Matrix:
+        bias = None if weight.bias is None else to_torch(weight.bias, self.device, self.dtype)
+        if weight.quant is None:
+            return Matrix(to_torch(weight.values, self.device, self.dtype), bias, self.dtype)
+        return Matrix(QuantizedTensor(weight.values, weight.quant, self.device), bias, self.dtype)
+
+    def experts(self, weights: Iterable[Weight], count: int) -> Matrices:
+        return Matrices(map(self.matrix, weights))
+
+    def floats(self, values: Array) -> Tensor:
+        return to_torch(values, self.device, torch.float32)
+
+    def cache(self, pages: Pages, cache_format: CacheFormat) -> Cache:
+        return pages.open(cache_format, self.device)
