@@ -19,9 +19,9 @@ def pack(coding):
     st.lists(st.sampled_from([7, 16, 32, 48, 64, 96, 128]), min_size=1, max_size=4),
     st.booleans(),
 )
-def test_every_code_is_where_the_kernels_look_for_it_and_in_its_own_group(kind, sizes, scattered):
+def test_every_value_is_where_the_kernels_look_for_it_and_in_its_own_group(kind, sizes, scattered):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(packing, "_CODES_AT_ONCE", 2 * sum(sizes))
+        patch.setattr(packing, "_VALUES_AT_ONCE", 2 * sum(sizes))
         weight, matrix = pack(Coding(kind, np.arange(len(sizes), dtype=np.int32).repeat(sizes), scattered=scattered))
     places, turns = np.arange(sum(sizes)), matrix.qweight[0].numpy().swapaxes(0, 1)
     order = places if matrix.order is None else matrix.order.numpy()
