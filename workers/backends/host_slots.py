@@ -11,7 +11,7 @@ from lockstep.workers.backends.interface import RankContext
 from lockstep.workers.batch import Batch
 from lockstep.workers.layers.rope import first_rotation_row
 from lockstep.workers.ops.operation import StepState
-from lockstep.workers.protocol.block_tables import BlockTables
+from lockstep.workers.protocol.block_tables import BlockTables, blocks_for
 from lockstep.workers.protocol.sampling import GREEDY_BELOW, MAX_LOGIT_BIASES
 from lockstep.workers.protocol.steps import Admission
 
@@ -53,7 +53,7 @@ class HostSlots:
         self.params = np.zeros(config.max_num_seqs, SLOT_PARAMS)
         self.tables = BlockTables(len(context.spec.cache.kinds), config.max_num_seqs, context.table_width)
         self.first_rotation_rows = np.zeros(config.max_num_seqs, np.int32)
-        self._rope_switch = context.rope_switch
+        self._rope_switch, self._block_size = context.rope_switch, config.block_size
 
     def admit(self, admission: Admission) -> None:
         self.tokens[admission.slot, : len(admission.tokens)] = admission.tokens
@@ -65,10 +65,12 @@ class HostSlots:
         self.tokens[slot, position : position + len(tokens)] = tokens
 
     def step_state(self, batch: Batch, device: Any = "cpu") -> StepState:
-        """Return what definitions read. Only the batch's slots are taken, as a GPU needs a copy of them."""
+        """Return what definitions read. Only the batch's own part is taken, as a GPU needs a copy of it."""
         import torch
 
-        arrays = self.tokens[batch.slots], self.tables.array[:, batch.slots], self.first_rotation_rows[batch.slots]
+        slots, length = batch.slots, int((batch.starts + batch.counts).max())
+        width = blocks_for(length, self._block_size)
+        arrays = self.tokens[slots, :length], self.tables.array[:, slots, :width], self.first_rotation_rows[slots]
         tokens, tables, first_rows = (torch.from_numpy(array).to(device) for array in arrays)
         return StepState(replace(batch, slots=np.arange(len(batch.slots), dtype=np.int32)), tokens, tables, first_rows)
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections import Counter
+from dataclasses import replace
 
 from lockstep.workers.layers.slices import Shard, Slice
 from lockstep.workers.loading.schemes import scheme_for
@@ -25,9 +26,13 @@ def count_model_parameters(spec: ModelSpec) -> int:
 
 def weight_bytes(spec: ModelSpec, shard: Shard, config: WorkerConfig) -> int:
     """Count a rank's weights as its back end holds them, but for padding."""
-    float_bytes = _value_bytes(spec, config)
-    if config.backend == "cpu" and spec.dtype in ("float16", "bfloat16"):
+    float_bytes, kernels = _value_bytes(spec, config), config.kernels
+    if config.backend == "cpu" and not {"linear", "mix_experts"} <= kernels:
+        float_bytes = 4  # A definition reads float32.
+    elif config.backend == "cpu" and spec.dtype in ("float16", "bfloat16"):
         float_bytes = 2  # Its kernels widen them as they read.
+    if ("embed" in kernels) != ("linear" in kernels):  # They cannot share a matrix.
+        spec = replace(spec, tied_embeddings=False)
     total, slices = 0, ModelSlices(spec, shard)
     for (role, layer, scheme), count in _count_schemes(spec, config.quantization).items():
         part = slices[layer][role]

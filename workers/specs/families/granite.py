@@ -1,4 +1,4 @@
-"""Granite 3 and 4, without Mamba or experts: Llama with four multipliers."""
+"""Granite's dense models: Llama with four multipliers."""
 
 from dataclasses import replace
 

@@ -1,6 +1,6 @@
 """OLMo 2: Llama with norms after each block rather than before, and a norm over all query heads and all key heads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from lockstep.workers.layers.attention import Attention
@@ -26,10 +26,14 @@ class _Span(NamedTuple):
 
 @operation(widths=lambda qkv, spans: len(spans))
 def mean_squares(qkv: Rows, spans: tuple[_Span, ...]) -> Rows:
-    """Return this rank's terms of the mean squares, in float32."""
+    """Return this rank's terms of the mean squares, in float32.
+
+    A GPU orders a sum by the number of rows. In float64 that all but never shows once it is rounded.
+    """
     import torch
 
-    return torch.stack([qkv[:, start:stop].float().square().sum(1) / width for start, stop, width in spans], 1)
+    sums = [qkv[:, start:stop].float().square().sum(1, dtype=torch.float64) / width for start, stop, width in spans]
+    return torch.stack(sums, 1).float()
 
 
 @operation()
@@ -77,7 +81,8 @@ def read_spec(config: Config) -> ModelSpec:
     config = config.with_defaults(vocab_size=50304, rms_norm_eps=1e-5)
     norm = llama.read_norm(config)
     attention = Olmo2Attention(**vars(llama.with_biases(llama.read_attention(config), config)), eps=norm.eps)
-    return llama.read_model(config, attention).with_layers(input_norm=None, output_norm=norm)
+    spec = llama.read_model(config, attention).with_layers(input_norm=None, output_norm=norm)
+    return replace(spec, overflows_float16=True)
 
 
 FAMILY = llama.FAMILY.variant(

@@ -8,10 +8,12 @@ import pytest
 
 from lockstep.workers.backends.cpu.kernels import sampler
 from lockstep.workers.backends.cpu.ops import CpuOps
+from lockstep.workers.planning.footprint import weight_bytes
 from lockstep.workers.planning.speed import slow_operations
 from lockstep.workers.specs.families import read_spec
+from tests import oracle
 from tests.workers.accuracy import FLOAT32_TOLERANCE, largest_error, measure, random_prompts
-from tests.workers.driving import request, worker_config
+from tests.workers.driving import LoneRank, request, worker_config
 from tests.workers.specs.test_families import SMALL_STEPS, continuations
 from tests.workers.thread_ranks import ThreadRanks
 
@@ -43,6 +45,14 @@ def test_a_model_matches_without_one_kernel_and_keeps_the_others(small_model, mo
         assert measure(ranks, model, PROMPTS, max_tokens=3) < FLOAT32_TOLERANCE
         again = continuations(PROMPTS)
         assert largest_error(model, again, ranks.generate(again)) < FLOAT32_TOLERANCE
+
+
+def test_the_planner_counts_the_weights_that_a_definition_reads(tmp_path):
+    sizes = {"hidden_size": 256, "vocab_size": 2048, "intermediate_size": 512}
+    model = oracle.save_random_llama(tmp_path, dtype="bfloat16", tie_word_embeddings=True, **sizes)
+    with LoneRank(worker_config(model, dtype="auto").avoiding("linear")) as rank:
+        context, held = rank.runner.context, rank.runner.backend.weight_bytes
+    assert 0.8 < held / weight_bytes(context.spec, context.shard, context.config) <= 1
 
 
 def test_sampling_by_its_definition_gives_the_kernels_tokens(small_model):
