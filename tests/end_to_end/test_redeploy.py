@@ -94,5 +94,9 @@ def test_a_replica_makes_haproxys_folder_private_where_the_builder_could_not(clu
 
 
 def test_an_ingress_refuses_to_lose_the_key_where_the_builder_could_not(cluster):
-    assert "this update has none" in serve_run(cluster)
+    """Serve gives a replica's error to its controller's log, and tells `serve run` only which deployment failed."""
+    (log,) = cluster.folder.glob("ray/session_2*/logs/serve/controller_[0-9]*.log")
+    before = log.stat().st_size
+    assert "Failed to update the deployments ['ingress']" in serve_run(cluster)
+    assert b"this update has none" in log.read_bytes()[before:]
     assert STRANGER.status("/v1/models") != 200
