@@ -2,6 +2,7 @@
 
 import ray
 from ray.experimental import internal_kv
+from ray.serve._private.constants import SERVE_NAMESPACE
 
 from lockstep.cluster.ingress.config import LOST_KEY, IngressConfig
 
@@ -14,7 +15,7 @@ def check_succession(config: IngressConfig, application: str) -> None:
     keyed = False
     for entry in internal_kv._internal_kv_list(prefix, namespace=_NAMESPACE):
         try:
-            ray.get_actor(entry.removeprefix(prefix).decode(), context.namespace)
+            ray.get_actor(entry.removeprefix(prefix).decode(), SERVE_NAMESPACE)
             keyed = True
         except ValueError:  # It has stopped.
             internal_kv._internal_kv_del(entry, namespace=_NAMESPACE)

@@ -3,12 +3,13 @@
 import json
 import math
 import re
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_settings import NoDecode
 
 from lockstep.cluster.engine.config import Speculation
+from lockstep.cluster.ingress.formats import parser_names
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*([kKmMgG])(i?)B?")
 
@@ -78,3 +79,8 @@ class SpeculativeConfig(BaseModel):
 
 
 OptionalSpeculation = Annotated[SpeculativeConfig | None, NoDecode, BeforeValidator(_as_speculation)]
+
+if TYPE_CHECKING:
+    ToolCallParser = str
+else:
+    ToolCallParser = Literal[*parser_names()]

@@ -7,7 +7,15 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from lockstep.deploy.config.setting_types import Count, CountOrZero, JsonNames, Names, OptionalSpeculation, Seconds
+from lockstep.deploy.config.setting_types import (
+    Count,
+    CountOrZero,
+    JsonNames,
+    Names,
+    OptionalSpeculation,
+    Seconds,
+    ToolCallParser,
+)
 from lockstep.deploy.errors import SettingsError
 
 ENV_PREFIX = "LOCKSTEP_"
@@ -45,7 +53,7 @@ class Settings(BaseSettings):
     """A Jinja file, or the template itself, to use instead of the model's."""
     enable_auto_tool_choice: bool = True
     """Let the model choose whether to call a tool."""
-    tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral"] = "auto"
+    tool_call_parser: ToolCallParser = "auto"
     """How the model writes tool calls. `auto` tells from the chat template."""
     reasoning_parser: Literal["auto", "none", "deepseek_r1", "qwen3"] = "auto"
     """How the model marks its reasoning. `auto` tells from the chat template."""
