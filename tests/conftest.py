@@ -1,5 +1,6 @@
 import logging
 import re
+import signal
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # As under nohup. Servers would inherit that, but no handler.
+        signal.signal(signal.SIGHUP, lambda *_: None)
     if gone := [name for name in QUICK_ANYWAY if not (TESTS / name).exists()]:
         raise pytest.UsageError(f"tests/conftest.py lists {gone[0]}, which does not exist")
 
