@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from lockstep.workers.backends.cpu.arena import Arena
 from lockstep.workers.backends.cpu.buffers import ActivationPool, Activations
-from lockstep.workers.backends.cpu.kernels import experts, matmul
+from lockstep.workers.backends.cpu.kernels import amx_matmul, experts, matmul
+from lockstep.workers.backends.cpu.native.amx import enable_amx
 from lockstep.workers.backends.cpu.native.formats import FORMATS, LAYOUT_WORDS, LINES, SEGMENTS
 from lockstep.workers.backends.cpu.native.host import CONVERTS_FLOAT16, MULTIPLIES_PAIRS
 from lockstep.workers.backends.cpu.native.program import Program
@@ -26,6 +27,8 @@ from lockstep.workers.weights import BFLOAT16, Array, Weight
 
 _BLOCK_BYTES = 320 * 1024
 """How much of the input is kept in the second-level cache while every panel passes over it."""
+_LEAST_AMX_INPUTS = 64
+"""In a segment, on average. With fewer, scaling the sums costs more than AMX saves."""
 _CACHE_LINE = 64
 _FLOAT16_MAX = np.finfo(np.float16).max
 
@@ -98,7 +101,7 @@ class Matrices:
         dtype = np.dtype(np.int16 if matrix.fixed_point else np.float32)
         cache_lines = -(-(int(layouts[:, LINES].max()) * form.per_word + LANES) * dtype.itemsize // _CACHE_LINE)
         row_bytes = (cache_lines | 1) * _CACHE_LINE  # An odd count spreads the rows over the cache's sets.
-        rows = self._borrow("rows", (most, row_bytes // dtype.itemsize), dtype)
+        rows = self._borrow("rows", (most + 2, row_bytes // dtype.itemsize), dtype)
         scales = self._borrow("scales", (2 * int(layouts[:, SEGMENTS].max()), most + LANES), np.float32)
         staged, stack = (rows, rows.shape[1], scales, scales.shape[1]), (ends, len(ends), layouts, layouts.shape[1])
         reordered = self._borrow("reordered", (self._context.threads, x.stride), np.float32)
@@ -110,9 +113,16 @@ class Matrices:
         self._following[:] = layouts[0, :LAYOUT_WORDS]
         self._following = layouts[0, :LAYOUT_WORDS].copy()
         out, cuts = self._pool.take(most, matrix.outputs, ends[-1:]), (_BLOCK_BYTES // row_bytes + 1, form.tile_rows)
+        block_rows = min(most, sum(cuts))  # A block is rounded up to whole tiles.
+        words = amx_matmul.scratch_words(block_rows, layouts, form.per_word) if self._suits_amx(matrix) else 0
+        amx = (form.per_word, self._borrow("amx", (self._context.threads, words), np.int32), words)
         target = (out.stride, out.data, 0, np.zeros(1, np.int64))
-        program.add(matmul.matmul, *stack, matrix.panels[0], self._following, *cuts, *staged, *target)
+        program.add(matmul.matmul, *stack, matrix.panels[0], self._following, *cuts, *staged, *amx, *target)
         return out
+
+    def _suits_amx(self, matrix: PackedMatrix) -> bool:
+        segments = int(matrix.layouts[:, SEGMENTS].max())
+        return matrix.fixed_point and matrix.inputs >= max(1, _LEAST_AMX_INPUTS * segments) and enable_amx()
 
     def _borrow(self, use: str, shape: tuple[int, ...], dtype: Any) -> Array:
         """Return memory that every call for the same `use` shares, so that it stays in the cache."""

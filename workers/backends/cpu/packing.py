@@ -14,6 +14,7 @@ from lockstep.workers.backends.cpu.native.formats import (
     COLUMN_NORM,
     FORMATS,
     FP8_FACTOR,
+    LONGEST_SEGMENT,
     WITH_ZERO_POINTS,
     Format,
 )
@@ -24,8 +25,6 @@ from lockstep.workers.weights import BFLOAT16, DTYPES, Array, Weight, convert
 
 _CACHE_LINE = 64
 _VALUES_AT_ONCE = 2**17
-_FIXED_POINT_INPUTS = 288
-"""The longest segment. Shorter ones are more precise, and longer ones faster. This one folds whole."""
 
 
 @dataclass(frozen=True)
@@ -116,7 +115,7 @@ def _cut(weight: Weight, name: str, fixed_point: bool) -> _Segments:
     """Cut the inputs into segments: where a group ends, and as often as fixed point needs."""
     inputs, per_word = weight.values.shape[1], FORMATS[name].per_word
     order, edges = weight.quant.runs() if weight.quant else (None, np.array([0, inputs]))
-    longest = _FIXED_POINT_INPUTS if fixed_point else max(1, inputs)
+    longest = LONGEST_SEGMENT if fixed_point else max(1, inputs)
     rows, line = [], 0
     for group, (start, end) in enumerate(itertools.pairwise(edges.tolist())):
         for first in range(start, end, longest):
@@ -164,8 +163,8 @@ def _to_fixed_point(values: Array) -> tuple[Array, Array]:
     Scales are powers of two, so that all but the smallest few values of a 16-bit matrix stay exact.
     """
     outputs, inputs = values.shape
-    width = inputs + -inputs % _FIXED_POINT_INPUTS
-    cut = _widened(convert(values, DTYPES["float32"]), width).reshape(outputs, -1, _FIXED_POINT_INPUTS)
+    width = inputs + -inputs % LONGEST_SEGMENT
+    cut = _widened(convert(values, DTYPES["float32"]), width).reshape(outputs, -1, LONGEST_SEGMENT)
     with np.errstate(invalid="ignore", over="ignore"):
         norms = np.sqrt(np.einsum("osi,osi->os", cut, cut))
         least = np.maximum(norms / COLUMN_NORM, np.abs(cut).max(axis=2) / COLUMN_LARGEST)

@@ -4,6 +4,7 @@ A product may be of several matrices, one for each expert: each has a row of `la
 takes the rows up to its entry in `ends`. A plain matrix is a lone expert. `panels` only gives their format.
 """
 
+from lockstep.workers.backends.cpu.kernels.amx_matmul import multiply_block
 from lockstep.workers.backends.cpu.kernels.fixed_point import ONE, choose_scale, limits
 from lockstep.workers.backends.cpu.kernels.sharing import share
 from lockstep.workers.backends.cpu.native.compiler import subroutine
@@ -22,7 +23,7 @@ from lockstep.workers.backends.cpu.native.formats import (
     SEGMENT_WORDS,
     SEGMENTS,
 )
-from lockstep.workers.backends.cpu.native.host import FOLDS_PRODUCTS, PANEL_COLUMNS, TILE_ROWS
+from lockstep.workers.backends.cpu.native.host import FOLDS_PRODUCTS, HAS_AMX, PANEL_COLUMNS, TILE_ROWS
 from lockstep.workers.backends.cpu.native.pairs import row_correction
 from lockstep.workers.backends.cpu.native.tiles import add_column, panel_tile, pointer_to, prefetch, store_staged
 from lockstep.workers.backends.cpu.native.vectors import LANES, Pointer, at, keep_first, load, splat
@@ -30,6 +31,8 @@ from lockstep.workers.backends.cpu.native.vectors import LANES, Pointer, at, kee
 _JUST_AHEAD_BYTES = 6144
 _MOST_UNFOLDED_ROWS = 3 * TILE_ROWS
 """So few wait for memory, and need the loads that folding would take to prefetch with."""
+_LEAST_AMX_ROWS = 15
+"""Splitting the weights into bytes costs as much as so many rows do without AMX."""
 _ROW_LIMITS = limits(ROW_NORM, ROW_LARGEST)
 
 
@@ -100,6 +103,9 @@ def matmul(
     x_stride: int,
     scales: Pointer,
     scales_stride: int,
+    per_word: int,
+    amx_scratch: Pointer,
+    amx_words: int,
     out_stride: int,
     out: Pointer,
     apart: int,
@@ -110,6 +116,7 @@ def matmul(
     Threads share out the panels. All of a thread's pass over `block_rows` rows, which stay in the second-level
     cache, and each tile prefetches its part of the next panel. A lone tile waits only for memory, which comes
     fastest when it prefetches just ahead. After the last panel comes the matrix whose layout is `following`.
+    Each thread has `amx_words` of scratch, and with none AMX is not used.
     """
     row, total, out = 0, ends[experts - 1], at(out, (rounds[0] + 1) % 2 * apart)
     expert = _expert_of(row, ends, 0, experts)
@@ -124,6 +131,14 @@ def matmul(
         ahead_step = ahead_bytes // max(1, layout[LINES]) + 1
         first_panel, end_panel = share(thread, threads, layout[PANELS])
         beyond = after[ADDRESS] + share(thread, threads, after[PANELS])[0] * after[PANEL_BYTES]
+        if HAS_AMX and amx_words and rows >= _LEAST_AMX_ROWS:
+            multiply_block(
+                rows, at(x, row * x_stride), x_stride, at(scales, row), scales_stride,
+                panels, layout, per_word, first_panel, end_panel, beyond,
+                at(out, row * out_stride), out_stride, at(amx_scratch, thread * amx_words),
+            )  # fmt: skip
+            row += rows
+            continue
         for panel in range(first_panel, end_panel):
             here = layout[ADDRESS] + panel * layout[PANEL_BYTES]
             ahead = here + layout[PANEL_BYTES] if panel + 1 < end_panel else beyond

@@ -35,7 +35,7 @@ class Format(NamedTuple):
         return QUANTIZED_TILE_ROWS if self.per_word > 2 else TILE_ROWS
 
     def shift(self, index: int) -> int:
-        """Return the lowest bit of a word's `index`th code."""
+        """Return the lowest bit of a word's `index`th value."""
         return index % 2 * 16 + index // 2 * self.bits
 
 
@@ -49,6 +49,9 @@ FORMATS = {
     "int4": Format(np.uint32, 4, 8, np.uint16),
 }
 WITH_ZERO_POINTS = ("int8", "int4")
+
+LONGEST_SEGMENT = 288
+"""In fixed point. Shorter ones are more precise, and longer ones faster. This one folds whole."""
 
 ROW_NORM, COLUMN_NORM = 43_600, 49_100
 """The most that a segment of a row, and of a column, measures in fixed point before it is rounded.

@@ -1,6 +1,7 @@
 """What this CPU's vector unit is like."""
 
 import platform
+import sys
 
 from numba import config
 from numba.core.codegen import get_host_cpu_features
@@ -13,6 +14,9 @@ CONVERTS_FLOAT16 = "+f16c" in _FEATURES or platform.machine().lower() in ("arm64
 
 MULTIPLIES_PAIRS = ("+avx512bw" if _WIDE else "+avx2") in _FEATURES
 """Whether one instruction multiplies two pairs of 16-bit integers in each lane and adds the products."""
+
+HAS_AMX = {"+amx-tile", "+amx-int8", "+avx512bw"} <= _FEATURES and sys.platform == "linux"
+"""Whether it multiplies tiles of bytes. See `amx`."""
 
 _ZEN_5 = {"+avx512vnni", "+avx512vp2intersect", "+sse4a"} <= _FEATURES
 
