@@ -30,6 +30,8 @@ class EngineConfig:
     """How long requests wait for a group to come back before it counts as unhealthy."""
     prompt_tokens_beside_streams: int = 0
     """The most prefill tokens in a step that has decodes. 0 leaves only the step's budget."""
+    pace_prefills: bool = False
+    """Whether measured step times may lower that. See `lockstep.cluster.engine.pacing`."""
     speculation: Speculation | None = None
     stream_period_s: float = 0.0
     """See `lockstep.cluster.controller.outbox`."""

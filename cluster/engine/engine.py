@@ -149,7 +149,7 @@ class Engine:
             return
         chunks = scheduler.in_flight[0].chunks
         self._committing = [(sequence := chunk.running.sequence, sequence.next_position) for chunk in chunks]
-        outputs = scheduler.commit(result)
+        outputs = self._epoch.commit(result, now)
         self._outputs += outputs
         self._committing = []
         self._recovery.step_committed(now)

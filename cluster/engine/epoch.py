@@ -3,13 +3,16 @@
 from typing import NamedTuple
 
 from lockstep.cluster.engine.cache.kv_cache import KvCache
+from lockstep.cluster.engine.cache.scores import ScoreCache
 from lockstep.cluster.engine.config import EngineConfig, EpochConfig
 from lockstep.cluster.engine.grammar_masks import PendingGrammarMasks
+from lockstep.cluster.engine.pacing import PrefillPacer
 from lockstep.cluster.engine.plugin import SchedulerPlugin
 from lockstep.cluster.engine.running import RunningSequence
 from lockstep.cluster.engine.scheduler import Scheduler
 from lockstep.cluster.engine.speculation.drafts import DraftTokens
-from lockstep.workers.protocol.steps import StepMasks, StepPlan
+from lockstep.cluster.protocol.request import Output
+from lockstep.workers.protocol.steps import StepMasks, StepPlan, StepResult
 
 
 class SequenceStart(NamedTuple):
@@ -30,9 +33,20 @@ class Epoch:
         self.cache = KvCache(config, number, offered)
         self.masks, self._log = PendingGrammarMasks(can_rewind=self.cache.can_rewind), _StartLog()
         plugins = [self.masks, self._log]
+        if config.enable_prefix_caching:
+            plugins.append(ScoreCache(config.block_size))
         if config.speculation is not None and self.cache.can_rewind:
             plugins.append(DraftTokens(config.speculation, self.cache))
         self.scheduler = Scheduler(config, self.cache, offered.layout.max_steps_in_flight, plugins)
+        self._pacer = PrefillPacer() if config.pace_prefills else None
+
+    def commit(self, result: StepResult, now: float) -> list[Output]:
+        in_flight = self.scheduler.in_flight
+        if self._pacer is not None:
+            counts = in_flight[0].plan.counts
+            self._pacer.record_step(int(counts.sum()) - len(counts), now, next_is_queued=len(in_flight) > 1)
+            self.scheduler.tokens_a_prompt = self._pacer.tokens_a_prompt
+        return self.scheduler.commit(result)
 
     def next_command(self, *, drop_late_masks: bool = False) -> StepPlan | StepMasks | None:
         """A step's masks go out before the next plan."""

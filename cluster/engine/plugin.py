@@ -3,11 +3,16 @@
 from typing import Any
 
 from lockstep.cluster.engine.running import Batch, Chunk, RunningSequence
+from lockstep.cluster.engine.sequence import Sequence
 from lockstep.workers.protocol.steps import StepPlan, StepResult
 
 
 class SchedulerPlugin:
     """The scheduler calls these in the order in which they stand. Each does nothing unless it is overridden."""
+
+    def may_start(self, sequence: Sequence) -> bool:
+        """Return whether the head of the queue may look its prefix up and start. Nothing overtakes it meanwhile."""
+        return True
 
     def on_start(self, running: RunningSequence) -> None:
         """A sequence has been given a slot."""
@@ -25,6 +30,9 @@ class SchedulerPlugin:
 
     def on_plan(self, plan: StepPlan, chunks: list[Chunk]) -> None:
         """The plan is about to go to the ranks."""
+
+    def complete_result(self, chunks: list[Chunk], result: StepResult) -> None:
+        """Add to a result, in place, what the ranks were spared."""
 
     def on_commit(self, plan: StepPlan, chunks: list[Chunk], result: StepResult) -> None:
         """The sequences have taken the step's tokens. Some may have ended."""

@@ -5,6 +5,7 @@ which lack one token, go first; prefills, which lack more, share the rest. Nothi
 overtaking, the oldest prefill keeps half of the prefills' budget, and the oldest sequence is never preempted.
 """
 
+import math
 from collections import deque
 from typing import NamedTuple
 
@@ -51,6 +52,8 @@ class Scheduler:
         self._config, self._max_steps_in_flight, self._plugins = config, max_steps_in_flight, plugins
         self.cache = cache
         self.token_budget = config.max_num_batched_tokens
+        self.tokens_a_prompt = math.inf
+        """What each prompt, running or waiting, adds to the prefill tokens that a step with decodes may have."""
         self.running: dict[str, RunningSequence] = {}
         """Oldest first."""
         self.in_flight: deque[Step] = deque()
@@ -103,6 +106,8 @@ class Scheduler:
     def commit(self, result: StepResult) -> list[Output]:
         """Retire the oldest step in flight."""
         plan, chunks = self.in_flight.popleft()
+        for plugin in self._plugins:
+            plugin.complete_result(chunks, result)
         outputs, non_finite, commit_blocks = [], result.non_finite, self.cache.commit
         for index, (running, start, size, _) in enumerate(chunks):
             running.steps_in_flight -= 1
@@ -141,8 +146,9 @@ class Scheduler:
                 any_paused |= running.paused
         del batch[self.token_budget :]
         budget = self.token_budget - len(batch)
-        if (batch or any_paused) and self._config.prompt_tokens_beside_streams:
-            budget = min(budget, self._config.prompt_tokens_beside_streams)
+        if batch or any_paused:
+            paced = self.tokens_a_prompt * max(1, len(prefills) + len(self._waiting))
+            budget = int(min(budget, paced, self._config.prompt_tokens_beside_streams or budget))
         if may_admit and budget and self._free_slots and self._waiting.peek() is not None:
             self._admit(prefills, budget, self.cache.blocks_for_batch(batch))
         batch += _share_among_prefills(prefills, budget)
@@ -159,6 +165,8 @@ class Scheduler:
                 return
             max_tokens = prefills[0].backlog // _SHORTER_BY if spare <= 0 else cache.context
             if (cost := self._head_cost) and cost.sequence is sequence and cost.must_wait(max_tokens, free_blocks):
+                return
+            if not all(plugin.may_start(sequence) for plugin in self._plugins):
                 return
             prefix = cache.find_prefix(sequence)
             self._head_cost = cost = _AdmissionCost(

@@ -17,6 +17,8 @@ class Sequence:
         self.tokens = list(request.tokens)
         self.next_position = request.first_position
         """Of the next token to report. It is below `len(tokens)` only while the prompt is being scored."""
+        self.scored_ahead = 0
+        """While it starts: the position up to which its prompt's logprobs are known without logits."""
         self.end = request.prompt_len + request.max_tokens
         self.cached_tokens: int | None = None
         self.has_grammar = request.grammar is not None and request.max_tokens > 0

@@ -25,6 +25,9 @@ class WaitingQueue:
         self._arrivals = itertools.count()
         self._overtakes = 0
 
+    def __len__(self) -> int:
+        return len(self._returning) + len(self._by_arrival)
+
     def add(self, sequence: Sequence) -> None:
         if sequence.request.has_generated or sequence.cached_tokens is not None:
             self._returning[sequence.id] = sequence

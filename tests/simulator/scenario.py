@@ -77,6 +77,7 @@ def draw_scenario(rng: Random) -> Scenario:
         max_waiting_seqs=rng.choice([4, 100, 100, 100]),
         recovery_timeout_s=100,
         prompt_tokens_beside_streams=rng.choice([0, 0, 2, 4]),
+        pace_prefills=rng.random() < 0.5,
         speculation=rng.choice([None, Speculation(rng.randint(1, 6), 1, 3)]),
     )
     window = rng.randint(2, 12)

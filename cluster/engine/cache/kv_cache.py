@@ -153,8 +153,9 @@ class KvCache:
         return self._caching and sequence.request.task.prefix_cached
 
     def _reusable(self, sequence: Sequence) -> int:
-        """The token before the next one to report must be computed again, for its logits."""
-        return (sequence.next_position - 1) // self._block_size if self._is_cached(sequence) else 0
+        """The token before the next one that needs logits must be computed again."""
+        position = max(sequence.next_position, sequence.scored_ahead)
+        return (position - 1) // self._block_size if self._is_cached(sequence) else 0
 
     def _last_gap(self, sequence: Sequence, count: int) -> int | None:
         """Return the index of a block that a group needs after `count` blocks and lacks. No longer prefix will do."""

@@ -81,7 +81,9 @@ def multiply_block(
             segment = at(layout, LAYOUT_WORDS + index * SEGMENT_WORDS)
             chunks = _measure(segment, per_word)[1]
             for half in range(2):
-                split_columns(weights, layout, segment, half * TILE_SIDE, at(columns, half * _COLUMNS_WORDS), ahead, ahead_lines)
+                split_columns(
+                    weights, layout, segment, half * TILE_SIDE, at(columns, half * _COLUMNS_WORDS), ahead, ahead_lines
+                )
                 ahead += chunks * ahead_lines * _CACHE_LINE
             for row in range(0, rows, TILE_SIDE):
                 for half in range(2):

@@ -110,7 +110,9 @@ def split_row(builder: Any, x: Any, words: Any, chunks: Any) -> None:
 
 
 @primitive(types.void, None, None, None, _INT, None, _INT, _INT)
-def split_columns(builder: Any, panel: Any, layout: Any, segment: Any, column: Any, chunks: Any, ahead: Any, ahead_lines: Any) -> None:
+def split_columns(
+    builder: Any, panel: Any, layout: Any, segment: Any, column: Any, chunks: Any, ahead: Any, ahead_lines: Any
+) -> None:
     """Write a segment of 16 of a panel's columns. Its last line repeats to fill a chunk, and meets zeros."""
     source = Panel(builder, panel, layout[0], LANES)
     if not HAS_AMX or source.name not in ("int16", "int8", "int4"):

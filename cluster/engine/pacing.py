@@ -1,0 +1,35 @@
+"""How many prefill tokens a step can take before it slows the decodes in it too much, going by measured times."""
+
+import math
+
+_PREFILL_TIME = 0.85
+"""What one prompt may add to a step, as a part of the decodes' own time. Streams then keep over half their speed."""
+_FEWEST_TOKENS = 16
+_SMOOTHING = 0.25
+
+
+class PrefillPacer:
+    def __init__(self) -> None:
+        self._decode_s = self._token_s = 0.0
+        self._busy_since: float | None = None
+
+    @property
+    def tokens_a_prompt(self) -> float:
+        """There is no limit until steps with and without a prefill have both been timed."""
+        return max(_FEWEST_TOKENS, _PREFILL_TIME * self._decode_s / self._token_s) if self._token_s else math.inf
+
+    def record_step(self, prefill_tokens: int, now: float, *, next_is_queued: bool) -> None:
+        """A step can be timed only if the ranks had it when the one before ended."""
+        began, self._busy_since = self._busy_since, now if next_is_queued else None
+        if began is None or now == began:
+            return
+        if prefill_tokens == 0:
+            self._decode_s = _smoothed(self._decode_s, now - began)
+        elif self._decode_s:
+            added_s = max(now - began - self._decode_s, (now - began) / 10)
+            self._token_s = _smoothed(self._token_s, added_s / prefill_tokens)
+
+
+def _smoothed(mean: float, value: float) -> float:
+    """One stall can no more than double the value that is taken."""
+    return mean + _SMOOTHING * (min(value, 2 * mean) - mean) if mean else value
