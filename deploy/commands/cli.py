@@ -1,7 +1,6 @@
 """The `lockstep` command. Each subcommand imports its code after the flags pass, so that a mistake shows at once."""
 
 import argparse
-import math
 import os
 import signal
 import sys
@@ -13,6 +12,8 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from lockstep.cluster.logs import configure_logging
+from lockstep.deploy.commands.bench.flags import add_bench_flags
+from lockstep.deploy.commands.flag_types import count, seconds
 from lockstep.deploy.config.setting_types import Count
 from lockstep.deploy.config.settings import Settings, flag_of, make_settings
 from lockstep.deploy.config.settings_file import read_settings_file
@@ -81,6 +82,13 @@ def _plan(flags: Flags) -> int:
     return 0
 
 
+def _bench(flags: Flags) -> int:
+    from lockstep.deploy.commands.bench.run import bench
+
+    bench(argparse.Namespace(**flags))
+    return 0
+
+
 def _status(flags: Flags) -> int:
     from lockstep.deploy.commands.clients.server import find_server
     from lockstep.deploy.commands.clients.status import status
@@ -112,6 +120,7 @@ def _parse(arguments: Sequence[str]) -> tuple[Callable[[Flags], int], Flags]:
         ("serve", "serve a model", _serve, [_add_settings]),
         ("batch", "answer a file of requests in OpenAI's Batch format", _batch, [_add_batch_flags, _add_settings]),
         ("plan", "show what each rank would hold, and whether it fits", _plan, [_add_plan_flags, _add_settings]),
+        ("bench", "measure the throughput and latency of any OpenAI-compatible server", _bench, [add_bench_flags]),
         ("status", "show a server's groups, ranks, speed and incidents", _status, [_add_server, _add_status_flags]),
         ("chat", "talk to a server's model", _chat, [_add_server, _add_chat_flags]),
     ):
@@ -151,12 +160,12 @@ def _add_batch_flags(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output-file", required=True, metavar="OUT", help=text)
     add("--url", help="Use this running server instead of loading MODEL.")
     text = "Requests in flight. [128 with --url, else twice --max-num-seqs for each group]"
-    add("--concurrency", type=_count, metavar="N", help=text)
+    add("--concurrency", type=count, metavar="N", help=text)
     add("--priority", type=int, default=100, metavar="N", help="For lines that set none. Lower runs first. [100]")
     text = "Seconds to keep trying while the server or the output's store is away. [600]"
-    add("--retry-timeout", type=_seconds, default=600.0, metavar="S", help=text)
+    add("--retry-timeout", type=seconds, default=600.0, metavar="S", help=text)
     text = "Seconds to wait for one reply from --url before asking again. [3600]"
-    add("--request-timeout", type=_seconds, default=3600.0, metavar="S", help=text)
+    add("--request-timeout", type=seconds, default=3600.0, metavar="S", help=text)
 
 
 def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
@@ -172,22 +181,16 @@ def _add_server(parser: argparse.ArgumentParser) -> None:
 
 def _add_status_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--watch", action="store_true", help="Keep showing it until Ctrl-C.")
-    parser.add_argument("--interval", type=_seconds, default=1.0, metavar="S", help="Seconds between readings. [1]")
+    parser.add_argument("--interval", type=seconds, default=1.0, metavar="S", help="Seconds between readings. [1]")
 
 
 def _add_chat_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", "--model-name", metavar="NAME", help="The default is the server's first.")
     add("--system-prompt", metavar="TEXT", help="Opens the conversation.")
-    add("--max-tokens", type=_count, metavar="N", help="The longest reply. The default is all that fits.")
+    add("--max-tokens", type=count, metavar="N", help="The longest reply. The default is all that fits.")
     add("--temperature", type=float, metavar="X", help="The default is the server's.")
     add("-q", "--quick", metavar="MESSAGE", help="Send this one message, print the reply and exit.")
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"it must be a whole number from 1 up, not {text!r}")
-    return int(text)
 
 
 def _memory(text: str) -> int:
@@ -198,15 +201,6 @@ def _memory(text: str) -> int:
     if size < 2**20:  # A bare 24 would be bytes.
         raise argparse.ArgumentTypeError(f"it must be a size with a unit, such as 24GiB, not {text!r}")
     return size
-
-
-def _seconds(text: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"it must be a number of seconds above 0, not {text!r}")
 
 
 def _with_dashes(argument: str) -> str:

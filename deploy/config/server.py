@@ -60,6 +60,7 @@ def configure_server(settings: Settings, model: Model, gpus: int, *, one_host: b
         EngineConfig,
         resolved,
         prompt_tokens_beside_streams=quarter if threshold is None else threshold,
+        pace_prefills=threshold is None,
         speculation=settings.speculative_config and settings.speculative_config.resolve(),
     )
     router = fill(RouterConfig, resolved, weights=identify_group(group.worker, model.tokenizer))

@@ -139,7 +139,7 @@ class Settings(BaseSettings):
     max_num_batched_tokens: Count | None = None
     """The most tokens in one step. The default is 512 on CPUs and 8192 on GPUs."""
     long_prefill_token_threshold: CountOrZero | None = None
-    """The most prefill tokens in a step that has decodes; 0 is no limit. The default is a quarter of a step."""
+    """The most prefill tokens in a step that has decodes; 0 is no limit. By default it follows measured step times."""
     speculative_config: OptionalSpeculation = None
     """Propose draft tokens from earlier text, as in `{"method": "ngram"}`. The output stays the same."""
     stream_period: Annotated[float, Field(ge=0, le=1)] = 0.05

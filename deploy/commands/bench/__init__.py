@@ -1,0 +1,1 @@
+"""`lockstep bench`: throughput and latency of any OpenAI-compatible server."""
