@@ -60,6 +60,9 @@ class SimulatedDevice(HostSlots):
     def warm(cls, context: RankContext) -> None:
         """There is nothing to compile."""
 
+    def describe_paths(self) -> list[str]:
+        return []
+
     def kv_blocks_room(self) -> int:
         return self._context.config.max_num_seqs * self._context.table_width + 1
 

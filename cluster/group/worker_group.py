@@ -57,7 +57,7 @@ class WorkerGroup:
         self.ranks: list[RankLink] = []
         self.collective: CollectiveName = "shm"
         self.failed_kernels: list[KernelFailure] = []
-        self._slow_operations: list[str] | None = None
+        self._logged_notes: set[str] = set()
         self.ended = asyncio.Event()
         """Set from the first fault of an epoch until the next is formed."""
         self._epoch, self._layout = 0, ParallelLayout()
@@ -95,7 +95,7 @@ class WorkerGroup:
         while any(link.failed_kernels for link in self.ranks):
             self._avoid_failed_kernels()
             await self._load()
-        self._note_slow_operations()
+        self._log_notes()
         offered = self._size_epoch()
         self.collective, self._joined = self._choose_collective(), True
         await self._finish("join the group", [self._join(offered.num_blocks)], self._config.load_timeout_s)
@@ -221,11 +221,12 @@ class WorkerGroup:
         self._config = replace(self._config, worker=worker)
         self.roster.spare_config = worker
 
-    def _note_slow_operations(self) -> None:
-        slow = self.ranks[0].loaded.slow_operations if self.ranks[0].loaded else None
-        if slow and slow != self._slow_operations:
-            logger.info("these operations run in plain PyTorch, which is slower than a kernel: %s", ", ".join(slow))
-        self._slow_operations = slow
+    def _log_notes(self) -> None:
+        for link in self.ranks:
+            for note in (link.loaded and link.loaded.notes) or []:
+                if note not in self._logged_notes:
+                    self._logged_notes.add(note)
+                    logger.info("%s", note)
 
     def _record_loads(self) -> None:
         """A failure is held against a seat unless every rank had one."""

@@ -17,7 +17,9 @@ def seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"it must be a number of seconds above 0, not {text!r}")
 
 
-def number_within(low: float, high: float, *, with_low: bool = False, with_high: bool = False) -> Callable[[str], float]:
+def number_within(
+    low: float, high: float, *, with_low: bool = False, with_high: bool = False
+) -> Callable[[str], float]:
     def read(text: str) -> float:
         value = _number(text)
         if low < value < high or (with_low and value == low) or (with_high and value == high):

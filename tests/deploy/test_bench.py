@@ -5,8 +5,8 @@ import random
 import statistics
 import threading
 import time
-from itertools import pairwise
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import pairwise
 
 import pytest
 
@@ -145,7 +145,9 @@ def test_a_sweep_is_drawn(server, run, capsys):
     assert [each["max_concurrency"] for each in run("--max-concurrency 1 2 4")] == [1, 2, 4]
     chart, _, key = capsys.readouterr().out.partition("against the median latency")[2].partition("1: 1 at once")
     assert "3: 4 at once" in key
-    assert all(any(number in line.partition("┤")[2] + line.partition("│")[2] for line in chart.splitlines()) for number in "13")
+    assert all(
+        any(number in line.partition("┤")[2] + line.partition("│")[2] for line in chart.splitlines()) for number in "13"
+    )
 
 
 def test_the_key_is_sent_and_a_refusal_fails_the_benchmark(server, capsys):

@@ -8,6 +8,7 @@ import pytest
 from google.protobuf import descriptor_pool, json_format, message_factory
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
+from lockstep.deploy.commands.cli import main
 from lockstep.v1 import inference_pb2 as pb
 from tests.end_to_end.checks import complete, largest_logprob_error, wait_until_idle
 from tests.end_to_end.grpc_client import GrpcClient, code_of
@@ -42,6 +43,12 @@ def neighbour(server, undisturbed):
 
 def text(reply):
     return reply["choices"][0]["text"]
+
+
+def test_the_bench_command_measures_it(server, capsys):
+    sizes = "--num-prompts 3 --random-input-len 5 --random-output-len 4 --max-concurrency 1"
+    assert main(["bench", "--url", str(server.http.base_url), "--api-key", API_KEY, *sizes.split()]) == 0
+    assert "3 requests in" in capsys.readouterr().out
 
 
 def test_logprobs_are_those_of_transformers(server):

@@ -96,6 +96,9 @@ class Backend(Protocol):
     def warm(cls, context: RankContext) -> None:
         """Do what a spare process can do ahead of loading, without taking a device."""
 
+    def describe_paths(self) -> list[str]:
+        """Say, for the start-up log, what it has chosen for this device."""
+
     def kv_blocks_room(self) -> int:
         """Count the blocks that fit beside the weights and the largest step. Asked before any `join`."""
 

@@ -21,7 +21,7 @@ from lockstep.workers.weights import Array
 
 _LENGTH = 16
 _STEPS = ({0: 11, 1: 2, 2: 1}, {2: 1, 0: 1, 1: 1}, {1: 1, 2: 1, 0: 1}, {0: 1}, {1: 4, 2: 1})
-"""Each slot's rows. After the prefill, one graph is replayed twice, with padding, and then two others are."""
+"""Each slot's rows. A mixed step's graph is replayed, then one of decodes twice, with padding, and two others."""
 _ROUNDINGS = 3
 """A whole model's error, in those of one operation."""
 

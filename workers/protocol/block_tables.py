@@ -40,7 +40,7 @@ class BlockTables:
         self.by_slot = slot_multipliers(groups, slots)
         self.by_index = index_multipliers(width)
 
-    def clear(self, slot: int) -> None:
+    def clear(self, slot: int | slice) -> None:
         self.array[:, slot] = NULL_BLOCK
 
     def edit(self, edits: NDArray[np.int32]) -> None:
@@ -52,3 +52,34 @@ class BlockTables:
         """Digest the tables of `slots`, of which a step reads no more than the first `width` entries."""
         rows = self.array[:, slots, :width].astype(np.uint64) @ self.by_index[:width]
         return int(np.vdot(rows, self.by_slot[:, slots]))
+
+
+class DigestedTables(BlockTables):
+    """Keeps each slot's digest up edit by edit, so that a step's costs the same however long its sequences are.
+
+    It vouches only for the edits, so the array that attention reads must be held to its digest by other means.
+    """
+
+    def __init__(self, groups: int, slots: int, width: int) -> None:
+        super().__init__(groups, slots, width)
+        self._digests = np.zeros(slots, np.uint64)
+
+    def clear(self, slot: int | slice) -> None:
+        super().clear(slot)
+        self._digests[slot] = 0
+
+    def edit(self, edits: NDArray[np.int32]) -> None:
+        self.apply(edits)
+
+    def apply(self, edits: NDArray[np.int32]) -> NDArray[np.int64]:
+        """Make the edits, and return [entries, 2]: each place in the flat array that they touch, and its new value."""
+        places = np.unique(np.ravel_multi_index(tuple(edits.T[:3]), self.array.shape))
+        old = self.array.ravel()[places].astype(np.uint64)
+        super().edit(edits)
+        new, (groups, slots, indexes) = self.array.ravel()[places], np.unravel_index(places, self.array.shape)
+        changes = (new.astype(np.uint64) - old) * self.by_index[indexes] * self.by_slot[groups, slots]
+        np.add.at(self._digests, slots, changes)
+        return np.stack([places, new], 1)
+
+    def digest(self, slots: NDArray[np.int32], width: int) -> int:
+        return int(self._digests[slots].sum())

@@ -94,8 +94,8 @@ class Loaded:
     """Of each cache group; see `workers.protocol.cache_layout`."""
     rope_switch: int | None = None
     """See `ModelSpec.rope_switch`."""
-    slow_operations: list[str] | None = None
-    """Those that the back end runs by their PyTorch definitions."""
+    notes: list[str] | None = None
+    """For the log: which of its paths the back end takes."""
 
 
 @message

@@ -127,8 +127,10 @@ class Rank:
         self._runner = runner = runner_class(command.config, command.placement, self._control.watch, self._report)
         backend, context = runner.backend, runner.context
         kinds, room = list(context.spec.cache.kinds), backend.kv_blocks_room()
-        slow = slow_operations(context.spec, context.config)
-        return Loaded(backend.device, context.threads, backend.weight_bytes, room, kinds, context.rope_switch, slow)
+        notes = backend.describe_paths()
+        if slow := slow_operations(context.spec, context.config):
+            notes.append(f"these operations run in plain PyTorch, which is slower than a kernel: {', '.join(slow)}")
+        return Loaded(backend.device, context.threads, backend.weight_bytes, room, kinds, context.rope_switch, notes)
 
     def _report(self, progress: LoadProgress) -> None:
         if time.monotonic() - self._reported_at > _PROGRESS_INTERVAL_S:

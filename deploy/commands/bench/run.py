@@ -44,7 +44,9 @@ def bench(options: Namespace) -> None:
     for concurrency, rate in product(options.max_concurrency, options.request_rate):
         runs.append(run(options.num_prompts, Load(concurrency, rate, options.burstiness)))
         figures = summarize(runs[-1], options.metric_percentiles, dict(options.goodput))
-        sweep.append({"backend": options.backend, "model_id": options.model, "num_prompts": options.num_prompts} | figures)
+        sweep.append(
+            {"backend": options.backend, "model_id": options.model, "num_prompts": options.num_prompts} | figures
+        )
         print(*describe(figures, options.metric_percentiles), "", sep="\n", flush=True)
         if path is not None:
             _save(path, sweep)
@@ -71,7 +73,9 @@ def _require_success(runs: list[Run]) -> None:
 
 def _result_path(options: Namespace) -> Path:
     """Found before the run, so that no run is lost to a folder that cannot be written."""
-    path: Path = options.result_dir.expanduser() / (options.result_filename or time.strftime("bench-%Y%m%d-%H%M%S.json"))
+    path: Path = options.result_dir.expanduser() / (
+        options.result_filename or time.strftime("bench-%Y%m%d-%H%M%S.json")
+    )
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -66,6 +66,9 @@ class CpuBackend(HostSlots):
             timeout_s=context.config.collective_timeout_s,
         )
 
+    def describe_paths(self) -> list[str]:
+        return [f"matrix products use {path}" for path in sorted(self.ops.matrices.paths)]
+
     def kv_blocks_room(self) -> int:
         return self._context.blocks_in(self._context.host_cache_bytes())
 

@@ -16,7 +16,7 @@ from lockstep.workers.backends.cpu.buffers import ActivationPool, Activations
 from lockstep.workers.backends.cpu.kernels import amx_matmul, experts, matmul
 from lockstep.workers.backends.cpu.native.amx import enable_amx
 from lockstep.workers.backends.cpu.native.formats import FORMATS, LAYOUT_WORDS, LINES, SEGMENTS
-from lockstep.workers.backends.cpu.native.host import CONVERTS_FLOAT16, MULTIPLIES_PAIRS
+from lockstep.workers.backends.cpu.native.host import CONVERTS_FLOAT16, MULTIPLIES_PAIRS, VECTOR_UNIT
 from lockstep.workers.backends.cpu.native.program import Program
 from lockstep.workers.backends.cpu.native.vectors import LANES
 from lockstep.workers.backends.cpu.packing import PackedMatrix, aligned_zeros, join_experts, pack_matrix
@@ -37,6 +37,8 @@ class Matrices:
     def __init__(self, context: RankContext, pool: ActivationPool) -> None:
         self._context, self._pool = context, pool
         self._arena = Arena()
+        self.paths: set[str] = set()
+        """How the loaded matrices are multiplied, in words."""
         self._scratch: dict[str, Array] = {}
         self._in_order = np.zeros(0, np.int32)
         self._following = np.zeros(LAYOUT_WORDS, np.int64)
@@ -45,7 +47,10 @@ class Matrices:
     def load(self, weight: Weight) -> PackedMatrix:
         self._context.watch.advance()
         name = self._format(weight)
-        return pack_matrix(weight, name, self._allows_fixed_point and name != "fp8", self._arena)
+        matrix = pack_matrix(weight, name, self._allows_fixed_point and name != "fp8", self._arena)
+        path = f"16-bit integers on {VECTOR_UNIT}" if matrix.fixed_point else f"float32 on {VECTOR_UNIT}"
+        self.paths.add(path + f", and on AMX from {matmul.LEAST_AMX_ROWS} rows" * self._suits_amx(matrix))
+        return matrix
 
     def load_experts(self, weights: Iterable[Weight]) -> PackedMatrix:
         matrices = [self.load(weight) for weight in weights]

@@ -27,8 +27,8 @@ from lockstep.workers.weights import WeightSource
 
 class CudaBackend:
     def __init__(self, context: RankContext, weights: WeightSource) -> None:
-        if (size := max(each.head_size for each in context.spec.attention)) > 256:
-            raise ModelError(f"the head size is {size}, and the kernels take up to 256: use --backend reference")
+        if (size := max(each.head_size for each in context.spec.attention)) > 512:
+            raise ModelError(f"the head size is {size}, and the kernels take up to 512: use --backend reference")
         self._context, config = context, context.config
         self._device = device = open_device(context)
         with device.running():
@@ -46,6 +46,9 @@ class CudaBackend:
     @classmethod
     def warm(cls, context: RankContext) -> None:
         """Importing torch and Triton, which has happened by now, is all that can be done without a device."""
+
+    def describe_paths(self) -> list[str]:
+        return []
 
     def kv_blocks_room(self) -> int:
         with self._device.running():

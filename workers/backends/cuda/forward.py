@@ -1,6 +1,5 @@
-"""Running the model on a batch: by replaying a graph if it only decodes, and launch by launch if not."""
+"""Running the model on a batch: by replaying a graph if the batch is short, and launch by launch if not."""
 
-from bisect import bisect_left
 from functools import partial
 
 import numpy as np
@@ -17,6 +16,7 @@ from lockstep.workers.batch import Batch
 from lockstep.workers.protocol.config import WorkerConfig
 
 _GRAPH_SIZES = (1, 2, 4, 8, 16, 24, *range(32, 256, 16), *range(256, 513, 32))
+_MIXED_GRAPH_SIZES = (16, 32, 64, 96, 128, 192, 256, 320, 384, 448, 512)
 
 
 def graph_sizes(config: WorkerConfig) -> list[int]:
@@ -25,6 +25,14 @@ def graph_sizes(config: WorkerConfig) -> list[int]:
         return []
     most = min(config.max_num_seqs * (1 + config.max_draft_tokens), config.max_num_batched_tokens, _GRAPH_SIZES[-1])
     return [*(size for size in _GRAPH_SIZES if size < most), most]
+
+
+def mixed_graph_sizes(config: WorkerConfig) -> list[int]:
+    """As `graph_sizes`, for steps with a prefill. Attention reads its tiles from the device, so one graph holds all."""
+    most = min(config.max_num_batched_tokens, _MIXED_GRAPH_SIZES[-1])
+    if config.enforce_eager or most <= LONGEST_DECODE:
+        return []
+    return [*(size for size in _MIXED_GRAPH_SIZES if size < most), most]
 
 
 class ForwardPasses:
@@ -40,9 +48,9 @@ class ForwardPasses:
         model: Forward,
     ) -> None:
         self._device, self._uploader, self._slots, self._ops, self._model = device, uploader, slots, ops, model
-        self._sizes = graph_sizes(config)
-        self._layouts = [StepLayout.of_decodes(size, ops.plan) for size in self._sizes]
-        self._replays: list[Forward] = []
+        self._decodes = [StepLayout.of_decodes(size, ops.plan) for size in graph_sizes(config)]
+        self._mixed = [StepLayout.of_mixed(size, config.max_num_seqs, ops.plan) for size in mixed_graph_sizes(config)]
+        self._replays: dict[StepLayout, Forward] = {}
         capacity = sum(StepLayout.largest(config.max_num_batched_tokens, ops.plan).sizes)
         self._words = torch.zeros(capacity, dtype=torch.int32, device=device.name)
 
@@ -50,21 +58,22 @@ class ForwardPasses:
         """Capture with the present cache and peers. The largest goes first, so the rest reuse its memory."""
         self._words.zero_()
         self._ops.batch = Batch(*np.zeros((3, 0), np.int32))
-        forwards: list[Forward] = [partial(self._launch, layout) for layout in reversed(self._layouts)]
-        self._replays = self._device.capture(forwards)[::-1]
+        layouts = sorted({*self._decodes, *self._mixed}, reverse=True)
+        replays = self._device.capture([partial(self._launch, layout) for layout in layouts])
+        self._replays = dict(zip(layouts, replays, strict=True))
 
     def drop_graphs(self) -> None:
-        self._replays = []
+        self._replays = {}
         self._device.drop_captures()
 
     def run(self, batch: Batch) -> Tensor:
         """Queue the pass. Returns its hidden rows, then any of padding; they last until the next pass."""
         self._ops.batch = batch
-        index = bisect_left(self._sizes, len(batch.positions))
-        replayed = index < len(self._replays) and batch.counts.max() <= LONGEST_DECODE
-        words, layout = pack(batch, self._ops.plan, self._layouts[index] if replayed else None)
+        rows, layouts = len(batch.positions), self._decodes if batch.counts.max() <= LONGEST_DECODE else self._mixed
+        padded = next((layout for layout in layouts if layout.tokens >= rows and layout in self._replays), None)
+        words, layout = pack(batch, self._ops.plan, padded)
         self._slots.guard(self._uploader.send(words, self._words))
-        return self._replays[index]() if replayed else self._launch(layout)
+        return self._replays[padded]() if padded else self._launch(layout)
 
     def _launch(self, layout: StepLayout) -> Tensor:
         self._ops.step = layout.view(self._words)

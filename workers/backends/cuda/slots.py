@@ -11,7 +11,7 @@ from lockstep.workers.backends.cuda.uploads import Uploader
 from lockstep.workers.backends.host_slots import SLOT_PARAMS, write_params
 from lockstep.workers.backends.interface import RankContext
 from lockstep.workers.layers.rope import first_rotation_row
-from lockstep.workers.protocol.block_tables import NULL_BLOCK, BlockTables, index_multipliers, slot_multipliers
+from lockstep.workers.protocol.block_tables import NULL_BLOCK, DigestedTables, index_multipliers, slot_multipliers
 from lockstep.workers.protocol.steps import Admission
 
 
@@ -33,7 +33,7 @@ class DeviceSlots:
         self.found_digest = torch.zeros(1, dtype=torch.int64, device=device)
         """Of `tables`, as of the last `guard`."""
         self.claimed_digest = 0
-        self._copy = BlockTables(groups, slots, width)
+        self._copy = DigestedTables(groups, slots, width)
         self._multipliers = (
             torch.from_numpy(slot_multipliers(groups, slots).view(np.int64)).to(device),
             torch.from_numpy(index_multipliers(width).view(np.int64)).to(device),
@@ -42,7 +42,7 @@ class DeviceSlots:
         self._claim, self._claimed_width = np.zeros(1, np.uint64), 0
 
     def clear_tables(self) -> None:
-        self._copy.array.fill(NULL_BLOCK)
+        self._copy.clear(slice(None))
         self.tables.fill_(NULL_BLOCK)
 
     def admit(self, admission: Admission) -> None:
@@ -61,10 +61,8 @@ class DeviceSlots:
     def edit_tables(self, edits: NDArray[np.int32]) -> None:
         if not len(edits):
             return
-        self._copy.edit(edits)
         # The device writes in no order, so an entry that is edited twice is sent once, with its last value.
-        places = np.unique(np.ravel_multi_index(tuple(edits.T[:3]), self._copy.array.shape))
-        sent = self._uploader.upload(np.stack([places, self._copy.array.ravel()[places]], 1), torch.int64)
+        sent = self._uploader.upload(self._copy.apply(edits), torch.int64)
         self.tables.view(-1).scatter_(0, sent[:, 0], sent[:, 1].int())
 
     def claim_digest(self, slots: NDArray[np.int32], width: int) -> int:

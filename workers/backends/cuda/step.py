@@ -50,6 +50,15 @@ class StepLayout(NamedTuple):
         return cls(rows, 0, rows + plan.extra_tiles, merges, len(plan.windows))
 
     @classmethod
+    def of_mixed(cls, rows: int, sequences: int, plan: AttentionPlan) -> "StepLayout":
+        """Return the layout that holds any step with up to `rows` rows, of up to so many `sequences`."""
+        if plan.invariant:
+            return cls(rows, min(rows, rows // plan.tokens_per_tile + sequences), 0, 0, len(plan.windows))
+        prefills = rows // plan.tokens_per_tile + min(sequences, rows // (LONGEST_DECODE + 1))
+        decodes = min(rows, sequences * LONGEST_DECODE)
+        return cls.of_decodes(decodes, plan)._replace(tokens=rows, prefills=min(rows, prefills))
+
+    @classmethod
     def largest(cls, tokens: int, plan: AttentionPlan) -> "StepLayout":
         return cls.of_decodes(tokens, plan)._replace(prefills=tokens)
 

@@ -40,6 +40,9 @@ class ReferenceBackend(HostSlots):
     def warm(cls, context: RankContext) -> None:
         """Importing torch, which has happened by now, is all there is to do."""
 
+    def describe_paths(self) -> list[str]:
+        return []
+
     def kv_blocks_room(self) -> int:
         context, config = self._context, self._context.config
         if self._device.type == "cpu":

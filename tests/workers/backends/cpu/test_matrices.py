@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
+from lockstep.workers.backends.cpu import matrices
 from lockstep.workers.backends.cpu.buffers import ActivationPool
 from lockstep.workers.backends.cpu.matrices import Matrices
+from lockstep.workers.backends.cpu.native.amx import enable_amx
 from lockstep.workers.backends.cpu.native.program import Program, Team
 from lockstep.workers.backends.interface import RankContext
 from lockstep.workers.errors import ModelError
@@ -105,6 +107,27 @@ def test_a_product_is_right_and_the_same_for_any_count_of_rows(rig, name, dtype)
     for count in range(ROWS):
         x.data[:count, :INPUTS] = values[ROWS - count :]
         np.testing.assert_array_equal(rig.run(out, count), whole[ROWS - count :])
+
+
+@pytest.mark.skipif(not enable_amx(), reason="this CPU has no AMX")
+@pytest.mark.parametrize(
+    "weight",
+    [
+        random_weight("bfloat16", shape=(70, 2100)),
+        random_weight("float32", shape=(5, 65), bias=False),
+        random_weight("int8", np.arange(700) // 128, zeros=True, shape=(40, 700)),
+        random_weight("int4", np.random.default_rng(0).permutation(515) // 130, zeros=True, shape=(33, 515)),
+    ],
+    ids=["bfloat16", "float32", "int8", "int4 in activation order"],
+)
+def test_amx_gives_the_very_bits_of_the_vector_unit(rig, monkeypatch, weight):
+    """The rows go in several blocks. Some are one large value, which has the largest high byte."""
+    values = np.vstack([normal(1, 200, weight.values.shape[1]), -np.eye(3, weight.values.shape[1], dtype=np.float32)])
+    with_amx, without = rig("auto"), rig("auto")
+    found = with_amx.product(values, weight)
+    monkeypatch.setattr(matrices, "enable_amx", lambda: False)
+    np.testing.assert_array_equal(found, without.product(values, weight))
+    assert ["AMX" in path for each in (with_amx, without) for path in each.matrices.paths] == [True, False]
 
 
 def test_more_rows_than_the_cache_holds_go_in_blocks(rig):

@@ -127,6 +127,7 @@ CASES: dict[str, Case] = {
     "attention, head size 128": partial(paged_attention, _GROUPED),
     "attention, head size 64, uneven": partial(paged_attention, Heads(5, 2, 64, group=3, skipped=1)),
     "attention, head size 256, soft cap": partial(paged_attention, Heads(2, 1, 256, group=2), soft_cap=3.0),
+    "attention, head size 512": partial(paged_attention, Heads(2, 1, 512, group=2)),
     "attention, sliding window": partial(paged_attention, _GROUPED, window=200),
     "attention, fp8 cache": partial(paged_attention, _GROUPED, fp8=True),
     "attention, batch-invariant": partial(paged_attention, _GROUPED, invariant=True),

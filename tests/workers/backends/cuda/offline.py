@@ -18,6 +18,7 @@ CHIPS = {
     86: Chip(86, 84, 99 * 1024, native_fp8=False),
     89: Chip(89, 128, 99 * 1024, native_fp8=True),
     90: Chip(90, 132, 227 * 1024, native_fp8=True),
+    100: Chip(100, 148, 227 * 1024, native_fp8=True),
 }
 
 

@@ -128,6 +128,17 @@ def test_right_drafts_give_the_tokens_of_plain_decoding_and_a_wrong_one_is_repla
     assert driver.backend.slots.tokens[3, 2:5].tolist() == tokens[:3]
 
 
+def test_a_short_prefill_beside_a_decode_is_replayed_from_a_graph(tmp_path):
+    results = []
+    for backend in ("reference", "cuda"):
+        driver = Driver(tmp_path, GPT2, backend=backend)
+        driver.admit(0, [3], GREEDY)
+        driver.admit(1, range(20, 37), GREEDY)
+        results.append([driver.step({0: 1}), driver.step({0: 1, 1: 17})])
+    assert len(driver.backend.ops.step.tokens) == 24, "the step was not padded to a graph's size"
+    assert logprobs_in(results[1]) == pytest.approx(logprobs_in(results[0]), abs=1e-4)
+
+
 def test_a_mask_may_come_after_the_forward_pass_and_binds_only_its_own_row(tmp_path):
     driver = Driver(tmp_path, GPT2)
     for slot in range(3):

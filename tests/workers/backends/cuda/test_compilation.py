@@ -76,13 +76,17 @@ def test_every_kernel_compiles_in_bfloat16_within_the_chips_shared_memory(capabi
 
 
 @pytest.mark.parametrize(
-    ("capability", "every_option"),
-    [(80, False), (86, False), (90, False), (86, True), (89, True), (90, True)],
+    ("capability", "size", "every_option"),
+    [
+        *((capability, size, False) for capability in (80, 86, 90, 100) for size in (256, 512)),
+        *((capability, 256, True) for capability in (86, 89, 90)),
+        (89, 512, True),
+    ],
 )
-def test_attention_at_the_largest_head_size_fits_too(capability, every_option):
+def test_attention_at_the_largest_head_sizes_fits_too(capability, size, every_option):
     """sm_89 has the tilings and the shared memory of sm_86, and differs from it only in reading fp8."""
     options = {"fp8": True, "window": 512, "soft_cap": 50.0} if every_option else {}
-    plan = plan_attention(Heads(16, 8, 256, group=2), 2, CHIPS[capability], invariant=every_option)
+    plan = plan_attention(Heads(16, 8, size, group=2), 2, CHIPS[capability], invariant=every_option)
     with compiling_for(CHIPS[capability]) as compiled:
         PagedProblem(plan, [(0, 12), (5, 1)], CPU, torch.bfloat16, **options).run()
     assert_fit(compiled, CHIPS[capability])

@@ -83,4 +83,4 @@ def test_graphs_that_are_cut_around_definitions_replay_the_whole_pass(tmp_path, 
     ):
         assert_as_the_reference(tmp_path, model, every_kernel)
     pieces = 6 if model["model_type"] == "mixtral" else 4
-    assert replay.call_count == pieces * 4, "four steps are short enough for a graph"
+    assert replay.call_count == pieces * 5, "five of the steps have a graph"

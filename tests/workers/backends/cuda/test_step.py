@@ -79,6 +79,15 @@ def test_any_decodes_fit_the_layout_of_their_graph(plan, spans, padding):
     assert_covers(batch, plan, *pack(batch, plan, layout))
 
 
+@settings(deadline=None)
+@given(PLANS, st.lists(st.tuples(STARTS, st.integers(1, 12) | st.integers(1, 200)), min_size=1, max_size=20), st.data())
+def test_any_mixed_step_fits_the_layout_of_its_graph(plan, spans, data):
+    batch, (more_rows, more_sequences) = batch_of(spans), (data.draw(st.integers(0, 3)) for _ in range(2))
+    layout = StepLayout.of_mixed(len(batch.positions) + more_rows, len(spans) + more_sequences, plan)
+    assert sum(layout.sizes) <= sum(StepLayout.largest(layout.tokens, plan).sizes)
+    assert_covers(batch, plan, *pack(batch, plan, layout))
+
+
 def test_one_long_decode_among_short_ones_is_split_and_they_are_not():
     plan = plan_attention(Heads(32, 8, 128, 4), 2, CHIPS[90], invariant=False)
     _, decodes, merges = unpack(*pack(batch_of([(500, 1)] * 200 + [(100_000, 1)]), plan))

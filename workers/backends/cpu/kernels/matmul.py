@@ -31,7 +31,7 @@ from lockstep.workers.backends.cpu.native.vectors import LANES, Pointer, at, kee
 _JUST_AHEAD_BYTES = 6144
 _MOST_UNFOLDED_ROWS = 3 * TILE_ROWS
 """So few wait for memory, and need the loads that folding would take to prefetch with."""
-_LEAST_AMX_ROWS = 15
+LEAST_AMX_ROWS = 15
 """Splitting the weights into bytes costs as much as so many rows do without AMX."""
 _ROW_LIMITS = limits(ROW_NORM, ROW_LARGEST)
 
@@ -131,7 +131,7 @@ def matmul(
         ahead_step = ahead_bytes // max(1, layout[LINES]) + 1
         first_panel, end_panel = share(thread, threads, layout[PANELS])
         beyond = after[ADDRESS] + share(thread, threads, after[PANELS])[0] * after[PANEL_BYTES]
-        if HAS_AMX and amx_words and rows >= _LEAST_AMX_ROWS:
+        if HAS_AMX and amx_words and rows >= LEAST_AMX_ROWS:
             multiply_block(
                 rows, at(x, row * x_stride), x_stride, at(scales, row), scales_stride,
                 panels, layout, per_word, first_panel, end_panel, beyond,

@@ -9,6 +9,8 @@ from numba.core.codegen import get_host_cpu_features
 _FEATURES = set((get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(","))
 _WIDE = "+avx512f" in _FEATURES
 
+VECTOR_UNIT = "AVX-512" if _WIDE else "AVX2" if "+avx2" in _FEATURES else "128-bit vectors"
+
 CONVERTS_FLOAT16 = "+f16c" in _FEATURES or platform.machine().lower() in ("arm64", "aarch64")
 """Whether float16 has instructions of its own. Without them it is stored as float32."""
 

@@ -75,6 +75,9 @@ def plan_attention(
     decode = tiling(16, 64, 4)
     if value_bytes == 4:  # No tensor cores, so the operands must fit in registers.
         prefill = decode = tiling(16, 32, 4, stages=2)
+    elif key_bytes > 512:  # Few rows' sums fit in registers, and few stages in shared memory.
+        prefill = tiling(32, 64, 8, stages=_STAGES if roomy else 2)
+        decode = prefill if invariant else tiling(16, 64, 4, stages=prefill.stages)
     elif invariant:
         prefill = decode = tiling(64, 64 if roomy else 32, 4)
     elif chip.capability == 90:
