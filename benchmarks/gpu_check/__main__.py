@@ -13,6 +13,12 @@ from benchmarks.gpu_check.supervisor import Stage, run_stages
 
 _SERVED = ["served:checks"] if importlib.util.find_spec("ray") else []
 
+_GIVEN = {
+    "attention": "columns phase, batch_size, tokens and microseconds",
+    "product": "columns m, n, k, and SERVER_FORMAT_us",
+    "expert": "columns hidden, experts, routing, tokens, and SERVER_FORMAT_us",
+}
+
 STAGES = {
     # Checks of correctness share the card. Timings have it to themselves.
     "cuda": [
@@ -28,16 +34,19 @@ STAGES = {
             ],
             ends_by_s=190,
         ),
-        Stage(["attention_times:checks"], ends_by_s=245),
-        Stage(["serving:checks"], ends_by_s=340),
-        Stage(["large_rank:checks"], ends_by_s=415),
-        Stage(["baseline:checks"], ends_by_s=465),
+        Stage(["attention_times:checks sampler_times:checks"], ends_by_s=245),
+        Stage(["serving:checks"], ends_by_s=330),
+        Stage(["serving:checks_in_fp8"], ends_by_s=400),
+        Stage(["matmul_times:checks"], ends_by_s=470),
+        Stage(["large_rank:checks"], ends_by_s=535),
+        Stage(["baseline:checks"], ends_by_s=580),
     ],
     # The times mean nothing here, and each process costs seconds of imports.
     "cpu": [
         Stage(
             [
-                "kernels:checks_in_float16 attention_times:checks serving:checks start_up:checks",
+                "kernels:checks_in_float16 attention_times:checks sampler_times:checks start_up:checks",
+                "serving:checks serving:checks_in_fp8 matmul_times:checks",
                 " ".join(["engine:checks regroup:checks large_rank:checks baseline:checks", *_SERVED]),
             ],
             ends_by_s=460,
@@ -46,24 +55,31 @@ STAGES = {
 }
 
 
+def _chosen(parts: list[str], modules: list[str] | None) -> list[str]:
+    kept = ([each for each in part.split() if not modules or each.partition(":")[0] in modules] for part in parts)
+    return [" ".join(part) for part in kept if part]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu_check", description=__doc__)
     parser.add_argument("--device", choices=STAGES, default="cuda", help="cpu rehearses the run at toy size")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the JSON here")
-    parser.add_argument(
-        "--attention-times",
-        type=Path,
-        metavar="CSV",
-        help="times to hold attention to, in the columns phase, batch_size, tokens and microseconds",
-    )
+    parser.add_argument("--only", action="append", metavar="MODULE", help="run only the parts that name it")
+    for timed, columns in _GIVEN.items():
+        parser.add_argument(f"--{timed}-times", type=Path, metavar="CSV", help=f"times to compare with: {columns}")
     arguments = parser.parse_args()
-    if arguments.attention_times and not arguments.attention_times.is_file():
-        parser.error(f"--attention-times: there is no file {arguments.attention_times}")
+    given = {timed: path for timed in _GIVEN if (path := getattr(arguments, f"{timed}_times"))}
+    for timed, path in given.items():
+        if not path.is_file():
+            parser.error(f"--{timed}-times: there is no file {path}")
+    stages = [stage._replace(parts=_chosen(stage.parts, arguments.only)) for stage in STAGES[arguments.device]]
+    if not any(stage.parts for stage in stages):
+        parser.error(f"--only: no part names {' or '.join(arguments.only)}")
     if arguments.json and not arguments.json.absolute().parent.is_dir():
         parser.error(f"--json: there is no folder {arguments.json.parent}")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that the parts are ended too.
 
-    results = run_stages(STAGES[arguments.device], arguments.device, arguments.attention_times)
+    results = run_stages(stages, arguments.device, given)
     checks = [asdict(result) for result in results]
     report = json.dumps({"device": arguments.device, "checks": checks})
     if not _SERVED:

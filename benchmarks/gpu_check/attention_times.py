@@ -1,17 +1,16 @@
 """One layer's attention, timed at Llama-3.1-8B's heads: 32 for queries and 8 for keys, of size 128."""
 
-import csv
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from triton.runtime.errors import OutOfResources
 
-from benchmarks.gpu_check.card import card_name, seconds_per_call
-from benchmarks.gpu_check.report import Check, Figures, Setting, held_to
+from benchmarks.gpu_check.card import seconds_per_call
+from benchmarks.gpu_check.given_times import beside_given, best_given
+from benchmarks.gpu_check.report import Check, Figures, Setting
 from lockstep.workers.backends.cuda.device import describe_chip
 from lockstep.workers.backends.cuda.kernels.tiling import Tiling, plan_attention
 from lockstep.workers.backends.cuda.step import StepLayout
@@ -37,7 +36,6 @@ SHAPES = {
     "cpu": [Shape("decode", 1, 256), Shape("prefill", 1, 16)],
 }
 _HEADS = {"cuda": Heads(32, 8, 128, group=4), "cpu": Heads(4, 1, 128, group=4)}
-_ALLOWED_RATIOS = {"decode": 1.1, "prefill": 1.4}
 _OTHER_TILINGS = {
     "decode": [Tiling(16, 32, 4, 5), Tiling(16, 64, 4, 7), Tiling(16, 32, 2, 5)],
     "prefill": [Tiling(128, 64, 8, 5), Tiling(64, 64, 4, 5)],
@@ -50,14 +48,6 @@ def checks(setting: Setting) -> Iterator[Check]:
         yield Check(
             f"attention time, {shape.phase}, {shape.batch_size} x {shape.tokens}", partial(_time, setting, shape)
         )
-
-
-def read_times(path: Path) -> dict[Shape, float]:
-    with path.open(newline="") as file:
-        return {
-            Shape(row["phase"], int(row["batch_size"]), int(row["tokens"])): float(row["microseconds"])
-            for row in csv.DictReader(file)
-        }
 
 
 def _time(setting: Setting, shape: Shape) -> Figures:
@@ -80,9 +70,10 @@ def _time(setting: Setting, shape: Shape) -> Figures:
             figures[f"us_at_{other.rows}x{other.keys}_w{other.warps}_s{other.stages}"] = microseconds()
         except OutOfResources:
             continue  # This card has too little shared memory for it.
-    theirs = read_times(setting.attention_times).get(shape) if setting.attention_times else None
-    if theirs is None:
-        return figures
-    ratio, allowed = figures["us"] / theirs, _ALLOWED_RATIOS[shape.phase]
-    figures = {"ratio": ratio, "given_us": theirs} | figures
-    return held_to(figures, {f"within {allowed}x of the given time": ratio <= allowed}, card_name(setting.device))
+    if not decoding:
+        flash = problem.by_flash()
+        agree(flash()[: len(expected)], expected)
+        figures["us_by_flash"] = 1e6 * seconds_per_call(flash, setting.device)
+    return beside_given(
+        figures, best_given(setting.given.get("attention"), ("microseconds",), **shape._asdict()), setting
+    )

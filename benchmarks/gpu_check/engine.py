@@ -10,6 +10,7 @@ from benchmarks.gpu_check.small_model import SmallModel
 from lockstep.cluster.controller.local import LocalGroup
 from lockstep.cluster.engine.config import Speculation
 from lockstep.cluster.group.config import GroupConfig
+from lockstep.workers.protocol.tuning import ANY
 
 FLOAT16_TOLERANCE = 0.02
 
@@ -35,6 +36,11 @@ def checks_of_features(setting: Setting) -> Iterator[Check]:
     yield Check("engine with biased keys", partial(_generate, SmallModel(setting, "qwen2"), 0.15, dtype="bfloat16"))
     yield Check("engine with longrope", partial(_cross, SmallModel(setting, "phi3", pad_token_id=None, **rope)))
     yield Check("engine in int8", partial(_generate, plain, 0.25, quantization="int8"))
+    yield Check("engine in FP8", partial(_generate, plain, 0.6, quantization="fp8"))
+    flash = {ANY: {"flash_from_rows": 1}}
+    yield Check(
+        "engine with flash attention", partial(_generate, plain, FLOAT16_TOLERANCE, tuning=flash, enforce_eager=True)
+    )
     yield Check("engine with drafts", partial(_generate, plain, FLOAT16_TOLERANCE, drafting))
     # In float32: Gemma overflows float16, and in 16 bits a near tie would send a token to another expert.
     yield Check("engine with a window", partial(_generate, windowed, 0.002, dtype="float32"))

@@ -38,9 +38,10 @@ def _context_is_broken() -> bool:
     return False
 
 
-def main(name: str, device: str, folder: str, attention_times: str, log: str, first: str) -> None:
+def main(name: str, device: str, folder: str, given: str, log: str, first: str) -> None:
     with Path(log).open("w", buffering=1) as lines, ExitStack() as stack:
-        setting = Setting(cast(Device, device), Path(folder), Path(attention_times) if attention_times else None, stack)
+        files = {timed: Path(path) for timed, path in json.loads(given).items()}
+        setting = Setting(cast(Device, device), Path(folder), files, stack)
         sources = [source if "." in source else f"{__package__}.{source}" for source in name.split()]
         checks = [check for source in sources for check in pkgutil.resolve_name(source)(setting)]
         print(json.dumps([check.name for check in checks]), file=lines)

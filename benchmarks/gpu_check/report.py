@@ -15,7 +15,8 @@ class Setting(NamedTuple):
     device: Device
     folder: Path
     """For this part's files. It is removed afterwards."""
-    attention_times: Path | None
+    given: dict[str, Path]
+    """Files of other servers' times, by what was timed."""
     stack: ExitStack
     """For what several checks share. It is closed after the last."""
 

@@ -45,22 +45,34 @@ class TimedRunner(UncheckedRunner):
         Path(config.model.name, _LOADED_AT).write_text(repr(times[-1]))
 
 
-def best_tokens_per_second(spec: ModelSpec, workload: Workload, bytes_per_s: float, flops_per_s: float) -> float:
-    """Return the rate if prompts cost only their arithmetic, and decodes only their reads or their arithmetic."""
-    (attention,), (sequences, prompt, output) = spec.attention, workload
-    head = spec.vocab_size * spec.hidden_size
-    layers = ModelSlices(spec, Shard()).parameters - head * (1 if spec.tied_embeddings else 2)
-    attention_flops = 2 * len(spec.layers) * attention.num_heads * attention.head_size * prompt**2
+def least_step_s(spec: ModelSpec, sequences: int, context: float, bytes_per_s: float, flops_per_s: float) -> float:
+    """Return the time of a step of decodes in 16 bits, if it costs only its reads or only its arithmetic."""
+    (attention,), weights = spec.attention, _layer_weights(spec) + spec.vocab_size * spec.hidden_size
     values_a_token = 2 * len(spec.layers) * attention.num_kv_heads * attention.head_size
-    prefill_s = sequences * (2 * layers * prompt + attention_flops) / flops_per_s
-    values_read = layers + head + sequences * (prompt + output / 2) * values_a_token
-    step_s = max(2 * values_read / bytes_per_s, 2 * (layers + head) * sequences / flops_per_s)
+    return max(
+        2 * (weights + sequences * context * values_a_token) / bytes_per_s, 2 * weights * sequences / flops_per_s
+    )
+
+
+def best_tokens_per_second(spec: ModelSpec, workload: Workload, bytes_per_s: float, flops_per_s: float) -> float:
+    """Return the rate if prompts cost only their arithmetic, and each step of decodes takes the least time."""
+    (attention,), (sequences, prompt, output) = spec.attention, workload
+    attention_flops = 2 * len(spec.layers) * attention.num_heads * attention.head_size * prompt**2
+    prefill_s = sequences * (2 * _layer_weights(spec) * prompt + attention_flops) / flops_per_s
+    step_s = least_step_s(spec, sequences, prompt + output / 2, bytes_per_s, flops_per_s)
     return sequences * output / (prefill_s + (output - 1) * step_s)
 
 
+def _layer_weights(spec: ModelSpec) -> int:
+    return ModelSlices(spec, Shard()).parameters - spec.vocab_size * spec.hidden_size * (
+        1 if spec.tied_embeddings else 2
+    )
+
+
 class Serving:
-    def __init__(self, setting: Setting) -> None:
-        self._setting, self._scale = setting, SCALES[setting.device]
+    def __init__(self, setting: Setting, *, fp8: bool = False) -> None:
+        """With `fp8`, both the weights and the cache are in FP8, which doubles the card's limits."""
+        self._setting, self._scale, self._fp8 = setting, SCALES[setting.device], fp8
         (setting.folder / "config.json").write_text(json.dumps(self._scale.config))
         self._spec = read_spec(setting.folder)
         self._random = np.random.default_rng(0)
@@ -83,7 +95,7 @@ class Serving:
 
     def single(self) -> Figures:
         figures = self._run(self._scale.single, SamplingParams(temperature=0))
-        return self._held_to(figures, {"150 tokens/s": figures["tokens_per_s"] >= 150})
+        return self._held_to(figures, {"165 tokens/s": figures["tokens_per_s"] >= 165})
 
     def single_sampled(self) -> Figures:
         return self._run(self._scale.single, SamplingParams(temperature=0.6, top_p=0.9))
@@ -92,16 +104,20 @@ class Serving:
         on_gpu = self._setting.device == "cuda"
         figures = self._run(self._scale.load, SamplingParams(temperature=0), watch_card=on_gpu)
         targets = {
-            "5,000 tokens/s": figures["tokens_per_s"] >= 5000,
+            "5,500 tokens/s": figures["tokens_per_s"] >= 5500,
             "busy 95% of the time, by nvidia-smi": figures.get("busy_percent", 0) >= 95,
         }
         return self._held_to(figures, targets)
+
+    def offline(self) -> Figures:
+        figures = self._run(self._scale.offline, SamplingParams(temperature=0))
+        return self._held_to(figures, {"15,500 tokens/s": figures["tokens_per_s"] >= 15_500})
 
     @cached_property
     def _limits(self) -> tuple[float, float]:
         limits = card.bytes_per_second(self._setting.device), card.flops_per_second(self._setting.device)
         torch.cuda.empty_cache()
-        return limits
+        return (2 * limits[0], 2 * limits[1]) if self._fp8 else limits
 
     @cached_property
     def _group(self) -> LocalGroup:
@@ -111,7 +127,10 @@ class Serving:
             device=self._setting.device,
             backend="cuda",
             load_format="dummy",
-            max_num_seqs=self._scale.load.sequences,
+            dtype="bfloat16" if self._setting.device == "cuda" else "float16",
+            quantization="fp8" if self._fp8 else None,
+            kv_cache_dtype="fp8" if self._fp8 else "auto",
+            max_num_seqs=(self._scale.offline if self._fp8 else self._scale.load).sequences,
             max_num_batched_tokens=self._scale.step_tokens,
             runner_cls=f"{__name__}:{TimedRunner.__name__}",
         )
@@ -119,6 +138,7 @@ class Serving:
 
     def _run(self, workload: Workload, sampling: SamplingParams, watch_card: bool = False) -> Figures:
         """Time from sending the requests to their last token. Each prompt is new, so none is cached."""
+        limit = best_tokens_per_second(self._spec, workload, *self._limits)  # First, while the card has room.
         group, (sequences, prompt, output) = self._group, workload
         prompts = self._random.integers(self._spec.vocab_size, size=(sequences, prompt)).tolist()
         label = self._random.bytes(4).hex()
@@ -134,7 +154,7 @@ class Serving:
         assert not status.incidents, f"the group failed on the way: {status.incidents}"
         figures = {
             "tokens_per_s": sequences * output / seconds,
-            "limit_tokens_per_s": best_tokens_per_second(self._spec, workload, *self._limits),
+            "limit_tokens_per_s": limit,
             "preemptions": status.preemptions,
         }
         return figures | ({"busy_percent": statistics.fmean(readings)} if readings else {})
@@ -150,3 +170,8 @@ def checks(setting: Setting) -> Iterator[Check]:
     yield Check("batch 1", serving.single)
     yield Check("batch 1 with top-p", serving.single_sampled)
     yield Check("under load", serving.load)
+
+
+def checks_in_fp8(setting: Setting) -> Iterator[Check]:
+    serving = Serving(setting, fp8=True)
+    yield Check("offline, in FP8", serving.offline)

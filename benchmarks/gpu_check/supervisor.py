@@ -30,10 +30,10 @@ class Stage(NamedTuple):
 class RunningPart:
     """The process writes a line with its checks' names, and then a line with each result."""
 
-    def __init__(self, name: str, device: str, folder: Path, attention_times: Path | None) -> None:
+    def __init__(self, name: str, device: str, folder: Path, given: dict[str, Path]) -> None:
         self.results: list[Result] = []
         self._name, self._device, self._folder = name, device, folder
-        self._arguments = [name, device, str(folder), str(attention_times or "")]
+        self._arguments = [name, device, str(folder), json.dumps(given, default=str)]
         self._names: list[str] | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._log = folder / "results.jsonl"
@@ -95,14 +95,14 @@ class RunningPart:
         )
 
 
-def run_stages(stages: list[Stage], device: str, attention_times: Path | None) -> list[Result]:
+def run_stages(stages: list[Stage], device: str, given: dict[str, Path]) -> list[Result]:
     began, results = time.monotonic(), []
     for stage in stages:
         with ExitStack() as stack:
             parts = []
             for name in stage.parts:
                 folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-                parts.append(RunningPart(name, device, Path(folder), attention_times))
+                parts.append(RunningPart(name, device, Path(folder), given))
                 stack.callback(parts[-1].stop)
             while [part for part in parts if not part.finished()] and time.monotonic() - began < stage.ends_by_s:
                 time.sleep(_POLL_S)

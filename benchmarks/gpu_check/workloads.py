@@ -14,6 +14,7 @@ class Scale(NamedTuple):
     single: Workload
     load: Workload
     step_tokens: int
+    offline: Workload = Workload(2, 4, 2)
 
 
 _LLAMA_3_1_8B = {
@@ -39,7 +40,7 @@ _TOY = _LLAMA_3_1_8B | {
 }
 
 SCALES = {
-    "cuda": Scale(_LLAMA_3_1_8B, Workload(1, 256, 1024), Workload(256, 1024, 256), step_tokens=8192),
+    "cuda": Scale(_LLAMA_3_1_8B, Workload(1, 256, 1024), Workload(256, 1024, 256), 8192, Workload(448, 1000, 1000)),
     "cpu": Scale(_TOY, Workload(1, 4, 4), Workload(3, 6, 3), step_tokens=16),
 }
 """For Lockstep and transformers alike."""

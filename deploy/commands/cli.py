@@ -82,6 +82,15 @@ def _plan(flags: Flags) -> int:
     return 0
 
 
+def _tune(flags: Flags) -> int:
+    only = flags.pop("only")
+    settings = _settings(flags)
+    from lockstep.deploy.commands.tune import tune
+
+    tune(settings, only)
+    return 0
+
+
 def _bench(flags: Flags) -> int:
     from lockstep.deploy.commands.bench.run import bench
 
@@ -120,6 +129,12 @@ def _parse(arguments: Sequence[str]) -> tuple[Callable[[Flags], int], Flags]:
         ("serve", "serve a model", _serve, [_add_settings]),
         ("batch", "answer a file of requests in OpenAI's Batch format", _batch, [_add_batch_flags, _add_settings]),
         ("plan", "show what each rank would hold, and whether it fits", _plan, [_add_plan_flags, _add_settings]),
+        (
+            "tune",
+            "find the fastest kernels for a model on this machine's GPUs",
+            _tune,
+            [_add_tune_flags, _add_settings],
+        ),
         ("bench", "measure the throughput and latency of any OpenAI-compatible server", _bench, [add_bench_flags]),
         ("status", "show a server's groups, ranks, speed and incidents", _status, [_add_server, _add_status_flags]),
         ("chat", "talk to a server's model", _chat, [_add_server, _add_chat_flags]),
@@ -172,6 +187,10 @@ def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
     text = "The memory of each GPU, such as 24GiB. The default is this machine's GPUs, or else its host."
     parser.add_argument("--gpu-memory", type=_memory, metavar="SIZE", help=text)
     parser.add_argument("--json", action="store_true", help="Print the plan as JSON.")
+
+
+def _add_tune_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--only", action="append", metavar="CHOICE", help="Try this choice alone. It may be repeated.")
 
 
 def _add_server(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,7 @@
 Each part's config is filled by name, so this file mentions only the values that have to be worked out.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lockstep.cluster.engine.config import EngineConfig
@@ -16,6 +16,7 @@ from lockstep.deploy.config.identity import identify_group
 from lockstep.deploy.config.machine import local_gpus, require_local_room
 from lockstep.deploy.config.model import Model, find_model, weights_id
 from lockstep.deploy.config.settings import Settings
+from lockstep.deploy.config.tuning_table import read_table, shape_name, table_path
 from lockstep.deploy.errors import SettingsError
 from lockstep.workers.loading.hub import fetch_description, fetch_weights
 from lockstep.workers.loading.shard_reader import ShardReader
@@ -54,7 +55,7 @@ def inspect_model(settings: Settings, *, download_weights: bool) -> Model:
 def configure_server(settings: Settings, model: Model, gpus: int, *, one_host: bool = False) -> ServerConfig:
     """Resolve each `auto`, for a cluster with `gpus` GPUs."""
     weights, resolved = weights_id(settings, model), _resolve(settings, model, gpus)
-    group = _group_config(settings, resolved, weights=weights, one_host=one_host)
+    group = _tuned(_group_config(settings, resolved, weights=weights, one_host=one_host), settings, model)
     threshold, quarter = settings.long_prefill_token_threshold, -(-group.worker.max_num_batched_tokens // 4)
     engine = fill(
         EngineConfig,
@@ -109,6 +110,14 @@ def _resolve_device(settings: Settings, gpus: int) -> tuple[Device, BackendName]
     if settings.kv_cache_dtype != "auto" and backend != "cuda":
         raise SettingsError(f"--kv-cache-dtype {settings.kv_cache_dtype} needs the cuda back end, not {backend}")
     return device, backend
+
+
+def _tuned(group: GroupConfig, settings: Settings, model: Model) -> GroupConfig:
+    if group.worker.backend != "cuda":
+        return group
+    table = read_table(table_path(settings.tuning_table), required=settings.tuning_table is not None)
+    tuning = table.for_shape(shape_name(model.spec, group.worker, group.size))
+    return replace(group, worker=replace(group.worker, tuning=tuning))
 
 
 def _group_config(settings: Settings, resolved: Resolved, *, weights: str | None, one_host: bool) -> GroupConfig:

@@ -46,7 +46,7 @@ class Settings(BaseSettings):
     load_format: Literal["auto", "safetensors", "pt", "dummy"] = "auto"
     """`auto` takes safetensors, or else PyTorch's `.bin` files. `dummy` makes up random weights, for measuring."""
     quantization: str | None = None
-    """`int8` or `int4` packs a 16-bit checkpoint as it loads. A quantized checkpoint needs no flag."""
+    """`int8`, `int4` or `fp8` packs a 16-bit checkpoint as it loads. A quantized checkpoint needs no flag."""
     served_model_name: Names = []
     """The names that requests may use. The default is the model's."""
     chat_template: str | None = None
@@ -129,6 +129,8 @@ class Settings(BaseSettings):
     """Do not use CUDA graphs."""
     deterministic: bool = False
     """On GPUs, make results independent of the batch. On CPUs they always are."""
+    tuning_table: str | None = None
+    """The file that `lockstep tune` writes and a server reads. The default is `~/.cache/lockstep/tuning.json`."""
 
     max_model_len: Annotated[Count, Field(ge=2)] | None = None
     """The context, in tokens. The default is the model's."""

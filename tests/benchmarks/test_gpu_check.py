@@ -20,11 +20,13 @@ ONLY_FOR_SERVING = ["ray", "fastapi", "grpc", "llguidance", "msgspec", "orjson",
 def test_the_rehearsal_passes_without_the_servers_libraries(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({ONLY_FOR_SERVING}))\n")
     (tmp_path / "times.csv").write_text("phase,batch_size,tokens,microseconds\ndecode,1,256,10\n")
+    (tmp_path / "products.csv").write_text("m,n,k,a_fp8_us,b_fp8_us,b_fp8_block_us\n1,32,256,7,5,3\n2,32,256,1,1,1\n")
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     options = {"cwd": ROOT, "env": os.environ | {"PYTHONPATH": path}, "capture_output": True, "text": True}
     assert "ModuleNotFoundError" in subprocess.run([sys.executable, "-c", "import pydantic"], **options).stderr
 
     flags = ["--device", "cpu", "--json", tmp_path / "out.json", "--attention-times", tmp_path / "times.csv"]
+    flags += ["--product-times", tmp_path / "products.csv"]
     run = subprocess.run([sys.executable, "-m", "benchmarks.gpu_check", *flags], **options)
 
     assert run.returncode == 0, run.stdout + run.stderr
@@ -34,10 +36,11 @@ def test_the_rehearsal_passes_without_the_servers_libraries(tmp_path):
     assert "the server was not run over HTTP" in run.stdout
     timed = checks["attention time, decode, 1 x 256"]["figures"]
     assert timed["ratio"] == pytest.approx(timed["us"] / 10)
+    assert checks["product time, fp8, 1 x 256 by 32"]["figures"]["given_us"] == 5
 
 
 def test_the_served_product_is_started_and_loses_a_rank():
-    (result,) = run_stages([Stage(["served:checks"], 240)], "cpu", None)
+    (result,) = run_stages([Stage(["served:checks"], 240)], "cpu", {})
     assert (result.error, result.figures["ranks"], result.figures["backend"]) == (None, 2, "cpu")
 
 
@@ -56,7 +59,7 @@ def orderly(setting):
 
 def test_a_run_goes_on_past_an_error_a_crash_and_a_hang_and_leaves_no_process():
     stages = [Stage([f"{__name__}:unruly"], 10), Stage([f"{__name__}:absent", f"{__name__}:orderly"], 60)]
-    raises, crashes, misses, passes, hangs, unreached, absent, later = run_stages(stages, "cpu", None)
+    raises, crashes, misses, passes, hangs, unreached, absent, later = run_stages(stages, "cpu", {})
     assert "ZeroDivisionError" in raises.error
     assert "status 9" in crashes.error
     assert (misses.error, misses.figures) == ("missed: a rate of 2", {"rate": 1})

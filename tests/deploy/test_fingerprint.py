@@ -19,6 +19,7 @@ WHERE_AND_WHO = """
 """
 SPEED_AND_MEMORY = """
     api_server_count data_parallel_size max_data_parallel_size upscale_delay downscale_delay update_surge routing
+    tuning_table
     threads_per_rank enforce_eager max_num_seqs max_num_batched_tokens long_prefill_token_threshold speculative_config
     stream_period block_size num_gpu_blocks_override gpu_memory_utilization kv_cache_memory_bytes enable_prefix_caching
 """

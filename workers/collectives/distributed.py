@@ -19,6 +19,7 @@ from torch._C._distributed_c10d import Store, TCPStore
 
 from lockstep.workers.collectives.nccl import NcclGroup
 from lockstep.workers.collectives.self_test import SelfTest, SelfTestError
+from lockstep.workers.collectives.symmetric import SymmetricBuffer, agree_on_buffer
 from lockstep.workers.errors import AbortedError, CollectiveError
 from lockstep.workers.watch import Watch
 
@@ -51,8 +52,12 @@ class DistributedCollective:
         watch: Watch,
         timeout_s: float,
         deterministic: bool = False,
+        symmetric_bytes: int | None = None,
     ) -> None:
-        self._world_size = world_size
+        """`symmetric_bytes` is the largest sum that this rank would make in symmetric memory. All give one, or none."""
+        self._symmetric_bytes = symmetric_bytes
+        self._symmetric: SymmetricBuffer | None = None
+        self._world_size, self._device = world_size, device
         self._fixed_order = deterministic or device.type != "cuda"
         self._watch = watch
         self._timeout_s = timeout_s
@@ -65,10 +70,17 @@ class DistributedCollective:
             self.close()
             raise
 
+    @property
+    def has_symmetric_memory(self) -> bool:
+        return self._symmetric is not None
+
     def all_reduce(self, x: Tensor) -> Tensor:
         """Return the sum over ranks, perhaps in `x`."""
         if self._nccl is not None and not self._fixed_order:
-            self._nccl.all_reduce(x)
+            if self._symmetric is None:
+                self._nccl.all_reduce(x)
+            else:
+                self._symmetric.all_reduce(x, self._nccl.all_reduce)
             return x
         # A ring would add in an order that depends on the size of the batch.
         total, *others = self.all_gather(x).unbind()
@@ -98,6 +110,7 @@ class DistributedCollective:
     def close(self) -> None:
         if self._nccl is not None:
             self._nccl.close()
+            self._symmetric = None
             return
         groups, self._gloo = [self._gloo], None
         # Gloo's destructor waits for its operations, which a frozen peer holds up until they time out.
@@ -118,6 +131,10 @@ class DistributedCollective:
             options._timeout = timeout
             self._gloo = library.ProcessGroupGloo(store, rank, self._world_size, options)
         test.exchange(self.all_gather, self.all_reduce)
+        if self._nccl is not None and self._symmetric_bytes is not None and not self._fixed_order:
+            self._symmetric = agree_on_buffer(
+                self._symmetric_bytes, self._device, self._nccl.register, self._nccl.all_reduce, self.all_gather
+            )
 
     def _run_watched(self, blocking: Callable[[], None], test: SelfTest) -> None:
         """Run a call that cannot be interrupted on a thread that can be left behind."""

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import Store
 
+from lockstep.workers.collectives.symmetric import SymmetricBuffer
 from lockstep.workers.errors import CollectiveError
 from lockstep.workers.watch import ABORTED, Watch
 
@@ -71,6 +72,9 @@ class NcclGroup:
 
     def all_reduce(self, x: Tensor) -> None:
         self._queue(lambda group: group.allreduce([x], self._reduce_options))
+
+    def register(self, size_bytes: int) -> SymmetricBuffer:
+        return SymmetricBuffer(self._group, self._device, size_bytes)
 
     def all_gather(self, parts: Tensor, x: Tensor) -> None:
         self._queue(lambda group: group._allgather_base(parts.view(-1), x.view(-1), self._gather_options))

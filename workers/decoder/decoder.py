@@ -1,7 +1,6 @@
 """The decoder that every family runs as, written once against the operations of a back end."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 from lockstep.workers.layers.layer import Layer
 from lockstep.workers.layers.parts import Parts
@@ -12,7 +11,7 @@ from lockstep.workers.ops.linear import Table, embed, linear
 from lockstep.workers.ops.norm import add_norm
 from lockstep.workers.ops.operation import Rows
 from lockstep.workers.specs.model import ModelSpec
-from lockstep.workers.specs.sharding import ModelSlices, split_vocabulary
+from lockstep.workers.specs.sharding import ModelSlices, vocab_widths
 from lockstep.workers.weights import WeightSource
 
 
@@ -50,8 +49,7 @@ class Decoder:
             self._head = self._tokens.matrix
         else:
             self._head = ends.matrix("embedding" if spec.tied_embeddings else "head")
-        shards = (replace(shard, rank=rank) for rank in range(shard.size))
-        self._vocab_widths = [len(split_vocabulary(spec, each).part) for each in shards]
+        self.vocab_widths = vocab_widths(spec, shard)
 
     def forward(self) -> Rows:
         """Run the back end's current batch, filling the caches. Returns [tokens, hidden size]."""
@@ -63,10 +61,14 @@ class Decoder:
 
     def logits(self, hidden: Rows) -> Rows:
         """Return [rows, vocabulary], whole on every rank."""
+        return self._ops.gather_columns(self.own_logits(hidden), self.vocab_widths)
+
+    def own_logits(self, hidden: Rows) -> Rows:
+        """Return this rank's columns."""
         ops, spec = self._ops, self._spec
         x = ops.run(linear, hidden, self._head)
         if spec.logit_scale != 1:
             x = ops.run(scale, x, spec.logit_scale)
         if spec.logit_cap is not None:
             x = ops.run(soft_cap, x, spec.logit_cap)
-        return ops.gather_columns(x, self._vocab_widths)
+        return x

@@ -14,7 +14,7 @@ import torch
 
 from lockstep.workers.backends.interface import RankContext
 from lockstep.workers.errors import DeviceError, ModelError
-from lockstep.workers.kernel_check import operations, whole_pass
+from lockstep.workers.kernel_check import fast_paths, operations, whole_pass
 from lockstep.workers.kernel_check.comparison import Check, MismatchError
 from lockstep.workers.kernel_check.launch import OPERATION_TIMEOUT_S
 from lockstep.workers.kernel_check.sizes import check_context
@@ -29,13 +29,15 @@ _LONGEST_REASON = 300
 
 
 def run_checks(context: RankContext, report: Report) -> None:
-    """Each check runs without the kernels that have failed so far, as the server will."""
+    """Each check runs without the kernels that have failed so far, as the server will. Fast paths come last."""
     for check in operations.checks(context):
-        if not _run(check, context, report):
+        if not _run(check, fast_paths.only(None, context), report):
             context = replace(context, config=context.config.avoiding(check.operation))
     for check in whole_pass.checks(context):
-        if not _run(check, context, report):
+        if not _run(check, fast_paths.only(None, context), report):
             return
+    for check in fast_paths.checks(context):
+        _run(check, context, report)
 
 
 def _run(check: Check, context: RankContext, report: Report) -> bool:

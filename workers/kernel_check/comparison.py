@@ -41,13 +41,17 @@ def open_harness(context: RankContext) -> Harness:
     return harness
 
 
-def compare_case(case: Case, context: RankContext, *, reads_cache: bool = False, roundings: int = 1) -> float:
+def compare_case(
+    case: Case, context: RankContext, *, reads_cache: bool = False, roundings: int = 1, least_tolerance: float = 0.0
+) -> float:
     """`roundings` counts the steps of the operation that each may round."""
     results = []
     for each in (context, reference_context(context)):
         with closing(open_harness(each)) as harness, harness.running():
             results.append(case(harness, context))
-    return compare(results[0], results[1], roundings * tolerance(context, reads_cache=reads_cache))
+    return compare(
+        results[0], results[1], max(least_tolerance, roundings * tolerance(context, reads_cache=reads_cache))
+    )
 
 
 def tolerance(context: RankContext, *, reads_cache: bool = False) -> float:

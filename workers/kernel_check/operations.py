@@ -13,7 +13,7 @@ from lockstep.workers.batch import Batch
 from lockstep.workers.decoder.trace import trace
 from lockstep.workers.kernel_check.attention import attention_case
 from lockstep.workers.kernel_check.comparison import Case, Check, compare_case
-from lockstep.workers.kernel_check.random_weights import RandomWeights, noise, traced_calls
+from lockstep.workers.kernel_check.random_weights import RandomWeights, exact_in_fp8, noise, traced_calls
 from lockstep.workers.kernel_check.sampling import sample
 from lockstep.workers.kernel_check.sizes import sizes_for
 from lockstep.workers.layers.experts import Experts
@@ -38,7 +38,7 @@ def checks(context: RankContext) -> Iterator[Check]:
     calls = trace(spec, context.shard, config.max_model_len, RandomWeights(context))
     for operation in dict.fromkeys(call.operation for call in calls):
         if operation.name in config.kernels:
-            yield Check(operation.name, partial(_check, operation))
+            yield Check(operation.name, partial(check_operation, operation))
     if "sample" in config.kernels:
         yield Check("sample", partial(compare_case, sample))
     if "all_reduce" in config.kernels and context.shard.size > 1:  # NCCL and gloo are tested as the ranks join.
@@ -47,12 +47,12 @@ def checks(context: RankContext) -> Iterator[Check]:
         yield Check("all_reduce", check_exchange)
 
 
-def _check(operation: AnyOperation, context: RankContext) -> float:
+def check_operation(operation: AnyOperation, context: RankContext, least_tolerance: float = 0.0) -> float:
     """An operation that takes a matrix or reads the step needs a case of its own."""
     spec, ranks = context.spec, context.shard.size
 
     def compare(case: Case, spec: ModelSpec = spec, **options: Any) -> float:
-        return compare_case(case, replace(context, spec=spec), **options)
+        return compare_case(case, replace(context, spec=spec), least_tolerance=least_tolerance, **options)
 
     if operation is embed:
         return compare(_embed, replace(spec, vocab_size=_TOKENS_A_RANK * ranks))
@@ -95,6 +95,7 @@ def _linear(harness: Harness, context: RankContext) -> list[Array]:
         weight = RandomWeights(context, sizes.weights).read(role, layer)
         multiply = partial(_multiply, harness, harness.ops.load_matrix(weight, linear))
         x = noise(layer, max(sizes.rows), weight.values.shape[1])
+        x = exact_in_fp8(x) if weight.quant is not None and weight.quant.kind == "fp8" else x
         results += [harness.run(multiply, x[-rows:])[0] for rows in sizes.rows]
     return results
 

@@ -3,6 +3,7 @@
 import zlib
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 
 from lockstep.workers.backends.harness import Harness
@@ -23,6 +24,13 @@ def noise(seed: int, *shape: int, deviation: float = 1.0, mean: float = 0.0) -> 
     return convert(convert(values, BFLOAT16), DTYPES["float32"])
 
 
+def exact_in_fp8(x: Array) -> Array:
+    """Return rows that a product in FP8 need not round, and whose scales differ by row and by block."""
+    powers = 2.0 ** -np.random.default_rng(0).integers(3, size=(len(x), -(-x.shape[1] // 128)))
+    rounded = x.astype(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    return (rounded * powers.repeat(128, 1)[:, : x.shape[1]]).astype(np.float32)
+
+
 class RandomWeights:
     """In the model's shapes and formats. Biases, norms and scales vary, as constant ones would hide a wrong index."""
 
@@ -34,7 +42,7 @@ class RandomWeights:
         part, seed = self._slices[layer][role], zlib.crc32(f"{role} {layer} {expert}".encode())
         if self._most_weights:
             rows, columns = part.ranges
-            kept = rows[: max(_FEWEST_OUTPUTS, self._most_weights // len(columns))]
+            kept = rows[: max(_FEWEST_OUTPUTS, self._most_weights // len(columns) // 16 * 16)]
             part = replace(part, outputs=part.outputs._replace(part=kept))
         outputs, random = len(part.ranges[0]), np.random.default_rng(seed)
         bias = noise(seed + 1, outputs, deviation=0.5) if part.has_bias else None

@@ -56,5 +56,6 @@ def check_context(served: RankContext) -> RankContext:
         enforce_eager=config.enforce_eager,
         deterministic=config.deterministic,
         failed_operations=config.failed_operations,
+        tuning=config.tuning,
     )
     return replace(served, config=kept, spec=replace(spec, max_positions=length))

@@ -27,19 +27,19 @@ _ROUNDINGS = 3
 
 
 def checks(context: RankContext) -> Iterator[Check]:
-    yield Check("forward pass", partial(_check, eager=True))
+    yield Check("forward pass", partial(check_pass, eager=True))
     if context.config.backend == "cuda" and not context.config.enforce_eager:
-        yield Check(GRAPH_REPLAY, partial(_check, eager=False))
+        yield Check(GRAPH_REPLAY, partial(check_pass, eager=False))
 
 
-def _check(context: RankContext, *, eager: bool) -> float:
+def check_pass(context: RankContext, *, eager: bool, least_tolerance: float = 0.0) -> float:
     miniature = replace(
         context,
         config=replace(context.config, enforce_eager=eager),
         placement=replace(context.placement, rank=0, world_size=1),
         spec=replace(context.spec.miniature(context.shard), embedding_scale=8.0),
     )
-    allowed = _ROUNDINGS * tolerance(context, reads_cache=True)
+    allowed = max(least_tolerance, _ROUNDINGS * tolerance(context, reads_cache=True))
     return compare(_score(miniature), _score(reference_context(miniature)), allowed)
 
 

@@ -1,4 +1,4 @@
-"""`--quantization int8` and `int4`: a rank's slices of a float checkpoint, quantized as they are read."""
+"""`--quantization`: a rank's slices of a float checkpoint, quantized as they are read."""
 
 from concurrent.futures import ThreadPoolExecutor
 

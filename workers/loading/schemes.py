@@ -23,15 +23,15 @@ def own_mode(spec: ModelSpec, flag: str | None) -> str | None:
     if name == "none" or (stored and _METHODS.get(name) == stored):
         return None
     if name not in OWN_SCHEMES and name not in _METHODS:
-        raise ModelError(f"--quantization {flag} is not supported; these are: {', '.join([*OWN_SCHEMES, *_METHODS])}")
+        raise ModelError(f"--quantization {flag} is not supported; these are: {', '.join(OWN_SCHEMES | _METHODS)}")
     if stored:
         raise ModelError(
             f"--quantization is {flag}, but the checkpoint is already quantized as {stored}: drop the flag"
         )
-    if name in _METHODS:
+    if name not in OWN_SCHEMES:
         raise ModelError(
             f"--quantization {flag} needs a checkpoint that was saved in that format, and this one is not quantized: "
-            f"use {' or '.join(OWN_SCHEMES)} to quantize it as it loads"
+            f"use one of {', '.join(OWN_SCHEMES)} to quantize it as it loads"
         )
     return name
 

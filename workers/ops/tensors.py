@@ -27,7 +27,7 @@ class QuantizedTensor:
             return torch.from_numpy(np.array(array, order="C")).to(device)
 
         self.shape = qweight.shape
-        self._kind, self._midpoint = quant.kind, quant.midpoint
+        self.kind, self._midpoint = quant.kind, quant.midpoint
         if quant.kind == "int4":
             even = np.pad(qweight, ((0, 0), (0, qweight.shape[1] % 2)))
             qweight = even[:, ::2] | even[:, 1::2] << 4
@@ -42,7 +42,7 @@ class QuantizedTensor:
     def __getitem__(self, rows: Tensor | slice) -> Tensor:
         """Return those rows in float32."""
         qweight = self._qweight[rows]
-        if self._kind == "int4":
+        if self.kind == "int4":
             qweight = torch.stack([qweight & 15, qweight >> 4], dim=2).flatten(1)[:, : len(self._groups)]
         values = qweight.float() if self._fp8_values is None else self._fp8_values[qweight.int()]
         values -= self._midpoint if self._zeros is None else self._zeros[rows][:, self._groups]

@@ -4,6 +4,7 @@ from lockstep.workers.decoder.trace import trace
 from lockstep.workers.layers.slices import Shard
 from lockstep.workers.loading.dummy import DummyWeights
 from lockstep.workers.protocol.config import WorkerConfig
+from lockstep.workers.protocol.tuning import FAST_PATHS
 from lockstep.workers.specs.model import ModelSpec
 
 
@@ -12,4 +13,6 @@ def slow_operations(spec: ModelSpec, config: WorkerConfig) -> list[str]:
     if config.backend == "reference":
         return []
     calls = trace(spec, Shard(), config.max_model_len, DummyWeights(spec, Shard()))
-    return sorted({call.operation.name for call in calls}.union(config.failed_operations or []) - config.kernels)
+    return sorted(
+        {call.operation.name for call in calls}.union(config.failed_operations or []) - config.kernels - FAST_PATHS
+    )

@@ -1,8 +1,9 @@
 """The model that a group serves, and the settings that its ranks share."""
 
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
+from lockstep.workers.protocol.tuning import ANY, FAST_PATHS, Tuning, overrides_for
 from lockstep.workers.protocol.wire import message
 
 Device = Literal["cpu", "cuda"]
@@ -13,7 +14,7 @@ GRAPH_REPLAY = "graph replay"
 _IN_BOTH = frozenset(
     {"activate", "add", "add_norm", "attend", "embed", "linear", "mix_experts", "sample", "scale", "soft_cap"}
 )
-_KERNELS = {"reference": frozenset[str](), "cpu": _IN_BOTH | {"all_reduce"}, "cuda": _IN_BOTH}
+_KERNELS = {"reference": frozenset[str](), "cpu": _IN_BOTH | {"all_reduce"}, "cuda": _IN_BOTH | FAST_PATHS}
 """Listed here, as the controller and the planner import no back end."""
 
 
@@ -43,7 +44,7 @@ class WorkerConfig:
     dtype: str = "auto"
     load_format: str = "auto"
     quantization: str | None = None
-    """`int8` or `int4`, to pack a 16-bit checkpoint as it loads."""
+    """`int8`, `int4` or `fp8`, to pack a 16-bit checkpoint as it loads."""
     block_size: int = 16
     max_num_seqs: int = 256
     max_num_batched_tokens: int = 512
@@ -58,6 +59,8 @@ class WorkerConfig:
     """A backstop. The controller notices a stuck group sooner, and aborts it."""
     failed_operations: list[str] | None = None
     """Those whose kernels failed their check on some rank. Every rank then runs their definitions."""
+    tuning: Tuning | None = None
+    """Every rank gets the same, so a replacement chooses as its peers did."""
     runner_cls: str = "lockstep.workers.rank.runner:Runner"
 
     def avoiding(self, failed: str) -> "WorkerConfig":
@@ -68,9 +71,13 @@ class WorkerConfig:
             return replace(self, failed_operations=[*(self.failed_operations or []), failed])
         return replace(self, backend="reference")
 
+    def choosing(self, **choices: Any) -> "WorkerConfig":
+        """Return settings with these `Choices` on any card."""
+        return replace(self, tuning=(self.tuning or {}) | {ANY: overrides_for(self.tuning, ANY) | choices})
+
     @property
     def kernels(self) -> frozenset[str]:
-        """The operations that the back end runs with kernels of its own."""
+        """The operations that the back end runs with kernels of its own, and the fast paths that it may take."""
         return _KERNELS[self.backend].difference(self.failed_operations or [])
 
     @property

@@ -1,10 +1,11 @@
 """Quantizing floats. A group's result depends on its own values alone, so it is the same on every rank."""
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from lockstep.workers.quantization.bit_packing import QWeight
-from lockstep.workers.quantization.params import BITS, SCALE_DTYPES, QuantParams
+from lockstep.workers.quantization.params import BITS, FP8_VALUES, SCALE_DTYPES, QuantParams
 from lockstep.workers.quantization.scheme import Scheme
 
 Floats = NDArray[np.float32]
@@ -22,12 +23,18 @@ def quantize(values: Floats, scheme: Scheme) -> tuple[QWeight, QuantParams]:
         values = np.pad(values, ((0, 0), (0, -inputs % size)))
     groups, top = values.reshape(-1, size), 2 ** BITS[scheme.kind] - 1
     with np.errstate(over="ignore", invalid="ignore"):
-        qweight, scales, zeros = (_fit_with_zeros if scheme.zero_points else _fit_symmetric)(groups, top)
+        fit = _fit_with_zeros if scheme.zero_points else _fit_symmetric
+        qweight, scales, zeros = _fit_fp8(groups) if scheme.kind == "fp8" else fit(groups, top)
         scales = scales.astype(SCALE_DTYPES[scheme.kind]).reshape(outputs, -1)
     zeros = None if zeros is None else zeros.reshape(outputs, -1)
     return qweight.reshape(outputs, -1)[:, :inputs], QuantParams(
         scheme.kind, scales, zeros, scheme.groups_of(range(inputs))
     )
+
+
+def _fit_fp8(groups: Floats) -> tuple[QWeight, Floats, QWeight | None]:
+    scales = np.abs(groups).max(axis=1) / np.nanmax(FP8_VALUES)
+    return (groups / np.maximum(scales, _TINY)[:, None]).astype(ml_dtypes.float8_e4m3fn).view(np.uint8), scales, None
 
 
 def _fit_symmetric(groups: Floats, top: int) -> tuple[QWeight, Floats, QWeight | None]:

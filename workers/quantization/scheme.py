@@ -59,7 +59,7 @@ class Declared:
         return any(re.match(pattern, module) for pattern in self.ignored)
 
 
-OWN_SCHEMES = {"int8": Scheme("int8"), "int4": Scheme("int4", group_size=32, zero_points=True)}
+OWN_SCHEMES = {"int8": Scheme("int8"), "int4": Scheme("int4", group_size=32, zero_points=True), "fp8": Scheme("fp8")}
 """What each value of `--quantization` makes of a layer's matrices."""
 
 _VOCABULARY_ROLES = frozenset({"embedding", "head"})

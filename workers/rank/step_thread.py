@@ -27,6 +27,7 @@ from lockstep.workers.protocol.messages import (
     Warm,
 )
 from lockstep.workers.protocol.steps import StepMasks, StepPlan
+from lockstep.workers.protocol.tuning import overrides_for
 from lockstep.workers.rank.control_thread import Control
 from lockstep.workers.rank.runner import ForwardedStep, LaunchedStep, Runner
 
@@ -162,16 +163,21 @@ class Rank:
 
         from lockstep.workers.collectives.distributed import DistributedCollective
 
-        on_gpu = command.collective == "nccl"
+        on_gpu, placement, tuning = command.collective == "nccl", context.placement, context.config.tuning
+        symmetric_bytes = None
+        if on_gpu and tuning:
+            tuned = overrides_for(tuning, torch.cuda.get_device_name(placement.device_index))
+            symmetric_bytes = tuned.get("symmetric_bytes", 0) if placement.ranks_on_host >= placement.world_size else 0
         return DistributedCollective(
             address=command.address,
             own_host=command.own_host,
-            rank=context.placement.rank,
-            world_size=context.placement.world_size,
-            device=torch.device("cuda", context.placement.device_index) if on_gpu else torch.device("cpu"),
+            rank=placement.rank,
+            world_size=placement.world_size,
+            device=torch.device("cuda", placement.device_index) if on_gpu else torch.device("cpu"),
             watch=context.watch,
             timeout_s=context.config.collective_timeout_s,
             deterministic=context.config.deterministic,
+            symmetric_bytes=symmetric_bytes,
         )
 
     def _leave(self) -> None:

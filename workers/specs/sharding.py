@@ -1,6 +1,7 @@
 """A rank's part of a whole model, gathered from what its layers declare."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 
 from lockstep.workers.errors import ModelError
@@ -27,6 +28,11 @@ def plan_shards(spec: ModelSpec, size: int) -> list[Shard]:
 
 def split_vocabulary(spec: ModelSpec, shard: Shard) -> Axis:
     return shard.split_aligned(spec.vocab_size)
+
+
+def vocab_widths(spec: ModelSpec, shard: Shard) -> list[int]:
+    """Of every rank's slice."""
+    return [len(split_vocabulary(spec, replace(shard, rank=rank)).part) for rank in range(shard.size)]
 
 
 class ModelSlices:

@@ -1,4 +1,4 @@
-"""Sends requests at a rate. The client often shares the server's cores, so while a reply streams it only notes times."""
+"""Sends requests at a rate. The client may share the server's cores, so while a reply streams it only notes times."""
 
 import asyncio
 import math

@@ -2,14 +2,17 @@
 
 import gc
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from lockstep.workers.backends.cuda.choices import fast_paths_of
 from lockstep.workers.backends.cuda.device import open_device
 from lockstep.workers.backends.cuda.forward import ForwardPasses
-from lockstep.workers.backends.cuda.memory import AbsentPeers, largest_steps
+from lockstep.workers.backends.cuda.kernels.sampling.vocabulary import Logits, LogitSlice
+from lockstep.workers.backends.cuda.memory import AbsentPeers, costliest_admission, largest_steps
 from lockstep.workers.backends.cuda.ops import CudaOps
 from lockstep.workers.backends.cuda.precompile import precompiling
 from lockstep.workers.backends.cuda.sampler import Sampler, SamplesInFlight
@@ -22,6 +25,7 @@ from lockstep.workers.collectives.distributed import DistributedCollective
 from lockstep.workers.collectives.interface import Collective
 from lockstep.workers.errors import ModelError
 from lockstep.workers.protocol.steps import Admission
+from lockstep.workers.protocol.tuning import overrides_for
 from lockstep.workers.weights import WeightSource
 
 
@@ -47,8 +51,14 @@ class CudaBackend:
     def warm(cls, context: RankContext) -> None:
         """Importing torch and Triton, which has happened by now, is all that can be done without a device."""
 
+    def running(self) -> AbstractContextManager[None]:
+        return self._device.running()
+
     def describe_paths(self) -> list[str]:
-        return []
+        chip, tuned = self._device.chip, overrides_for(self._context.config.tuning, self._device.chip.name)
+        paths = ", ".join(fast_paths_of(self.ops.choices)) or "none"
+        table = f"{len(tuned)} choices are tuned" if tuned else "it is not tuned for this model: see `lockstep tune`"
+        return [f"fast paths on {chip.name}: {paths}; {table}"]
 
     def kv_blocks_room(self) -> int:
         with self._device.running():
@@ -59,6 +69,7 @@ class CudaBackend:
     def rehearse(self) -> None:
         """Capture the graphs and run the largest steps, all on the null block."""
         self._start(AbsentPeers(self._context) if self._context.placement.world_size > 1 else None, 1)
+        self.admit(costliest_admission(self._context.spec.vocab_size))
         for batch, rows in largest_steps(self._context.config):
             self.digest_tables(batch.slots, 1)
             self.forward(batch)
@@ -112,7 +123,12 @@ class CudaBackend:
     def sample(self, rows: LogitRows, masks: Masks | None = None) -> SamplesInFlight:
         assert self._hidden is not None
         with self._device.running():
-            return self._sampler.sample(self._hidden, rows, masks, self._model.logits)
+            return self._sampler.sample(self._hidden, rows, masks, self._logits)
+
+    def _logits(self, hidden: torch.Tensor) -> Logits:
+        widths = self._model.vocab_widths
+        own = LogitSlice(self._model.own_logits(hidden), sum(widths[: self._context.shard.rank]))
+        return Logits([own], widths, self.ops.gather_columns)
 
     def _start(self, peers: Peers | None, num_blocks: int) -> None:
         with self._device.running():

@@ -230,7 +230,7 @@ def describe_chip(device: torch.device) -> Chip:
             "Triton could not build its launcher, as the compiler's output in the log shows: "
             "install Python's headers (python3-dev on Debian and Ubuntu)"
         ) from error
-    return Chip(capability, found.multi_processor_count, limits["max_shared_mem"], native_fp8=capability >= 89)
+    return Chip(capability, found.multi_processor_count, limits["max_shared_mem"], capability >= 89, found.name)
 
 
 def open_device(context: RankContext) -> Device:

@@ -2,15 +2,14 @@
 
 from functools import partial
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from lockstep.workers.backends.cuda.device import Device
 from lockstep.workers.backends.cuda.graphs import Forward
 from lockstep.workers.backends.cuda.ops import CudaOps
 from lockstep.workers.backends.cuda.slots import DeviceSlots
-from lockstep.workers.backends.cuda.step import LONGEST_DECODE, StepLayout, pack
+from lockstep.workers.backends.cuda.step import LONGEST_DECODE, StepLayout
+from lockstep.workers.backends.cuda.step_writer import StepWriter
 from lockstep.workers.backends.cuda.uploads import Uploader
 from lockstep.workers.batch import Batch
 from lockstep.workers.protocol.config import WorkerConfig
@@ -36,8 +35,6 @@ def mixed_graph_sizes(config: WorkerConfig) -> list[int]:
 
 
 class ForwardPasses:
-    """Every step is written to the same device buffer, which is where the graphs look for it."""
-
     def __init__(
         self,
         config: WorkerConfig,
@@ -47,17 +44,15 @@ class ForwardPasses:
         ops: CudaOps,
         model: Forward,
     ) -> None:
-        self._device, self._uploader, self._slots, self._ops, self._model = device, uploader, slots, ops, model
+        self._device, self._slots, self._model = device, slots, model
+        self._writer = StepWriter(config.max_num_batched_tokens, uploader, ops)
         self._decodes = [StepLayout.of_decodes(size, ops.plan) for size in graph_sizes(config)]
         self._mixed = [StepLayout.of_mixed(size, config.max_num_seqs, ops.plan) for size in mixed_graph_sizes(config)]
         self._replays: dict[StepLayout, Forward] = {}
-        capacity = sum(StepLayout.largest(config.max_num_batched_tokens, ops.plan).sizes)
-        self._words = torch.zeros(capacity, dtype=torch.int32, device=device.name)
 
     def capture(self) -> None:
         """Capture with the present cache and peers. The largest goes first, so the rest reuse its memory."""
-        self._words.zero_()
-        self._ops.batch = Batch(*np.zeros((3, 0), np.int32))
+        self._writer.write_padding()
         layouts = sorted({*self._decodes, *self._mixed}, reverse=True)
         replays = self._device.capture([partial(self._launch, layout) for layout in layouts])
         self._replays = dict(zip(layouts, replays, strict=True))
@@ -68,13 +63,11 @@ class ForwardPasses:
 
     def run(self, batch: Batch) -> Tensor:
         """Queue the pass. Returns its hidden rows, then any of padding; they last until the next pass."""
-        self._ops.batch = batch
         rows, layouts = len(batch.positions), self._decodes if batch.counts.max() <= LONGEST_DECODE else self._mixed
         padded = next((layout for layout in layouts if layout.tokens >= rows and layout in self._replays), None)
-        words, layout = pack(batch, self._ops.plan, padded)
-        self._slots.guard(self._uploader.send(words, self._words))
-        return self._replays[padded]() if padded else self._launch(layout)
+        self._slots.guard(self._writer.write(batch, padded))
+        return self._replays[padded]() if padded else self._model()
 
     def _launch(self, layout: StepLayout) -> Tensor:
-        self._ops.step = layout.view(self._words)
+        self._writer.view(layout)
         return self._model()

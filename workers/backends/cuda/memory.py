@@ -8,6 +8,8 @@ from lockstep.workers.backends.interface import RankContext
 from lockstep.workers.batch import LOGIT_ROW, Batch, LogitRows
 from lockstep.workers.planning.room import gpu_room_bytes
 from lockstep.workers.protocol.config import WorkerConfig
+from lockstep.workers.protocol.sampling import SamplingParams
+from lockstep.workers.protocol.steps import Admission
 
 
 def kv_room_bytes(context: RankContext, *, used: int, free: int, total: int) -> int:
@@ -26,6 +28,12 @@ def largest_steps(config: WorkerConfig) -> list[tuple[Batch, LogitRows]]:
         rows["row"], rows["scored"] = np.arange(len(rows)), True
         steps.append((batch, rows))
     return steps
+
+
+def costliest_admission(vocab_size: int) -> Admission:
+    """For slot 0, which those steps' rows name. Its sampling takes the most memory."""
+    sampling = SamplingParams(top_k=vocab_size - 1, top_p=0.5, repetition_penalty=2.0)
+    return Admission(0, np.zeros(1, np.int32), 1, sampling, None)
 
 
 class AbsentPeers:

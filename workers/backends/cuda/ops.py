@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lockstep.workers.backends.cuda.choices import choose
 from lockstep.workers.backends.cuda.device import Device
-from lockstep.workers.backends.cuda.kernels import attention, routing, rowwise
+from lockstep.workers.backends.cuda.kernels import attention, flash, routing, rowwise
 from lockstep.workers.backends.cuda.kernels.cache_write import Rotations, rotate_and_store
 from lockstep.workers.backends.cuda.kernels.embedding import embed
-from lockstep.workers.backends.cuda.kernels.matmul import Matmuls, Matrix
+from lockstep.workers.backends.cuda.kernels.grouped import sort_choices, suits_grouped_mm
+from lockstep.workers.backends.cuda.kernels.matmul import Matmuls, Matrix, Parameters
 from lockstep.workers.backends.cuda.kernels.quantized import PackedMatrix
 from lockstep.workers.backends.cuda.kernels.tiling import plan_attention
 from lockstep.workers.backends.cuda.slots import DeviceSlots
@@ -24,19 +26,22 @@ from lockstep.workers.ops.experts import Routing
 from lockstep.workers.ops.interface import AnyOperation, Storage
 from lockstep.workers.ops.norm import Norm
 from lockstep.workers.ops.operation import StepState
+from lockstep.workers.protocol.tuning import reaches
 
 
 class CudaOps(TorchOps):
     step: Step
+    flash_run: flash.FlashRun | None = None
 
     def __init__(self, context: RankContext, slots: DeviceSlots, device: Device) -> None:
         super().__init__(context, device.name)
         self._slots, self._queue, config = slots, device, context.config
         (heads,) = {each.heads(context.shard) for each in context.spec.attention}  # A step is tiled for one shape.
         windows = tuple(dict.fromkeys(self._binding(each.window) for each in context.spec.attention))
-        self.plan = plan_attention(heads, self.dtype.itemsize, device.chip, config.deterministic, windows)
-        self.matmuls = Matmuls(device.chip, config.deterministic)
-        self.packed = KernelStorage(device.name, self.dtype, device.chip.native_fp8)
+        self.choices = choices = choose(context, device.chip)
+        self.plan = plan_attention(heads, self.dtype.itemsize, device.chip, config.deterministic, windows, choices)
+        self.matmuls = Matmuls(device.chip, config.deterministic, choices)
+        self.packed = KernelStorage(device.name, self.dtype, device.chip.native_fp8, choices.fp8_products)
 
     def embed(self, tokens: Any, scale: float, positions: Any) -> Tensor:
         table = tokens.matrix if isinstance(tokens.matrix, PackedMatrix) else tokens.matrix.weight
@@ -76,7 +81,7 @@ class CudaOps(TorchOps):
             gains=norms and (norms[0].weight, norms[1].weight),
             eps=norms[0].eps if norms else 0.0,
         )
-        return attention.attend(
+        out = attention.attend(
             *(queries, cache.values[level], table, self.step.tiles[self.plan.windows.index(window)], self.plan),
             cache_scales=cache_scales,
             out_dtype=self.dtype,
@@ -84,11 +89,26 @@ class CudaOps(TorchOps):
             soft_cap=how.score_cap,
             scale=how.scale,
         )
+        if (run := self.flash_run) is not None:
+            out[run.rows] = flash.attend(
+                *(queries, cache.values[level], table, run, self.plan),
+                cache_scales=cache_scales,
+                window=window,
+                scale=how.scale,
+            )
+        return out
 
     def mix_experts(
         self, x: Tensor, scores: Tensor, gate_up: Matrix, down: Matrix, how: Routing, activation: Activation
     ) -> Tensor:
         routes = routing.route(scores, how.experts_per_token, how.renormalized)
+        plain = [
+            each.weight for each in (gate_up, down) if isinstance(each, Parameters) and suits_grouped_mm(each.weight)
+        ]
+        if len(plain) == 2 and reaches(-(-routes.chosen.numel() // how.num_experts), self.choices.grouped_from_rows):
+            groups = sort_choices(routes)
+            inner = self.run(activate, groups.multiply(x.index_select(0, groups.tokens), plain[0]), activation, True)
+            return routing.mix(groups.multiply(inner, plain[1]), routes, groups.places)
         inner = self.run(activate, self.matmuls.experts(x, gate_up, routes), activation, True)
         return routing.mix(self.matmuls.experts(inner, down, routes), routes)
 

@@ -12,11 +12,16 @@ from torch import Tensor
 
 from lockstep.workers.backends.cuda.device import Device
 from lockstep.workers.backends.cuda.kernels import routing
+from lockstep.workers.backends.cuda.kernels.flash import FlashRun
+from lockstep.workers.backends.cuda.kernels.grouped import sort_choices
 from lockstep.workers.backends.cuda.kernels.jit import ceil_div
-from lockstep.workers.backends.cuda.kernels.logprobs import report_logprobs
 from lockstep.workers.backends.cuda.kernels.matmul import MOST_NARROW_ROWS, Matrix, Parameters, add_parts, arguments_of
+from lockstep.workers.backends.cuda.kernels.quantized import PackedMatrix
 from lockstep.workers.backends.cuda.kernels.records import words_in
-from lockstep.workers.backends.cuda.kernels.sampler import sample
+from lockstep.workers.backends.cuda.kernels.sampling.fields import Rows
+from lockstep.workers.backends.cuda.kernels.sampling.sampler import Needs, sample
+from lockstep.workers.backends.cuda.kernels.sampling.vocabulary import Logits, LogitSlice
+from lockstep.workers.backends.cuda.memory import AbsentPeers
 from lockstep.workers.backends.cuda.ops import CudaOps
 from lockstep.workers.backends.cuda.packing import pack_matrices
 from lockstep.workers.backends.cuda.slots import DeviceSlots
@@ -29,7 +34,7 @@ from lockstep.workers.loading.schemes import scheme_for
 from lockstep.workers.ops.experts import Routing, mix_experts
 from lockstep.workers.ops.linear import embed, linear
 from lockstep.workers.quantization.params import QuantParams
-from lockstep.workers.specs.sharding import ModelSlices
+from lockstep.workers.specs.sharding import ModelSlices, vocab_widths
 
 
 @contextmanager
@@ -73,11 +78,14 @@ class _Launches:
         self._routings: set[Routing] = {call.arguments[4] for call in self._calls if call.operation is mix_experts}
 
     def layers(self) -> None:
-        layout = StepLayout.of_decodes(1, self._ops.plan)._replace(prefills=1)
+        layout = StepLayout.of_decodes(1, self._ops.plan)._replace(prefills=1, copies=1)
         words = self._zeros(sum(layout.sizes), dtype=torch.int32)
         self._ops.step = layout.view(words)
         self._slots.claim_digest(np.zeros(1, np.int32), 1)
         self._slots.guard(words)
+        if self._ops.choices.flash_from_rows:
+            edges = torch.arange(2, dtype=torch.int32, device=words.device).repeat(2, 1)
+            self._ops.flash_run = FlashRun(slice(1), self._ops.step.copies, edges, 1, 1, 1, 1)
         for call in self._calls:
             self._launch(call)
         if self._ops.has_kernel(linear) or self._routings:
@@ -86,14 +94,18 @@ class _Launches:
     def sampling(self) -> None:
         if "sample" not in self._context.config.kernels:
             return
-        logits = self._zeros(1, self._spec.vocab_size)
+        widths, rank = vocab_widths(self._spec, self._context.shard), self._context.shard.rank
+        own = LogitSlice(self._zeros(1, widths[rank]), sum(widths[:rank]))
+        logits = Logits([own], widths, AbsentPeers(self._context).gather_columns)
         rows, samples = (self._zeros(1, words_in(record), dtype=torch.int32) for record in (LOGIT_ROW, SAMPLE))
-        sample(logits, rows, self._slots.params, self._slots.tokens, samples, self._zeros(1, dtype=torch.int32))
-        report_logprobs(logits, rows, samples)
+        records = Rows(rows, self._slots.params, self._slots.tokens, self._zeros(1, dtype=torch.int32))
+        for adjustment in (False, True):  # Adjusted scores are of another type.
+            sample(logits, records, Needs(adjustment, race=True, top_k=1, top_p=True, logprobs=True), samples)
 
     def linear(self, matrix: Matrix) -> None:
         if self._ops.has_kernel(linear) and (self._ops.matmuls.invariant or not isinstance(matrix, Parameters)):
-            for rows in (1, MOST_NARROW_ROWS + 1):
+            unpacked = self._ops.choices.unpack_from_rows if isinstance(matrix, PackedMatrix) else None
+            for rows in (1, MOST_NARROW_ROWS + 1, unpacked or 1):
                 self._ops.matmuls.linear(self._zeros(rows, matrix.inputs), matrix)
 
     def experts(self, matrices: Matrix) -> None:
@@ -109,7 +121,10 @@ class _Launches:
             self._ops.embed(tokens._replace(matrix=self._embedding()), scale, learned)
         elif call.operation is mix_experts:
             how = call.arguments[4]
-            routing.mix(self._zeros(how.experts_per_token, call.widths[0]), self._routes(1, how))
+            outputs, routes = self._zeros(how.experts_per_token, call.widths[0]), self._routes(1, how)
+            routing.mix(outputs, routes)
+            if self._ops.choices.grouped_from_rows:
+                routing.mix(outputs, routes, sort_choices(routes).places)
         elif call.operation is not linear:
             call.run(self._ops, *(self._zeros(1, width) for width in call.widths))
 

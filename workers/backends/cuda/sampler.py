@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from lockstep.workers.backends.cuda.device import Device, Marker
-from lockstep.workers.backends.cuda.kernels.logprobs import report_logprobs
 from lockstep.workers.backends.cuda.kernels.records import word_of, words_in
-from lockstep.workers.backends.cuda.kernels.sampler import sample
+from lockstep.workers.backends.cuda.kernels.sampling.fields import Rows
+from lockstep.workers.backends.cuda.kernels.sampling.sampler import Needs, sample
+from lockstep.workers.backends.cuda.kernels.sampling.vocabulary import Logits
 from lockstep.workers.backends.cuda.slots import DeviceSlots
 from lockstep.workers.backends.cuda.uploads import Uploader
-from lockstep.workers.backends.host_slots import SLOT_PARAMS
 from lockstep.workers.batch import LOGIT_ROW, SAMPLE, LogitRows, Masks, Samples
 from lockstep.workers.errors import DigestMismatchError
 from lockstep.workers.ops.sampling import sample_rows
@@ -72,7 +72,7 @@ class Sampler:
             self._landings.append(self._device.pinned(_DIGEST_BYTES + self._samples.nbytes))
 
     def sample(
-        self, hidden: Tensor, rows: LogitRows, masks: Masks | None, logits_of: Callable[[Tensor], Tensor]
+        self, hidden: Tensor, rows: LogitRows, masks: Masks | None, logits_of: Callable[[Tensor], Logits]
     ) -> SamplesInFlight:
         sent_masks = self._no_masks
         if masks is None:
@@ -85,11 +85,10 @@ class Sampler:
             some = slice(first, first + _ROWS_AT_ONCE)
             logits = logits_of(hidden.index_select(0, sent[some, word_of(LOGIT_ROW, "row").value]))
             if not self._has_kernel:
-                self._device.call_on_host(self._sample_by_definition, samples[some], logits, rows[some], masks)
+                self._device.call_on_host(self._sample_by_definition, samples[some], logits.whole(), rows[some], masks)
                 continue
-            sample(logits, sent[some], self._slots.params, self._slots.tokens, samples[some], sent_masks)
-            if (rows[some]["logprobs"] >= 0).any():
-                report_logprobs(logits, sent[some], samples[some])
+            needs = Needs.of(rows[some], self._slots.host_params, sum(logits.widths))
+            sample(logits, Rows(sent[some], self._slots.params, self._slots.tokens, sent_masks), needs, samples[some])
         if not self._landings:
             self.restock()
         landing = self._landings.pop()
@@ -104,7 +103,7 @@ class Sampler:
         rows = rows.copy()
         slots, rows["slot"] = np.unique(rows["slot"], return_inverse=True)
         chosen, length = torch.from_numpy(slots).to(out.device), int(rows["position"].max()) + 1
-        tokens, params = self._slots.tokens[chosen, :length].cpu(), self._slots.params[chosen].cpu()
-        samples = sample_rows(logits, rows, params.numpy().view(SLOT_PARAMS)[:, 0], tokens.numpy(), masks)
+        tokens = self._slots.tokens[chosen, :length].cpu()
+        samples = sample_rows(logits, rows, self._slots.host_params[slots], tokens.numpy(), masks)
         self._slots.tokens[chosen, :length] = tokens.to(out.device)
         out.copy_(torch.from_numpy(samples.view(np.int32)).view_as(out))

@@ -27,6 +27,7 @@ class DeviceSlots:
         self._uploader = uploader
         self.tokens = torch.zeros((slots, context.config.max_model_len), dtype=torch.int32, device=device)
         self.params = torch.zeros((slots, words_in(SLOT_PARAMS)), dtype=torch.int32, device=device)
+        self.host_params = np.zeros(slots, SLOT_PARAMS)
         self.tables = torch.full((groups, slots, width), NULL_BLOCK, dtype=torch.int32, device=device)
         self._rope_switch = switch = context.rope_switch
         self.first_rotation_rows = None if switch is None else torch.zeros(slots, dtype=torch.int32, device=device)
@@ -46,9 +47,9 @@ class DeviceSlots:
         self.tables.fill_(NULL_BLOCK)
 
     def admit(self, admission: Admission) -> None:
-        slot, params = admission.slot, np.zeros(1, SLOT_PARAMS)
-        write_params(params[0], admission)
-        self._uploader.send(params, self.params[slot])
+        slot = admission.slot
+        write_params(self.host_params[slot], admission)
+        self._uploader.send(self.host_params[slot : slot + 1], self.params[slot])
         self._uploader.send(admission.tokens.astype(np.int32, copy=False), self.tokens[slot])
         if self.first_rotation_rows is not None:
             self.first_rotation_rows[slot].fill_(first_rotation_row(self._rope_switch, len(admission.tokens)))

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lockstep.workers.backends.cuda.kernels.attention import Tiles
+from lockstep.workers.backends.cuda.kernels.flash import KEYS_A_COPY
 from lockstep.workers.backends.cuda.kernels.records import MERGE, TILE, TOKEN, words_in
 from lockstep.workers.backends.cuda.kernels.tiling import AttentionPlan
 from lockstep.workers.batch import Batch, expand_runs
@@ -29,6 +30,8 @@ class Step:
     tokens: Tensor
     tiles: list[Tiles]
     """For each of the plan's windows."""
+    copies: Tensor
+    """See `FlashRun`."""
 
 
 class StepLayout(NamedTuple):
@@ -40,6 +43,7 @@ class StepLayout(NamedTuple):
     merges: int
     windows: int = 1
     """The decodes and merges are there once for each."""
+    copies: int = 0
 
     @classmethod
     def of_decodes(cls, rows: int, plan: AttentionPlan) -> "StepLayout":
@@ -60,7 +64,7 @@ class StepLayout(NamedTuple):
 
     @classmethod
     def largest(cls, tokens: int, plan: AttentionPlan) -> "StepLayout":
-        return cls.of_decodes(tokens, plan)._replace(prefills=tokens)
+        return cls.of_decodes(tokens, plan)._replace(prefills=tokens, copies=2 * tokens)
 
     @property
     def sizes(self) -> list[int]:
@@ -69,30 +73,37 @@ class StepLayout(NamedTuple):
 
     def view(self, words: Tensor) -> Step:
         sizes = self.sizes
-        tokens, prefills, *rest = (
+        tokens, copies, prefills, *rest = (
             section.view(count, words_in(record))
             for section, (count, record) in zip(words[: sum(sizes)].split(sizes), self._sections, strict=True)
         )
-        return Step(tokens, [Tiles(prefills, *pair) for pair in zip(rest[::2], rest[1::2], strict=True)])
+        return Step(tokens, [Tiles(prefills, *pair) for pair in zip(rest[::2], rest[1::2], strict=True)], copies)
 
     @property
     def _sections(self) -> list[tuple[int, np.dtype[np.void]]]:
         by_window = [(self.decodes, TILE), (self.merges, MERGE)] * self.windows
-        return [(self.tokens, TOKEN), (self.prefills, TILE), *by_window]
+        return [(self.tokens, TOKEN), (self.copies, TILE), (self.prefills, TILE), *by_window]
 
 
-def pack(batch: Batch, plan: AttentionPlan, layout: StepLayout | None = None) -> tuple[Integers, StepLayout]:
-    """Return the batch's words, padded to `layout` if there is one, and their layout."""
+def pack(
+    batch: Batch, plan: AttentionPlan, layout: StepLayout | None = None, flash: slice = slice(0)
+) -> tuple[Integers, StepLayout]:
+    """Return the batch's words, padded to `layout` if there is one, and their layout.
+
+    The sequences in `flash` get copies of their keys in place of tiles.
+    """
     tokens = _fill(TOKEN, live=1, slot=batch.token_slots, position=batch.positions)
     decoding = (batch.counts <= LONGEST_DECODE) & (not plan.invariant)
-    prefills, whole = _cut(batch, ~decoding, plan.tokens_per_tile), _cut(batch, decoding, plan.tokens_per_decode)
+    prefilling, copies = ~decoding, _copies(batch, flash)
+    prefilling[flash] = decoding[flash] = False
+    prefills, whole = _cut(batch, prefilling, plan.tokens_per_tile), _cut(batch, decoding, plan.tokens_per_decode)
     by_window = [_split(whole, window, plan) for window in plan.windows]
     if layout is None:
         decodes, merges = (max(map(len, kind)) for kind in zip(*by_window, strict=True))
-        layout = StepLayout(len(tokens), len(prefills), decodes, merges, len(by_window))
+        layout = StepLayout(len(tokens), len(prefills), decodes, merges, len(by_window), len(copies))
     words = np.zeros(sum(layout.sizes), np.int32)
     first = 0
-    for section, size in zip((tokens, prefills, *chain(*by_window)), layout.sizes, strict=True):
+    for section, size in zip((tokens, copies, prefills, *chain(*by_window)), layout.sizes, strict=True):
         words[first : first + size][: section.nbytes // 4] = section.view(np.int32)
         first += size
     return words, layout
@@ -108,6 +119,22 @@ def _cut(batch: Batch, chosen: NDArray[np.bool_], each: int) -> Records:
     row = (batch.counts.cumsum() - batch.counts)[owner] + offset
     tiles = _fill(TILE, count=count, slot=batch.slots[owner], row=row, position=position, key_stop=position + count)
     return tiles.take(np.argsort(-tiles["key_stop"], kind="stable"))
+
+
+def _copies(batch: Batch, chosen: slice) -> Records:
+    lengths = batch.starts[chosen] + batch.counts[chosen]
+    if not len(lengths):
+        return np.zeros(0, TILE)
+    owner, index = _enumerate(-(-lengths // KEYS_A_COPY))
+    start = index * KEYS_A_COPY
+    return _fill(
+        TILE,
+        slot=batch.slots[chosen][owner],
+        row=(lengths.cumsum() - lengths)[owner] + start,
+        position=batch.starts[chosen][owner],
+        key_start=start,
+        key_stop=np.minimum(start + KEYS_A_COPY, lengths[owner]),
+    )
 
 
 def _split(whole: Records, window: int | None, plan: AttentionPlan) -> tuple[Records, Records]:

@@ -7,12 +7,14 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from lockstep.workers.backends.cuda.kernels.fp8_products import load_fp8, suits_fp8_products
 from lockstep.workers.backends.cuda.kernels.matmul import Matrix, Parameters
 from lockstep.workers.backends.cuda.packing import pack_matrices
 from lockstep.workers.ops.attention import Heads, KvPages
 from lockstep.workers.ops.cache import CacheFormat, Pages
 from lockstep.workers.ops.kv_cache import resized
 from lockstep.workers.ops.tensors import to_torch
+from lockstep.workers.quantization.params import QuantParams
 from lockstep.workers.weights import Array, Weight, dequantize
 
 
@@ -38,6 +40,7 @@ class KernelStorage:
     device: torch.device
     dtype: torch.dtype
     native_fp8: bool
+    fp8_products: bool
     on_load: Callable[[Matrix, bool], None] = lambda matrix, of_experts: None
     """Is given each matrix as it arrives, and whether it is a layer's experts."""
 
@@ -47,7 +50,7 @@ class KernelStorage:
         if weight.quant is None:
             matrix = Parameters(to_torch(weight.values, self.device, self.dtype), bias)
         else:
-            matrix = pack_matrices([weight.values], [weight.quant], bias, self.device, self.native_fp8)
+            matrix = self._quantized([weight.values], [weight.quant], bias)
         self.on_load(matrix, False)
         return matrix
 
@@ -58,7 +61,7 @@ class KernelStorage:
         quants = [weight.quant for weight in read if weight.quant is not None]
         matrices: Matrix
         if len(quants) == len(read) and len({quant.kind for quant in quants}) == 1:
-            matrices = pack_matrices([weight.values for weight in read], quants, None, self.device, self.native_fp8)
+            matrices = self._quantized([weight.values for weight in read], quants, None)
         else:
             matrices = Parameters(torch.empty((count, *first.values.shape), dtype=self.dtype, device=self.device), None)
             for target, weight in zip(matrices.weight, chain(read, rest), strict=True):
@@ -72,3 +75,9 @@ class KernelStorage:
     def cache(self, pages: Pages, cache_format: CacheFormat) -> DeviceKvCache:
         assert isinstance(pages, KvPages)
         return DeviceKvCache(pages.heads, cache_format, self.device)
+
+    def _quantized(self, qweight: list[Array], quants: list[QuantParams], bias: Tensor | None) -> Matrix:
+        alike = len({quant.scales.shape for quant in quants}) == 1
+        if self.fp8_products and alike and all(map(suits_fp8_products, quants)):
+            return load_fp8(qweight, quants, bias, self.device)
+        return pack_matrices(qweight, quants, bias, self.device, self.native_fp8)

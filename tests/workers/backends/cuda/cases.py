@@ -16,6 +16,7 @@ from lockstep.workers.ops.attention import Heads
 from lockstep.workers.ops.elementwise import activate, soft_cap
 from lockstep.workers.ops.linear import Table, embed
 from lockstep.workers.ops.norm import Norm, add_norm
+from lockstep.workers.protocol.tuning import ANY
 from lockstep.workers.weights import dequantize
 from tests.workers.backends.cuda import matmul_cases as matmuls
 from tests.workers.backends.cuda.paged import PagedProblem
@@ -80,6 +81,18 @@ def cached_attention(mixers, device, dtype, **options):
     return max(errors)
 
 
+def flash_attention(mixers, device, dtype, **options):
+    """Prefills with a short one between them, beside decodes. The second step's have a past."""
+    twins, errors = Twins(model_of(*mixers), device, dtype, tuning={ANY: {"flash_from_rows": 1}}, **options), []
+    with twins.device.running():
+        ours, theirs = twins.attention_calls
+        for spans in ({2: (0, 1), 1: (0, 37), 3: (0, 3), 0: (0, 12)}, {3: (3, 1), 0: (12, 10), 1: (37, 30), 2: (1, 1)}):
+            qkv = twins.noise(twins.begin_step(spans), *ours.widths)
+            expected = theirs.run(twins.reference, qkv)
+            errors.append(agree(ours.run(twins.cuda, qkv), expected))
+    return max(errors)
+
+
 def paged_attention(
     heads: Heads, device: torch.device, dtype: torch.dtype, invariant: bool = False, **options: Any
 ) -> float:
@@ -105,6 +118,7 @@ def table_digest(device: torch.device, dtype: torch.dtype) -> float:
 
 _GROUPED = Heads(queries=8, kv=2, size=128, group=4)
 
+_EVEN = replace(LLAMA_HEADS, num_heads=12, num_kv_heads=4)
 _GEMMA = replace(LLAMA_HEADS, head_norm=RMS, score_scale=50**-0.5, score_cap=3.0)
 _GEMMA_WINDOW = replace(_GEMMA, window=7, rope=Rope(tuple(100 ** (-index / 40) for index in range(40))))
 
@@ -131,6 +145,10 @@ CASES: dict[str, Case] = {
     "attention, sliding window": partial(paged_attention, _GROUPED, window=200),
     "attention, fp8 cache": partial(paged_attention, _GROUPED, fp8=True),
     "attention, batch-invariant": partial(paged_attention, _GROUPED, invariant=True),
+    "flash attention": partial(flash_attention, [_EVEN]),
+    "flash attention, a window and an fp8 cache": partial(
+        flash_attention, [Attention(8, 4, 64, window=7, score_scale=0.2)], kv_cache_dtype="fp8"
+    ),
     **matmuls.CASES,
     "table digest": table_digest,
     "sampling and logprobs": compare_samples,

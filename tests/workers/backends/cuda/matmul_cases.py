@@ -8,8 +8,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from lockstep.workers.backends.cuda.kernels.routing import route
+from lockstep.workers.kernel_check.random_weights import exact_in_fp8, noise
+from lockstep.workers.layers.experts import Experts
 from lockstep.workers.ops.experts import Routing, mix_experts
 from lockstep.workers.ops.linear import linear
+from lockstep.workers.protocol.tuning import ANY
 from lockstep.workers.quantization.params import BITS, SCALE_DTYPES, Kind, QuantParams
 from lockstep.workers.weights import Weight, dequantize
 from tests.workers.backends.cuda.twins import LLAMA_LIKE, Twins, agree
@@ -61,6 +65,37 @@ def product(coding: Coding | None, device: torch.device, dtype: torch.dtype, row
         return max(agree(twins.cuda.linear(x, ours), twins.reference.run(linear, x, theirs)) for x in inputs)
 
 
+def fp8_product(coding: Coding, device: torch.device, dtype: torch.dtype) -> float:
+    """The rows are exact in FP8, so the product that rounds them must equal the definition, which does not."""
+    twins = Twins(LLAMA_LIKE, device, dtype, quantization="fp8")
+    weight = random_weight(80, len(coding.groups), coding, biased=True)
+    with twins.device.running():
+        ours, theirs = twins.cuda.load_matrix(weight, linear), twins.reference.load_matrix(dequantize(weight), linear)
+        inputs = [
+            torch.from_numpy(exact_in_fp8(noise(0, count, len(coding.groups)))).to(device, dtype)
+            for count in (_ROWS_ON_A_GPU if device.type == "cuda" else (3, 40, 68))
+        ]
+        return max(agree(twins.cuda.linear(x, ours), twins.reference.run(linear, x, theirs)) for x in inputs)
+
+
+def fp8_experts(device: torch.device, dtype: torch.dtype) -> float:
+    """Each product by itself, on rows that are exact in FP8: one for each token, and one for each choice."""
+    shapes = (96, 200), (200, 48)
+    twins = Twins(LLAMA_LIKE, device, dtype, quantization="fp8")
+    weights = [
+        [random_weight(*shape, Coding("fp8", in_groups(shape[1], 128)), seed) for seed in range(4)] for shape in shapes
+    ]
+    with twins.device.running():
+        routes, errors = route(twins.noise(9, 4), 2, True), []
+        for each, rows in zip(weights, (9, 18), strict=True):
+            x = torch.from_numpy(exact_in_fp8(noise(1, rows, each[0].values.shape[1]))).to(device, dtype)
+            found = twins.cuda.matmuls.experts(x, twins.cuda.load_experts(each, 4, mix_experts), routes)
+            plain = torch.from_numpy(np.stack([dequantize(weight).values for weight in each])).to(device)
+            by_choice = x.repeat_interleave(18 // rows, 0).float()
+            errors.append(agree(found, torch.einsum("coi,ci->co", plain[routes.chosen.flatten().long()], by_choice)))
+    return max(errors)
+
+
 def invariant_product(coding: Coding | None, device: torch.device, dtype: torch.dtype) -> float:
     twins, weight = Twins(LLAMA_LIKE, device, dtype, deterministic=True), random_weight(150, 200, coding, biased=True)
     with twins.device.running():
@@ -80,13 +115,14 @@ def experts(
     dtype: torch.dtype,
     hidden_size: int = 72,
     deterministic: bool = False,
+    grouped_from_rows: int | None = None,
 ) -> float:
     """Scores tie, expert 1 is everyone's and expert 2 nobody's, and the last row is padding."""
-    twins, count, how = (
-        Twins(LLAMA_LIKE, device, dtype, deterministic=deterministic),
-        routing.num_experts,
-        (routing, "silu"),
+    spec = LLAMA_LIKE.with_layers(feed_forward=Experts(routing, width, "silu"))
+    twins = Twins(
+        spec, device, dtype, deterministic=deterministic, tuning={ANY: {"grouped_from_rows": grouped_from_rows}}
     )
+    count, how = routing.num_experts, (routing, "silu")
     weights = [
         [random_weight(outputs, inputs, coding_of(inputs), seed) for seed in range(count)]
         for outputs, inputs in ((2 * width, hidden_size), (hidden_size, width))
@@ -118,7 +154,11 @@ CASES: dict[str, Callable[[torch.device, torch.dtype], float]] = {
     "matmul, int4 in activation order": partial(product, Coding("int4", in_groups(256, 64), True, scattered=True)),
     "matmul, int4 in ragged groups": partial(product, Coding("int4", in_groups(101, 27, 5), True, scattered=True)),
     "matmul, fp8 in blocks": partial(product, Coding("fp8", in_groups(200, 128))),
+    "FP8 product, a scale for each token": partial(fp8_product, Coding("fp8", in_groups(560))),
+    "FP8 product, in blocks": partial(fp8_product, Coding("fp8", in_groups(_INPUTS, 128))),
     "experts": partial(experts, *_FEW, lambda _: None, 19),
+    "experts, grouped products": partial(experts, *_FEW, lambda _: None, 19, grouped_from_rows=1),
+    "experts, FP8 products": fp8_experts,
     "experts, batch-invariant": partial(experts, *_UNNORMALIZED, lambda _: None, 5, deterministic=True),
     "experts, int4, many tokens": partial(
         experts, *_UNNORMALIZED, lambda n: Coding("int4", in_groups(n, 32), True), 70

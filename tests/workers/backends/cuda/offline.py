@@ -47,5 +47,5 @@ def compiling_for(chip):
 
 def every_kernel():
     """Name each function that the kernels' sources launch on a grid."""
-    sources = (path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
+    sources = (path.read_text() for path in Path(kernels.__file__).parent.rglob("*.py"))
     return {name for source in sources for name in re.findall(r"^ +(_\w+)\[.*\]\(", source, re.MULTILINE)}

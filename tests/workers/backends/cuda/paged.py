@@ -1,14 +1,18 @@
 """An attention problem on scattered blocks, and its answer in plain PyTorch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lockstep.workers.backends.cuda.kernels import flash
 from lockstep.workers.backends.cuda.kernels.attention import attend
 from lockstep.workers.backends.cuda.kernels.tiling import AttentionPlan
 from lockstep.workers.backends.cuda.step import StepLayout, pack
+from lockstep.workers.backends.cuda.step_writer import flash_run
 from lockstep.workers.batch import Batch
 from lockstep.workers.protocol.block_tables import NULL_BLOCK, blocks_for
 
@@ -67,6 +71,14 @@ class PagedProblem:
             window=self.window,
             soft_cap=self.soft_cap,
         )
+
+    def by_flash(self) -> Callable[[], Tensor]:
+        """Return a call that gives every row by flash attention."""
+        every, upload = slice(0, len(self.spans)), partial(torch.tensor, device=self.device)
+        words, layout = pack(self.batch, self.plan, flash=every)
+        run = flash_run(self.batch, every, layout.view(upload(words)).copies, upload, sum(map(sum, self.spans)))
+        options = {"cache_scales": self.cache_scales, "window": self.window, "scale": self.plan.heads.size**-0.5}
+        return partial(flash.attend, self.qkv, self.cache, self.table, run, self.plan, **options)
 
     def expected(self, sequences: int | None = None) -> Tensor:
         """Return the rows of the first `sequences`, or of all, in float32."""

@@ -7,8 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lockstep.workers.backends.cuda.kernels.logprobs import report_logprobs
-from lockstep.workers.backends.cuda.kernels.sampler import sample
+from lockstep.workers.backends.cuda.kernels.sampling.fields import Rows
+from lockstep.workers.backends.cuda.kernels.sampling.sampler import Needs, sample
+from lockstep.workers.backends.cuda.kernels.sampling.vocabulary import Logits
 from lockstep.workers.backends.host_slots import SLOT_PARAMS, write_params
 from lockstep.workers.batch import LOGIT_ROW, NON_FINITE, SAMPLE, Masks
 from lockstep.workers.ops.sampling import sample_rows
@@ -32,17 +33,19 @@ RECIPES = [
 
 
 def compare_samples(device: torch.device, dtype: torch.dtype) -> float:
-    """Try every recipe on a vocabulary of more than one pass's width, and on logits that are not finite.
+    """Try every recipe on two ranks' slices of several chunks each, and on logits that are not finite.
 
     Every third row has a mask.
     """
-    vocab_size, seeds = (128_256, 20) if device.type == "cuda" else (8300, 1)
+    vocab_size, seeds = (128_256, 20) if device.type == "cuda" else (4300, 1)
     recipes = [replace(recipe, seed=seed) for seed in range(seeds) for recipe in RECIPES] + RECIPES[:2]
     logits = 3 * torch.randn((len(recipes), vocab_size), generator=torch.Generator().manual_seed(0))
     logits[-2, 5], logits[-1, -1] = torch.nan, torch.inf
     allowed = np.random.default_rng(0).random(logits.shape) < 0.3
     allowed[np.arange(len(allowed)) % 3 != 0] = True
-    return compare_samples_of(logits.to(device, dtype), recipes, allowed=allowed)
+    return compare_samples_of(
+        logits.to(device, dtype), recipes, allowed=allowed, widths=[vocab_size // 2 + 7, vocab_size // 2 - 7]
+    )
 
 
 def pack_masks(allowed: NDArray[np.bool_]) -> Masks:
@@ -51,7 +54,11 @@ def pack_masks(allowed: NDArray[np.bool_]) -> Masks:
 
 
 def compare_samples_of(
-    logits: Tensor, recipes: list[SamplingParams], scored: bool = False, allowed: NDArray[np.bool_] | None = None
+    logits: Tensor,
+    recipes: list[SamplingParams],
+    scored: bool = False,
+    allowed: NDArray[np.bool_] | None = None,
+    widths: list[int] | None = None,
 ) -> float:
     """Raise unless the tokens are the reference's. Returns the largest difference in a logprob."""
     count, random = len(logits), np.random.default_rng(0)
@@ -74,8 +81,8 @@ def compare_samples_of(
         torch.tensor(array.view(np.int32).reshape(count, -1), device=logits.device)
         for array in (rows, params, ids, np.zeros(count, SAMPLE), masks)
     )
-    sample(logits, device_rows, device_params, device_ids, samples, device_masks)
-    report_logprobs(logits, device_rows, samples)
+    sliced, needs = Logits.split(logits, widths or [logits.shape[1]]), Needs.of(rows, params, logits.shape[1])
+    sample(sliced, Rows(device_rows, device_params, device_ids, device_masks), needs, samples)
     found, expected = samples.cpu().numpy().reshape(-1).view(SAMPLE), sample_rows(logits, rows, params, ids, masks)
 
     np.testing.assert_array_equal(found["token"], expected["token"])

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from lockstep.workers.backends.cuda.backend import CudaBackend
+from lockstep.workers.backends.cuda.kernels.fp8_products import load_fp8
 from lockstep.workers.backends.cuda.kernels.matmul import Matmuls
 from lockstep.workers.backends.cuda.kernels.tiling import plan_attention
 from lockstep.workers.backends.cuda.packing import pack_matrices
@@ -15,6 +16,7 @@ from lockstep.workers.layers.rope import Rope
 from lockstep.workers.ops.attention import Heads
 from lockstep.workers.ops.experts import Routing
 from lockstep.workers.protocol.sampling import SamplingParams
+from lockstep.workers.protocol.tuning import ANY
 from lockstep.workers.weights import Weight
 from tests.workers.backends.cuda.driving import GPT2, LLAMA, Driver
 from tests.workers.backends.cuda.matmul_cases import Coding, in_groups, random_weight
@@ -59,6 +61,12 @@ def launch_packed(chip, coding, *row_counts):
             Matmuls(chip, invariant=False).linear(x, matrix)
 
 
+def launch_fp8(chip, block, rows):
+    weight = random_weight(256, 1024, Coding("fp8", in_groups(1024, block)))
+    matrix = load_fp8([weight.values], [weight.quant], None, CPU)
+    Matmuls(chip, invariant=False).linear(torch.zeros((rows, 1024), dtype=torch.bfloat16), matrix)
+
+
 def assert_fit(compiled, chip):
     assert compiled
     for kernel in compiled.values():
@@ -69,9 +77,14 @@ def assert_fit(compiled, chip):
 @pytest.mark.parametrize("capability", CHIPS)
 def test_every_kernel_compiles_in_bfloat16_within_the_chips_shared_memory(capability):
     with compiling_for(CHIPS[capability]) as compiled:
-        CudaBackend(make_context(WITH_EVERY_KERNEL, dtype="bfloat16"), NoWeights())
+        tuning = {ANY: {"flash_from_rows": 1, "grouped_from_rows": 1}}
+        CudaBackend(make_context(WITH_EVERY_KERNEL, dtype="bfloat16", tuning=tuning), NoWeights())
         launch_packed(CHIPS[capability], CODINGS["int4"], 1, 300)
-    assert {kernel.name for kernel in compiled.values()} == every_kernel()
+        if capability >= 89:
+            launch_fp8(CHIPS[capability], 128, 1)
+    assert every_kernel() - {kernel.name for kernel in compiled.values()} == (
+        set() if capability >= 89 else {"_round_rows"}
+    )
     assert_fit(compiled, CHIPS[capability])
 
 
@@ -105,6 +118,16 @@ def test_the_wide_matmul_fits_and_no_turn_waits_for_a_scale(capability, coding):
     assert coding == "ragged" or "tt.load" not in loop
     products, added_to = zip(*re.findall(r"(%\w+) = tt\.dot %\w+, %\w+, (%\w+)", matmul.asm["ttir"]), strict=True)
     assert not set(products) & set(added_to), "Triton miscompiles such a chain from sm_100 on"
+
+
+@pytest.mark.parametrize("block", [None, 128])
+@pytest.mark.parametrize("capability", [89, 90, 100])
+def test_an_fp8_product_runs_on_the_tensor_cores_in_fp8(capability, block):
+    with compiling_for(CHIPS[capability]) as compiled:
+        launch_fp8(CHIPS[capability], block, 40)
+    assert_fit(compiled, CHIPS[capability])
+    (matmul,) = (one for one in compiled.values() if one.name == "_linear")
+    assert re.search(r"mma.*(e4m3\.e4m3|f8f6f4)", matmul.asm["ptx"])
 
 
 def test_prefill_on_hopper_uses_its_tensor_cores_and_loads_keys_two_turns_ahead():

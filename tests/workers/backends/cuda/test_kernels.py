@@ -57,6 +57,12 @@ def test_a_decode_of_more_parts_than_are_merged_at_once_is_right(window):
     agree(problem.run(), problem.expected())
 
 
+def test_flash_attention_reads_nothing_behind_the_window():
+    plan = plan_attention(Heads(4, 2, 24, group=2), 2, Interpreter.chip, False)
+    problem = PagedProblem(plan, [(70, 41), (0, 12)], CPU, torch.float16, window=20, block_size=5)
+    agree(problem.by_flash()(), problem.expected())
+
+
 def test_invariant_attention_gives_a_row_the_same_bits_however_its_sequence_is_cut():
     plan = plan_attention(Heads(4, 1, 32, group=4), 2, Interpreter.chip, invariant=True)
     whole = PagedProblem(plan, [(0, 150)], CPU, torch.float16)
@@ -100,6 +106,24 @@ def noise(*shape):
 def test_sampling_gives_the_reference_tokens_over_many_seeds(spacing):
     recipes = [replace(recipe, seed=2**64 - 1 - seed, choice=seed % 3) for seed in range(6) for recipe in RECIPES]
     compare_samples_of((2 * noise(len(recipes), 257) / spacing).round() * spacing, recipes)
+
+
+@pytest.mark.parametrize("widths", [[2100, 1], [33, 0, 700, 5, 64]], ids=str)
+def test_sampling_gives_the_reference_tokens_however_the_vocabulary_is_split(widths):
+    recipes = [replace(recipe, seed=seed) for seed in range(2) for recipe in RECIPES]
+    allowed = np.random.default_rng(0).random((len(recipes), sum(widths))) < 0.5
+    compare_samples_of((8 * noise(*allowed.shape)).round() / 4, recipes, allowed=allowed, widths=widths)
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=range(len(RECIPES)))
+def test_a_step_that_skips_the_kernels_that_it_does_not_need_gives_the_reference_tokens(recipe):
+    compare_samples_of(3 * noise(2, 300), [replace(recipe, seed=seed) for seed in range(2)], widths=[160, 140])
+
+
+def test_top_p_finds_its_winner_far_down_the_list_of_contenders():
+    """Nearly flat logits have the most contenders, and a small top-p cuts most of them."""
+    recipes = [SamplingParams(top_p=top_p, seed=seed) for top_p in (0.3, 0.01, 0.001) for seed in range(4)]
+    compare_samples_of(0.01 * noise(len(recipes), 6000), recipes, widths=[3000, 3000])
 
 
 def test_sampling_gives_the_reference_tokens_at_the_edges_of_its_parameters():

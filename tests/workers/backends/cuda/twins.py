@@ -10,7 +10,7 @@ from torch import Tensor
 from lockstep.workers.backends.cuda.device import open_device
 from lockstep.workers.backends.cuda.ops import CudaOps
 from lockstep.workers.backends.cuda.slots import DeviceSlots
-from lockstep.workers.backends.cuda.step import pack
+from lockstep.workers.backends.cuda.step_writer import StepWriter
 from lockstep.workers.backends.cuda.uploads import Uploader
 from lockstep.workers.backends.host_slots import HostSlots
 from lockstep.workers.backends.interface import RankContext
@@ -30,6 +30,7 @@ from lockstep.workers.protocol.sampling import SamplingParams
 from lockstep.workers.protocol.steps import Admission
 from lockstep.workers.specs.model import ModelSpec
 from lockstep.workers.watch import Watch
+from tests.workers.backends.cuda import flash_on_cpu  # noqa: F401
 
 ROPE = Rope(tuple(10_000 ** (-index / 40) for index in range(40)))
 RMS, LAYER_NORM = NormSpec("rms", 1e-5), NormSpec("layer", 1e-5)
@@ -73,8 +74,10 @@ class Twins:
         self.device, self._dtype = open_device(context), dtype
         self._random = torch.Generator().manual_seed(0)
         with self.device.running():
-            self.slots, self.host_slots = DeviceSlots(context, device, Uploader(self.device)), HostSlots(context)
+            uploader = Uploader(self.device)
+            self.slots, self.host_slots = DeviceSlots(context, device, uploader), HostSlots(context)
             self.cuda = CudaOps(context, self.slots, self.device)
+            self._writer = StepWriter(context.config.max_num_batched_tokens, uploader, self.cuda)
             plainly = replace(context, config=replace(context.config, backend="reference"))
             self.reference = ReferenceOps(plainly, self.host_slots, device)
             self.attention_calls = [self._last_attention_call(ops) for ops in (self.cuda, self.reference)]
@@ -93,9 +96,8 @@ class Twins:
         """Take each slot's first position and count as the batch, and return its number of rows."""
         starts, counts = np.array(list(spans.values()), np.int32).T
         self.reference.batch = Batch.of(np.array(list(spans), np.int32), starts, counts)
-        words, layout = pack(self.reference.batch, self.cuda.plan)
-        self.cuda.step = layout.view(torch.from_numpy(words).to(self.device.name))
-        return layout.tokens
+        self._writer.write(self.reference.batch)
+        return int(counts.sum())
 
     def _fill_slots(self) -> None:
         random = np.random.default_rng(0)

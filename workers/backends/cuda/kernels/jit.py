@@ -8,6 +8,9 @@ import triton.language as tl
 
 Function = Callable[..., Any]
 
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+FLOAT_MAX = tl.constexpr(3.4028234663852886e38)
+
 
 def jit(function: Function, varying: tuple[str, ...] = ()) -> Any:
     if triton.knobs.runtime.interpret:

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from lockstep.workers.backends.cuda.kernels.fp8 import from_cache
-from lockstep.workers.backends.cuda.kernels.jit import ceil_div, jit, jit_varying
+from lockstep.workers.backends.cuda.kernels.jit import INTERPRETED, ceil_div, jit, jit_varying
 from lockstep.workers.quantization.params import BITS, Kind
 
 GROUP_ALIGNMENT = 16
@@ -163,6 +164,42 @@ def decode(
         zero = LIFT // 2 if zeros is None else _load_for_group(zeros, group, columns, outputs)
         values = lifted * scale - (zero + LIFT) * scale
     return values
+
+
+@jit
+def decode_in_pairs(
+    packed: tl.tensor,
+    HALF: tl.constexpr,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    group: tl.tensor,
+    columns: tl.tensor,
+    outputs: tl.tensor,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """As `decode` for 4 bits, but in a 16-bit type, of which one instruction takes two values."""
+    # At the bottom of the mantissa of this number, whose low byte is 0, a code is added to it for free.
+    LIFT: tl.constexpr = 128 if tl.bfloat16 == DTYPE else 1024
+    HIGH_BYTE: tl.constexpr = 0x43 if tl.bfloat16 == DTYPE else 0x64
+    if INTERPRETED:
+        lifted = (packed.to(tl.uint16) >> (4 * HALF)) & 15 | (HIGH_BYTE << 8)
+    else:  # Triton would take each byte by itself.
+        lifted = tl.inline_asm_elementwise(_spread_nibbles(HALF, HIGH_BYTE), "=r,=r,r", [packed], tl.uint16, True, 4)
+    zero = 8 if zeros is None else _load_for_group(zeros, group, columns, outputs)
+    scale = _load_for_group(scales, group, columns, outputs).to(DTYPE)
+    return (lifted.to(DTYPE, bitcast=True) - (tl.zeros_like(columns) + LIFT + zero).to(DTYPE)) * scale
+
+
+@triton.constexpr_function  # type: ignore[untyped-decorator]
+def _spread_nibbles(half: int, high_byte: int) -> str:
+    """PTX that turns a word's four bytes into four 16-bit values. A selector's digit 4 takes `high_byte`."""
+    return f"""{{
+        .reg .b32 codes;
+        shr.u32 codes, $2, {4 * half};
+        and.b32 codes, codes, 0x0f0f0f0f;
+        prmt.b32 $0, codes, {high_byte}, 0x4140;
+        prmt.b32 $1, codes, {high_byte}, 0x4342;
+    }}"""
 
 
 @jit

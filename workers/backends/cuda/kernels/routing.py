@@ -9,8 +9,14 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from lockstep.workers.backends.cuda.kernels.jit import ceil_div, jit, jit_varying, power_of_two, run_time_range
-from lockstep.workers.backends.cuda.kernels.vocabulary import FLOAT_MAX
+from lockstep.workers.backends.cuda.kernels.jit import (
+    FLOAT_MAX,
+    ceil_div,
+    jit,
+    jit_varying,
+    power_of_two,
+    run_time_range,
+)
 
 _AT_ONCE = 1024
 
@@ -44,12 +50,12 @@ def route(scores: Tensor, per_token: int, renormalized: bool) -> Routes:
     return Routes(chosen, probabilities, members, counts)
 
 
-def mix(outputs: Tensor, routes: Routes) -> Tensor:
-    """Return each token's sum of its choices' `outputs` by their shares."""
+def mix(outputs: Tensor, routes: Routes, places: Tensor | None = None) -> Tensor:
+    """Return each token's sum of its choices' `outputs` by their shares. `places` gives each choice's row."""
     (tokens, per_token), width = routes.probabilities.shape, outputs.shape[1]
     out = outputs.new_empty((tokens, width))
     _mix[tokens, ceil_div(width, _AT_ONCE)](
-        outputs, routes.probabilities, out, PER_TOKEN=per_token, WIDTH=width, COLUMNS=_AT_ONCE
+        outputs, places, routes.probabilities, out, PER_TOKEN=per_token, WIDTH=width, COLUMNS=_AT_ONCE
     )
     return out
 
@@ -119,6 +125,7 @@ def _list_members(
 @jit
 def _mix(
     outputs: tl.tensor,
+    places: tl.tensor,
     probabilities: tl.tensor,
     out: tl.tensor,
     PER_TOKEN: tl.constexpr,
@@ -130,5 +137,6 @@ def _mix(
     total = tl.zeros([COLUMNS], tl.float32)
     for nth in tl.static_range(PER_TOKEN):
         choice = token * PER_TOKEN + nth
-        total += tl.load(probabilities + choice) * tl.load(outputs + choice * WIDTH + columns, columns < WIDTH, 0.0)
+        row = choice if places is None else tl.load(places + choice).to(tl.int64)
+        total += tl.load(probabilities + choice) * tl.load(outputs + row * WIDTH + columns, columns < WIDTH, 0.0)
     tl.store(out + token * WIDTH + columns, total, columns < WIDTH)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from lockstep.workers.backends.cuda.kernels.jit import ceil_div, power_of_two
 from lockstep.workers.ops.attention import Heads
+from lockstep.workers.protocol.tuning import Choices
 
-_DECODE_PROGRAMS_PER_MULTIPROCESSOR = 4
 _MOST_EXTRA_TILES = 128
 _MOST_TOKENS_PER_DECODE = 4
 """Each needs room for its partial results in every tile."""
@@ -22,6 +22,7 @@ class Chip:
     shared_bytes: int
     """The most shared memory that one program may have."""
     native_fp8: bool
+    name: str = "no card"
 
 
 def padded_size(heads: Heads) -> int:
@@ -62,9 +63,14 @@ class AttentionPlan:
 
 
 def plan_attention(
-    heads: Heads, value_bytes: int, chip: Chip, invariant: bool, windows: tuple[int | None, ...] = (None,)
+    heads: Heads,
+    value_bytes: int,
+    chip: Chip,
+    invariant: bool,
+    windows: tuple[int | None, ...] = (None,),
+    choices: Choices | None = None,
 ) -> AttentionPlan:
-    key_bytes = padded_size(heads) * value_bytes
+    key_bytes, choices = padded_size(heads) * value_bytes, choices or Choices()
     least_rows = max(16, power_of_two(heads.widest))
 
     def tiling(rows: int, keys: int, warps: int, stages: int = _STAGES) -> Tiling:
@@ -86,6 +92,9 @@ def plan_attention(
         prefill = tiling(128, 64 if roomy else 32, 8)
     else:
         prefill = tiling(64, 64 if roomy else 32, 4)
-    wanted = ceil_div(_DECODE_PROGRAMS_PER_MULTIPROCESSOR * chip.multiprocessors, heads.kv)
+    if not invariant:
+        prefill = tiling(*choices.prefill_tile) if choices.prefill_tile else prefill
+        decode = tiling(*choices.decode_tile) if choices.decode_tile else decode
+    wanted = ceil_div(choices.decode_programs * chip.multiprocessors, heads.kv)
     extra_tiles = 0 if invariant else min(wanted, _MOST_EXTRA_TILES)
     return AttentionPlan(heads, prefill, decode, extra_tiles, invariant, chip.native_fp8, windows)

@@ -1,0 +1,49 @@
+"""`lockstep tune`: find the fastest choices for a model on this machine's cards, and keep them in the tuning table."""
+
+from collections.abc import Collection
+from functools import partial
+from pathlib import Path
+
+from lockstep.deploy.config.machine import local_gpus
+from lockstep.deploy.config.server import configure_server, inspect_model
+from lockstep.deploy.config.settings import Settings
+from lockstep.deploy.config.tuning_table import read_table, shape_name, table_path, write_table
+from lockstep.deploy.errors import ServeError, SettingsError
+from lockstep.workers.protocol.config import WorkerConfig
+from lockstep.workers.tuning.children import TrialError
+from lockstep.workers.tuning.search import NAMES, SYMMETRIC, Search
+
+_say = partial(print, flush=True)
+
+
+def tune(settings: Settings, only: Collection[str] | None) -> None:
+    names, gpus = only or NAMES, local_gpus().number
+    if unknown := [name for name in names if name not in NAMES]:
+        raise SettingsError(f"--only {unknown[0]} is not tuned; these are: {', '.join(NAMES)}")
+    if settings.device == "cpu" or settings.backend not in ("auto", "cuda") or not gpus:
+        raise SettingsError(
+            "only the cuda back end has anything to tune: run this on a machine with the GPUs that will serve"
+        )
+    if settings.deterministic:
+        raise SettingsError("--deterministic fixes the kernels' choices, so there is nothing to tune")
+    path = table_path(settings.tuning_table)
+    write_table(path, read_table(path, required=False))  # So that no search is lost to a folder that is read-only.
+    settings = settings.model_copy(update={"load_format": "dummy"})
+    model = inspect_model(settings, download_weights=False)
+    group = configure_server(settings, model, gpus, one_host=True).group
+    if SYMMETRIC in names and group.size > gpus:
+        _say(f"The all-reduce is not tried, as it needs {group.size} GPUs and this machine has {gpus}.")
+        names = [name for name in names if name != SYMMETRIC]
+    tune_into(path, group.worker, group.size, shape_name(model.spec, group.worker, group.size), names)
+
+
+def tune_into(path: Path, config: WorkerConfig, ranks: int, shape: str, names: Collection[str]) -> None:
+    _say(f"Tuning {shape}")
+    try:
+        tuned = Search(config, ranks, _say).run(names)
+    except TrialError as error:
+        raise ServeError(f"the present choices could not be timed: {error}") from error
+    table = read_table(path, required=False)
+    table.cards.setdefault(tuned.card, {}).setdefault(shape, {}).update(tuned.choices)
+    write_table(path, table)
+    _say(f"{path} now has the choices for {tuned.card}. Servers read it as they start.")

@@ -1,0 +1,79 @@
+"""The file in which `lockstep tune` keeps its choices, by card and by the shape of the model."""
+
+import json
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+
+from lockstep.deploy.errors import SettingsError
+from lockstep.workers.cache_home import cache_home
+from lockstep.workers.planning.precision import compute_dtype_name
+from lockstep.workers.protocol.config import WorkerConfig
+from lockstep.workers.protocol.tuning import ANY, Choices, Tuning
+from lockstep.workers.specs.model import ModelSpec
+
+
+class TuningTable(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    version: Literal[1] = 1
+    cards: dict[str, dict[str, dict[str, Any]]] = {}
+
+    def for_shape(self, shape: str) -> Tuning | None:
+        """An entry for any shape has the last word."""
+        found = {card: shapes.get(shape, {}) | shapes.get(ANY, {}) for card, shapes in self.cards.items()}
+        return {card: choices for card, choices in found.items() if choices} or None
+
+
+def table_path(flag: str | None) -> Path:
+    return cache_home() / "tuning.json" if flag is None else Path(flag).expanduser()
+
+
+def read_table(path: Path, *, required: bool) -> TuningTable:
+    try:
+        table = TuningTable.model_validate(json.loads(path.read_bytes()))
+        for shapes in table.cards.values():
+            for shape, choices in shapes.items():
+                shapes[shape] = _checked(choices)
+    except OSError as error:
+        if not required and isinstance(error, FileNotFoundError | NotADirectoryError | PermissionError):
+            return TuningTable()
+        raise SettingsError(f"the tuning table {path} cannot be read: {error.strerror}") from error
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = "".join(f"{part}: " for part in first["loc"])
+        raise SettingsError(f"the tuning table {path} is not valid: {where}{first['msg']}") from error
+    except (ValueError, RecursionError) as error:
+        raise SettingsError(f"the tuning table {path} is not valid: {error}") from error
+    return table
+
+
+def write_table(path: Path, table: TuningTable) -> None:
+    """A server that starts meanwhile reads the old table or the new."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f"{path.name}.new")
+        draft.write_text(table.model_dump_json(indent=2) + "\n", "utf-8")
+        draft.replace(path)
+    except OSError as error:
+        raise SettingsError(f"the tuning table {path} cannot be written: {error.strerror}") from error
+
+
+def shape_name(spec: ModelSpec, config: WorkerConfig, ranks: int) -> str:
+    """Models of one name run the same kernels at the same sizes."""
+    heads, stored = spec.attention[0], spec.quantization and spec.quantization.method
+    return (
+        f"{spec.family}, hidden {spec.hidden_size}, heads {heads.num_heads}/{heads.num_kv_heads}x{heads.head_size}, "
+        f"{compute_dtype_name(spec, config)}, weights {stored or config.quantization or 'plain'}, "
+        f"cache {config.kv_cache_dtype}, tp {ranks}"
+    )
+
+
+def _checked(choices: dict[str, Any]) -> dict[str, Any]:
+    names = [field.name for field in fields(Choices)]
+    if unknown := [name for name in choices if name not in names]:
+        raise ValueError(f"there is no choice {unknown[0]!r}; these are: {', '.join(names)}")
+    typed = TypeAdapter(Choices).validate_json(json.dumps(choices), strict=True)
+    return {name: getattr(typed, name) for name in choices}
