@@ -61,9 +61,8 @@ def main(model: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
     exact, rounding = score(), f"benchmarks.fp8_error:{RoundingRunner.__name__}"
     for name, options in (("weights", {}), ("weights and rows", {"runner_cls": rounding})):
         moved = score(quantization="fp8", **options) - exact
-        print(
-            f"{name:17} mean {abs(moved).mean():.3f}, most {abs(moved).max():.2f}, perplexity {np.expm1(-moved.mean()):+.1%}"
-        )
+        errors, perplexity = abs(moved), np.expm1(-moved.mean())
+        print(f"{name:17} mean {errors.mean():.3f}, most {errors.max():.2f}, perplexity {perplexity:+.1%}")
 
 
 if __name__ == "__main__":

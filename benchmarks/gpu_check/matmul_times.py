@@ -61,8 +61,8 @@ def _time_experts(setting: Setting, kind: str, tokens: int) -> Figures:
     count, per_token, _ = layer.routing
     x = torch.randn((tokens, hidden), dtype=ops.dtype, device=ops.device)
     chosen = torch.arange(tokens * per_token, device=ops.device).view(tokens, -1) % count
-    scores, matrices = x.new_zeros((tokens, count)).scatter_(1, chosen, 1.0), _experts(setting.device, kind)
-    seconds = seconds_per_call(lambda: ops.mix_experts(x, scores, *matrices, layer.routing, "silu"), setting.device)
+    scores, (gate_up, down) = x.new_zeros((tokens, count)).scatter_(1, chosen, 1.0), _experts(setting.device, kind)
+    seconds = seconds_per_call(lambda: ops.mix_experts(x, scores, gate_up, down, layer.routing, "silu"), setting.device)
     row = {"hidden": hidden, "experts": count, "routing": "balanced", "tokens": tokens}
     return beside_given(
         {"us": 1e6 * seconds}, best_given(setting.given.get("expert"), (f"_{kind}_us",), **row), setting

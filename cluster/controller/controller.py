@@ -68,7 +68,7 @@ class Controller:
         """Called at every tick, and when the state changes or the engine falls idle."""
         self.crash: BaseException | None = None
         """Set if a bug has stopped recovery itself, so that the controller must be replaced."""
-        self._steps = 0
+        self._steps, self._step_ended_at = 0, 0.0
         self._growing = False
         self._settled = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
@@ -199,12 +199,13 @@ class Controller:
     def _on_result(self, result: StepResult) -> None:
         was_ready = self.engine.state == "ready"
         self._steps += 1
-        self.meter.stepped(result, time.monotonic(), is_canary=not was_ready)
+        self._step_ended_at = ended_at = max(self._step_ended_at, time.monotonic() - result.held_s)
+        self.meter.stepped(result, ended_at, is_canary=not was_ready)
         try:
-            self.engine.commit(result, time.monotonic())
+            self.engine.commit(result, ended_at)
         except CanaryError as error:
             self.group.record_fault("refused", str(error))
-        self._pump()
+        self._pump(ended_at)
         if not was_ready and self.engine.state == "ready" and not self.group.ended.is_set():
             self._announce_ready()
 
@@ -253,7 +254,7 @@ class Controller:
             self._mask_deadline = None
 
     @_survives_bugs
-    def _pump(self) -> None:
+    def _pump(self, produced_at: float | None = None) -> None:
         """Keep the ranks fed, and then pass on what they have produced."""
         self._feed()
         if not (outputs := self.engine.take_outputs()):
@@ -261,7 +262,7 @@ class Controller:
         try:
             if self.engine.is_empty:
                 self.on_status()  # First, so that a client who has its answer sees a status no older.
-            self.meter.produced(outputs, time.monotonic())
+            self.meter.produced(outputs, produced_at or time.monotonic())
         finally:
             self.on_outputs(outputs)  # The engine has let them go, so a stream would have a gap without them.
             for output in outputs:

@@ -19,6 +19,18 @@ class Speculation:
 
 
 @dataclass(frozen=True)
+class BurstLimits:
+    """See `lockstep.cluster.engine.bursts`."""
+
+    longest_s: float
+    """What a burst may add to a token's way out, and to a new request's wait."""
+    tokens_a_step: int = 8
+    """Steps that are planned past a stop token are wasted, so a reply earns each extra one by its length."""
+    max_sequences: int = 4
+    """With more, a step is long beside the controller's work, and a new request is likely to be kept waiting."""
+
+
+@dataclass(frozen=True)
 class EngineConfig:
     max_model_len: int
     block_size: int = 16
@@ -32,6 +44,7 @@ class EngineConfig:
     """The most prefill tokens in a step that has decodes. 0 leaves only the step's budget."""
     pace_prefills: bool = False
     """Whether measured step times may lower that. See `lockstep.cluster.engine.pacing`."""
+    bursts: BurstLimits | None = None
     speculation: Speculation | None = None
     stream_period_s: float = 0.0
     """See `lockstep.cluster.controller.outbox`."""

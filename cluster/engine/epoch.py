@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
+from lockstep.cluster.engine.bursts import MOST_EXTRA_STEPS, Bursts
 from lockstep.cluster.engine.cache.kv_cache import KvCache
 from lockstep.cluster.engine.cache.scores import ScoreCache
 from lockstep.cluster.engine.config import EngineConfig, EpochConfig
 from lockstep.cluster.engine.grammar_masks import PendingGrammarMasks
-from lockstep.cluster.engine.pacing import PrefillPacer
+from lockstep.cluster.engine.pacing import StepTimes
 from lockstep.cluster.engine.plugin import SchedulerPlugin
 from lockstep.cluster.engine.running import RunningSequence
 from lockstep.cluster.engine.scheduler import Scheduler
@@ -37,15 +38,17 @@ class Epoch:
             plugins.append(ScoreCache(config.block_size))
         if config.speculation is not None and self.cache.can_rewind:
             plugins.append(DraftTokens(config.speculation, self.cache))
-        self.scheduler = Scheduler(config, self.cache, offered.layout.max_steps_in_flight, plugins)
-        self._pacer = PrefillPacer() if config.pace_prefills else None
+        self._times, self._paced, steps = StepTimes(), config.pace_prefills, offered.layout.max_steps_in_flight
+        if config.bursts is not None and config.speculation is None:
+            plugins.append(Bursts(steps, config.bursts, lambda: self._times.decode_s))
+            steps += MOST_EXTRA_STEPS
+        self.scheduler = Scheduler(config, self.cache, steps, plugins)
 
     def commit(self, result: StepResult, now: float) -> list[Output]:
-        in_flight = self.scheduler.in_flight
-        if self._pacer is not None:
-            counts = in_flight[0].plan.counts
-            self._pacer.record_step(int(counts.sum()) - len(counts), now, next_is_queued=len(in_flight) > 1)
-            self.scheduler.tokens_a_prompt = self._pacer.tokens_a_prompt
+        counts, next_is_queued = self.scheduler.in_flight[0].plan.counts.tolist(), len(self.scheduler.in_flight) > 1
+        self._times.record_step(sum(counts) - len(counts), now, next_is_queued=next_is_queued)
+        if self._paced:
+            self.scheduler.tokens_a_prompt = self._times.tokens_a_prompt
         return self.scheduler.commit(result)
 
     def next_command(self, *, drop_late_masks: bool = False) -> StepPlan | StepMasks | None:

@@ -1,4 +1,4 @@
-"""How many prefill tokens a step can take before it slows the decodes in it too much, going by measured times."""
+"""What steps have taken, and so how many prefill tokens one can take before it slows its decodes too much."""
 
 import math
 
@@ -8,15 +8,15 @@ _FEWEST_TOKENS = 16
 _SMOOTHING = 0.25
 
 
-class PrefillPacer:
+class StepTimes:
     def __init__(self) -> None:
-        self._decode_s = self._token_s = 0.0
+        self.decode_s = self._token_s = 0.0
         self._busy_since: float | None = None
 
     @property
     def tokens_a_prompt(self) -> float:
         """There is no limit until steps with and without a prefill have both been timed."""
-        return max(_FEWEST_TOKENS, _PREFILL_TIME * self._decode_s / self._token_s) if self._token_s else math.inf
+        return max(_FEWEST_TOKENS, _PREFILL_TIME * self.decode_s / self._token_s) if self._token_s else math.inf
 
     def record_step(self, prefill_tokens: int, now: float, *, next_is_queued: bool) -> None:
         """A step can be timed only if the ranks had it when the one before ended."""
@@ -24,9 +24,9 @@ class PrefillPacer:
         if began is None or now == began:
             return
         if prefill_tokens == 0:
-            self._decode_s = _smoothed(self._decode_s, now - began)
-        elif self._decode_s:
-            added_s = max(now - began - self._decode_s, (now - began) / 10)
+            self.decode_s = _smoothed(self.decode_s, now - began)
+        elif self.decode_s:
+            added_s = max(now - began - self.decode_s, (now - began) / 10)
             self._token_s = _smoothed(self._token_s, added_s / prefill_tokens)
 
 

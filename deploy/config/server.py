@@ -6,7 +6,7 @@ Each part's config is filled by name, so this file mentions only the values that
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lockstep.cluster.engine.config import EngineConfig
+from lockstep.cluster.engine.config import BurstLimits, EngineConfig
 from lockstep.cluster.group.config import GroupConfig
 from lockstep.cluster.ingress.config import IngressConfig, key_digest
 from lockstep.cluster.router.router import RouterConfig
@@ -62,6 +62,7 @@ def configure_server(settings: Settings, model: Model, gpus: int, *, one_host: b
         resolved,
         prompt_tokens_beside_streams=quarter if threshold is None else threshold,
         pace_prefills=threshold is None,
+        bursts=BurstLimits(settings.stream_period) if group.worker.device == "cpu" else None,
         speculation=settings.speculative_config and settings.speculative_config.resolve(),
     )
     router = fill(RouterConfig, resolved, weights=identify_group(group.worker, model.tokenizer))

@@ -19,7 +19,8 @@ def computed(rig):
 
 def test_a_scored_prefix_is_not_computed_again():
     rig = Rig(max_model_len=128)
-    assert [rig.run_alone(scoring(number)) for number in (1, 2, 2)] == [0, 96, 100]
+    asked = [scoring(1), scoring(2), replace(scoring(3), tokens=scoring(2).tokens)]
+    assert list(map(rig.run_alone, asked)) == [0, 96, 100]
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():

@@ -45,6 +45,7 @@ EVENTS = [
     "accepted drafts",
     "seeds over the wire",
     "spells unhealthy",
+    "steps planned in a burst",
     "unchunked prefills",
 ]
 

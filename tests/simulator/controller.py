@@ -214,6 +214,7 @@ class Controller:
                 self._tally["drafts"] += len(command.drafts or ())
                 self._tally["blocks dropped from a table"] += int((command.table_edits[:, 3] == NULL_BLOCK).sum())
                 group.broadcast(command)
+                self._tally["steps planned in a burst"] += group.steps_in_flight > 2
         for start in self.engine.take_starts():
             self.queue.see_start(start.request_id)
         self._unmasked.update(dict.fromkeys(self.engine.take_mask_requests()))

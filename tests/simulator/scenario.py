@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from random import Random
 from typing import Literal, get_args
 
-from lockstep.cluster.engine.config import EngineConfig, Speculation
+from lockstep.cluster.engine.config import BurstLimits, EngineConfig, Speculation
 from lockstep.cluster.protocol.request import Grammar, Request
 from lockstep.cluster.protocol.task import GENERATE, Task
 from lockstep.workers.protocol.cache_kinds import PagedKv
@@ -78,6 +78,7 @@ def draw_scenario(rng: Random) -> Scenario:
         recovery_timeout_s=100,
         prompt_tokens_beside_streams=rng.choice([0, 0, 2, 4]),
         pace_prefills=rng.random() < 0.5,
+        bursts=rng.choice([None, BurstLimits(1e9, tokens_a_step=1)]),
         speculation=rng.choice([None, Speculation(rng.randint(1, 6), 1, 3)]),
     )
     window = rng.randint(2, 12)

@@ -49,7 +49,7 @@ class BlockTables:
             self.array[groups, slots, indexes] = blocks
 
     def digest(self, slots: NDArray[np.int32], width: int) -> int:
-        """Digest the tables of `slots`, of which a step reads no more than the first `width` entries."""
+        """Digest the tables of `slots`, which hold the null block after their first `width` entries."""
         rows = self.array[:, slots, :width].astype(np.uint64) @ self.by_index[:width]
         return int(np.vdot(rows, self.by_slot[:, slots]))
 

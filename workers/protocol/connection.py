@@ -41,8 +41,8 @@ class Connection:
             raise ConnectionError(f"{endpoint.host}:{endpoint.port} does not know the secret")
         self._socket.settimeout(None)
 
-    def send(self, value: object) -> None:
-        self._socket.sendall(encode(value))
+    def send(self, *values: object) -> None:
+        self._socket.sendall(b"".join(map(encode, values)))
 
     def receive(self) -> Any:
         (size,) = HEADER.unpack(self._read(HEADER.size))

@@ -63,3 +63,5 @@ class StepResult:
     """By index in the plan, for the sequences that asked. Only rank 0 sends them."""
     non_finite: list[int]
     """The indexes of the sequences whose logits were not finite. Their tokens mean nothing."""
+    held_s: float = 0.0
+    """How long before it was sent the step had ended."""

@@ -30,6 +30,7 @@ from lockstep.workers.protocol.steps import StepMasks, StepPlan
 from lockstep.workers.protocol.tuning import overrides_for
 from lockstep.workers.rank.control_thread import Control
 from lockstep.workers.rank.runner import ForwardedStep, LaunchedStep, Runner
+from lockstep.workers.rank.step_link import StepLink
 
 logger = logging.getLogger("lockstep.rank")
 
@@ -48,7 +49,7 @@ _IDLE_S = 0.02
 
 class Rank:
     def __init__(self, steps: Connection, control: Control) -> None:
-        self._steps, self._control = steps, control
+        self._steps, self._control = StepLink(steps), control
         self._runner: Runner | None = None
         self._collective: Collective | None = None
         self._store: object = None
@@ -116,7 +117,7 @@ class Rank:
         step, self._running = self._running, following
         if step is not None:
             assert self._runner is not None
-            self._steps.send(self._runner.finish(step))
+            self._steps.send_result(self._runner.finish(step))
 
     def _load(self, command: Load) -> Loaded | KernelsFailed:
         if self._runner is not None:

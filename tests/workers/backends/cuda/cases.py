@@ -16,6 +16,7 @@ from lockstep.workers.ops.attention import Heads
 from lockstep.workers.ops.elementwise import activate, soft_cap
 from lockstep.workers.ops.linear import Table, embed
 from lockstep.workers.ops.norm import Norm, add_norm
+from lockstep.workers.protocol.block_tables import NULL_BLOCK
 from lockstep.workers.protocol.tuning import ANY
 from lockstep.workers.weights import dequantize
 from tests.workers.backends.cuda import matmul_cases as matmuls
@@ -106,6 +107,11 @@ def table_digest(device: torch.device, dtype: torch.dtype) -> float:
     twins = Twins(replace(LLAMA_LIKE, max_positions=1500), device, dtype, block_size=1)
     with twins.device.running():
         slots, step = np.array([3, 0, 2], np.int32), torch.ones(2000, dtype=torch.int32, device=device)
+        past_the_step = np.array(
+            [(0, slot, index, NULL_BLOCK) for slot in slots for index in range(1400, 1500)], np.int32
+        )
+        for kept in (twins.slots, twins.host_slots):
+            kept.edit_tables(past_the_step)
         for sound in (True, False):
             twins.slots.claim_digest(slots, 1400)
             twins.slots.guard(step)

@@ -46,11 +46,12 @@ class Needs(NamedTuple):
         top_k, neutral = params["top_k"][drawing], {"repetition_penalty": 1}
         adjustments = ("bias_count", "repetition_penalty", "frequency_penalty", "presence_penalty")
         return cls(
-            rows["masked"].any() or any((params[name][slots] != neutral.get(name, 0)).any() for name in adjustments),
+            bool(rows["masked"].any())
+            or any((params[name][slots] != neutral.get(name, 0)).any() for name in adjustments),
             len(drawing) > 0,
             int(top_k[top_k < vocab_size].max(initial=0)),
-            (params["top_p"][drawing] < 1).any(),
-            (rows["logprobs"] >= 0).any(),
+            bool((params["top_p"][drawing] < 1).any()),
+            bool((rows["logprobs"] >= 0).any()),
         )
 
 
