@@ -47,6 +47,11 @@ class RunningSequence:
         known = self.known - self.paused
         return (known if known < self.end else self.end - 1) - self.computed
 
+    @property
+    def prefill_size(self) -> int:
+        """Count the known tokens that did not come from the cache when the sequence first started."""
+        return self.known - (self.sequence.cached_tokens or 0)
+
     def advance(self, size: int) -> "Chunk":
         """Put `size` more tokens into a step. If they reach the last known token, the step samples the next."""
         start = self.computed

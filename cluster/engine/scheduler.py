@@ -20,6 +20,8 @@ from lockstep.workers.protocol.steps import StepPlan, StepResult
 
 _SHORTER_BY = 4
 """A prefill may run beside an older one that has this many times as much left."""
+_UNPACED_STEPS = 2
+"""A prefill that so many full steps would hold is soon over. Cutting it finer would cost throughput."""
 
 _NON_FINITE = RequestError("failed", "the model gave logits that are not finite for this request")
 
@@ -53,7 +55,7 @@ class Scheduler:
         self.cache = cache
         self.token_budget = config.max_num_batched_tokens
         self.tokens_a_prompt = math.inf
-        """What each prompt, running or waiting, adds to the prefill tokens that a step with decodes may have."""
+        """What each prompt, running or waiting, adds to a step that has decodes and a long prefill."""
         self.running: dict[str, RunningSequence] = {}
         """Oldest first."""
         self.in_flight: deque[Step] = deque()
@@ -147,8 +149,9 @@ class Scheduler:
         del batch[self.token_budget :]
         budget = self.token_budget - len(batch)
         if batch or any_paused:
-            paced = self.tokens_a_prompt * max(1, len(prefills) + len(self._waiting))
-            budget = int(min(budget, paced, self._config.prompt_tokens_beside_streams or budget))
+            budget = min(budget, self._config.prompt_tokens_beside_streams or budget)
+            if prefills and prefills[0].prefill_size > _UNPACED_STEPS * self.token_budget:
+                budget = int(min(budget, self.tokens_a_prompt * (len(prefills) + len(self._waiting))))
         if may_admit and budget and self._free_slots and self._waiting.peek() is not None:
             self._admit(prefills, budget, self.cache.blocks_for_batch(batch))
         batch += _share_among_prefills(prefills, budget)

@@ -145,7 +145,7 @@ class Settings(BaseSettings):
     speculative_config: OptionalSpeculation = None
     """Propose draft tokens from earlier text, as in `{"method": "ngram"}`. The output stays the same."""
     stream_period: Annotated[float, Field(ge=0, le=1)] = 0.05
-    """The fewest seconds between a stream's chunks: faster tokens share one. The first and the last never wait."""
+    """The fewest seconds between a stream's chunks: faster tokens share one. The first never waits."""
     block_size: Count = 16
     """Tokens in a KV block."""
     num_gpu_blocks_override: Count | None = None

@@ -40,6 +40,12 @@ def test_more_prompts_get_more_of_a_step():
     assert run_timed(rig, 0.0004)[3] > 4 * 0.010
 
 
+def test_a_prompt_that_two_full_steps_would_hold_is_not_paced():
+    rig = rig_with_a_stream(0.0004, pace_prefills=True, prompt_tokens_beside_streams=64)
+    rig.add(request(2, 512, 1))
+    assert len(run_timed(rig, 0.0004)) == 512 // 64
+
+
 def test_a_threshold_that_the_operator_set_is_not_paced():
     rig = rig_with_a_stream(0.0004, prompt_tokens_beside_streams=100)
     rig.add(request(2, 1000, 1))

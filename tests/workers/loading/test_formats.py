@@ -213,13 +213,13 @@ def test_a_checkpoint_with_scales_for_its_kv_cache_alone_is_not_quantized(gptq):
 
 def test_the_flag_must_suit_the_checkpoint(nine_heads):
     plain, awq = read_spec(nine_heads), read_spec(FIXTURES / "awq")
-    assert [own_mode(plain, flag) for flag in (None, "None", "int8", "int4")] == [None, None, "int8", "int4"]
+    assert [own_mode(plain, flag) for flag in (None, "None", "int8", "fp8")] == [None, None, "int8", "fp8"]
     assert [own_mode(awq, flag) for flag in (None, "none", "awq", "awq_marlin")] == [None] * 4
     for spec, flag, reason in [
         (awq, "gptq", "already quantized as awq"),
         (awq, "int4", "already quantized as awq"),
-        (plain, "fp8", "not quantized: use int8 or int4"),
-        (plain, "gguf", "gguf is not supported; these are: int8, int4, awq"),
+        (plain, "fbgemm_fp8", "not quantized: use one of int8, int4, fp8"),
+        (plain, "gguf", "gguf is not supported; these are: int8, int4, fp8, awq"),
     ]:
         with pytest.raises(ModelError, match=reason):
             own_mode(spec, flag)

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import load_file, save_file
 
 from lockstep.workers.errors import ModelError
@@ -52,6 +53,13 @@ def test_int8_is_within_half_a_step():
     values = np.random.default_rng(0).standard_t(4, (50, 77)).astype(np.float32)
     steps = np.abs(values).max(axis=1, keepdims=True) / 127
     assert (np.abs(round_trip(values, "int8") - values) <= 0.5001 * steps).all()
+
+
+def test_fp8_rounds_as_torch_does_and_uses_its_whole_range():
+    values = np.random.default_rng(0).standard_normal((5, 300), np.float32) * np.float32([[1e-6], [1], [3], [1e6], [9]])
+    qweight, quant = quantize(values, OWN_SCHEMES["fp8"])
+    expected = torch.from_numpy(values / quant.scales).to(torch.float8_e4m3fn)
+    assert np.array_equal(qweight, expected.view(torch.uint8)) and (expected.float().abs().amax(1) == 448).all()
 
 
 def test_int4_errs_less_than_rounding_over_each_groups_range():
@@ -131,7 +139,9 @@ def test_an_edit_is_not_answered_from_the_cache(nine_heads, tmp_path):
     assert floats(model, quantization="int8")["down", 1, 0][0, 0] == 127
 
 
-@pytest.mark.parametrize(("mode", "value"), [("int8", np.nan), ("int4", np.nan), ("int4", np.inf), ("int4", 1e9)])
+@pytest.mark.parametrize(
+    ("mode", "value"), [("int8", np.nan), ("fp8", np.inf), ("int4", np.nan), ("int4", np.inf), ("int4", 1e9)]
+)
 def test_a_weight_that_cannot_be_quantized_is_refused_by_name(nine_heads, tmp_path, mode, value):
     model = shutil.copytree(nine_heads, tmp_path / "model")
     change_one_value(model, value)

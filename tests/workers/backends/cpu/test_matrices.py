@@ -109,6 +109,15 @@ def test_a_product_is_right_and_the_same_for_any_count_of_rows(rig, name, dtype)
         np.testing.assert_array_equal(rig.run(out, count), whole[ROWS - count :])
 
 
+@pytest.mark.parametrize("kind", ["bfloat16", "int8", "fp8"])
+def test_a_few_rows_have_the_same_bits_on_a_matrix_with_panels_enough_to_go_abreast(rig, kind):
+    values, weight = normal(1, 7, 300), random_weight(kind, np.arange(300) // 128, shape=(333 * THREADS, 300))
+    whole = rig("auto").product(values, weight)
+    assert error(whole, values, weight) < TOLERANCES["auto"]
+    for count in (1, 2, 3):
+        np.testing.assert_array_equal(rig("auto").product(values[:count], weight), whole[:count])
+
+
 @pytest.mark.skipif(not enable_amx(), reason="this CPU has no AMX")
 @pytest.mark.parametrize(
     "weight",

@@ -23,12 +23,20 @@ from lockstep.workers.backends.cpu.native.formats import (
     SEGMENT_WORDS,
     SEGMENTS,
 )
-from lockstep.workers.backends.cpu.native.host import FOLDS_PRODUCTS, HAS_AMX, PANEL_COLUMNS, TILE_ROWS
+from lockstep.workers.backends.cpu.native.host import FOLDS_PRODUCTS, HAS_AMX, PANEL_COLUMNS, READS_ABREAST, TILE_ROWS
 from lockstep.workers.backends.cpu.native.pairs import row_correction
-from lockstep.workers.backends.cpu.native.tiles import add_column, panel_tile, pointer_to, prefetch, store_staged
+from lockstep.workers.backends.cpu.native.tiles import (
+    PANELS_ABREAST,
+    add_column,
+    panel_tile,
+    panels_abreast,
+    pointer_to,
+    prefetch,
+    store_staged,
+)
 from lockstep.workers.backends.cpu.native.vectors import LANES, Pointer, at, keep_first, load, splat
 
-_JUST_AHEAD_BYTES = 6144
+_JUST_AHEAD_BYTES = 512 if READS_ABREAST else 6144
 _MOST_UNFOLDED_ROWS = 3 * TILE_ROWS
 """So few wait for memory, and need the loads that folding would take to prefetch with."""
 LEAST_AMX_ROWS = 15
@@ -115,7 +123,8 @@ def matmul(
 
     Threads share out the panels. All of a thread's pass over `block_rows` rows, which stay in the second-level
     cache, and each tile prefetches its part of the next panel. A lone tile waits only for memory, which comes
-    fastest when it prefetches just ahead. After the last panel comes the matrix whose layout is `following`.
+    fastest when it prefetches just ahead, or on some chips takes several panels abreast. After the last panel comes the
+    matrix whose layout is `following`.
     Each thread has `amx_words` of scratch, and with none AMX is not used.
     """
     row, total, out = 0, ends[experts - 1], at(out, (rounds[0] + 1) % 2 * apart)
@@ -139,6 +148,15 @@ def matmul(
             )  # fmt: skip
             row += rows
             continue
+        if READS_ABREAST and rows < len(PANELS_ABREAST) and per_word <= 4:  # 4-bit values wait for unpacking.
+            each = (end_panel - first_panel) // PANELS_ABREAST[rows]
+            for panel in range(first_panel, first_panel + each):
+                panels_abreast(
+                    rows, at(x, row * x_stride), x_stride, at(scales, row), scales_stride,
+                    pointer_to(panels, layout[ADDRESS] + panel * layout[PANEL_BYTES]), layout,
+                    at(out, row * out_stride + panel * PANEL_COLUMNS), out_stride, each,
+                )  # fmt: skip
+            first_panel += each * PANELS_ABREAST[rows]
         for panel in range(first_panel, end_panel):
             here = layout[ADDRESS] + panel * layout[PANEL_BYTES]
             ahead = here + layout[PANEL_BYTES] if panel + 1 < end_panel else beyond

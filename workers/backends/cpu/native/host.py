@@ -28,6 +28,9 @@ FOLDS_PRODUCTS = _ZEN_5
 STREAMS_PAST_CACHES = _ZEN_5
 """Whether a non-temporal prefetch is known to be no slower. It leaves the last-level cache to everything else."""
 
+READS_ABREAST = "+sse4a" in _FEATURES and not _WIDE
+"""Whether memory is known to come faster in several streams that the hardware prefetches, as on AMD Zen 3."""
+
 PANEL_COLUMNS = 32 if _WIDE else 16
 TILE_ROWS, QUANTIZED_TILE_ROWS = (8, 8) if _WIDE else (6, 4)
 """The most rows that pass over a panel at once. Their sums must leave the registers that unpacking takes."""

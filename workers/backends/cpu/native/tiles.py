@@ -5,7 +5,7 @@ Within a segment integer sums are exact and float sums run in order, and segment
 result does not depend on the rows beside it.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -18,12 +18,19 @@ from lockstep.workers.backends.cpu.native.formats import (
     GROUP,
     I8,
     LAYOUT_WORDS,
+    PANEL_BYTES,
     SEGMENT_WORDS,
     SEGMENTS,
     Panel,
     word,
 )
-from lockstep.workers.backends.cpu.native.host import FOLDS_PRODUCTS, PANEL_COLUMNS, STREAMS_PAST_CACHES, TILE_ROWS
+from lockstep.workers.backends.cpu.native.host import (
+    FOLDS_PRODUCTS,
+    PANEL_COLUMNS,
+    READS_ABREAST,
+    STREAMS_PAST_CACHES,
+    TILE_ROWS,
+)
 from lockstep.workers.backends.cpu.native.pairs import FOLD_LINES, add_folded_products, add_pair_products, folded_lines
 from lockstep.workers.backends.cpu.native.vectors import (
     F32,
@@ -47,29 +54,39 @@ _CACHE_LINE = 64
 _LOCALITY = 0 if STREAMS_PAST_CACHES else 3
 _LEAST_FOLDED_ROWS = TILE_ROWS * 3 // 4
 """No tile is shorter among four or more even ones."""
+PANELS_ABREAST = (0, 4, 2, 2)
+"""By the count of rows. Their sums fill at most 12 registers."""
+
+
+class _Half(NamedTuple):
+    """One register's columns."""
+
+    panel: Panel
+    column: Any
+    """In the panel."""
+    out: Any
+    """Its first row's place in the output."""
 
 
 class _Tile:
-    def __init__(
-        self, builder: Any, x: Any, x_stride: Any, panel: Panel, out: Any, out_stride: Any, folds: Any
-    ) -> None:
-        self._builder, self._panel, self._folds = builder, panel, folds
-        self._x, self._x_stride, self._out, self._out_stride = x[0], x_stride, out, out_stride
+    def __init__(self, builder: Any, x: Any, x_stride: Any, halves: list[_Half], out_stride: Any, folds: Any) -> None:
+        self._builder, self._halves, self._panel, self._folds = builder, halves, halves[0].panel, folds
+        self._x, self._x_stride, self._out_stride = x[0], x_stride, out_stride
         self._fixed = x[1] == types.int16
         self._zero = constant(ir.VectorType(I32 if self._fixed else F32, _HALF), 0)
 
     def start(self, rows: int) -> None:
-        for half in _HALVES:
-            bias = self._panel.bias(I64(half))
+        for panel, column, out in self._halves:
+            bias = panel.bias(column)
             for row in range(rows):
-                write(self._builder, self._out, self._place(I64(row), self._out_stride, I64(half)), bias)
+                write(self._builder, out, self._builder.mul(I64(row), self._out_stride), bias)
 
     def multiply(self, rows: int, segment: Any, corrections: Any, ahead: Any, ahead_step: Any) -> list[list[Any]]:
-        """Return a segment's sums, for each row and each half of the panel. `corrections` has one for each row."""
+        """Return a segment's sums, for each row and each half. `corrections` has one for each row."""
         builder, panel = self._builder, self._panel
-        sums = [[cgutils.alloca_once_value(builder, self._zero) for _ in _HALVES] for _ in range(rows)]
-        zero_points = [panel.zero_points(word(builder, segment, GROUP), I64(half)) for half in _HALVES]
-        unpack, at_once = (panel.pairs, 2) if self._fixed else (panel.floats, 1)
+        sums = [[cgutils.alloca_once_value(builder, self._zero) for _ in self._halves] for _ in range(rows)]
+        zero_points = [half.panel.zero_points(word(builder, segment, GROUP), half.column) for half in self._halves]
+        unpack, at_once = (Panel.pairs, 2) if self._fixed else (Panel.floats, 1)
         add_products = add_pair_products if self._fixed else multiply_add
         first, end = word(builder, segment, FIRST_LINE), word(builder, segment, END_LINE)
         if FOLDS_PRODUCTS and panel.name == "int16" and rows >= _LEAST_FOLDED_ROWS:
@@ -78,10 +95,11 @@ class _Tile:
                 builder.store(self._fold(sums, first, end, corrections, ahead, ahead_step), left)
             first = builder.load(left)
         with cgutils.for_range_slice(builder, first, end, I64(1)) as (line, _):
-            self._prefetch(ahead, ahead_step, line)
+            if ahead is not None:
+                self._prefetch(ahead, ahead_step, line)
             halves = [
-                unpack(self._place(line, I64(PANEL_COLUMNS), I64(half)), zeros)
-                for half, zeros in zip(_HALVES, zero_points, strict=True)
+                unpack(half.panel, self._place(line, I64(PANEL_COLUMNS), half.column), zeros)
+                for half, zeros in zip(self._halves, zero_points, strict=True)
             ]
             for step, vectors in enumerate(zip(*halves, strict=True)):
                 depth = self._place(line, I64(panel.format.per_word), I64(step * at_once))
@@ -133,15 +151,15 @@ class _Tile:
     def add(self, sums: list[list[Any]], group: Any, x_scales: Any) -> None:
         """Scale a segment's sums and add them to the output. `x_scales` has one for each row."""
         builder, floats = self._builder, ir.VectorType(F32, _HALF)
-        scales = [self._panel.scales(self._place(group, I64(PANEL_COLUMNS), I64(half))) for half in _HALVES]
+        scales = [panel.scales(self._place(group, I64(PANEL_COLUMNS), column)) for panel, column, _ in self._halves]
         for row, totals in enumerate(sums):
-            for half, total, scale in zip(_HALVES, totals, scales, strict=True):
+            for half, total, scale in zip(self._halves, totals, scales, strict=True):
                 if self._fixed:
                     x_scale = broadcast(builder, word(builder, x_scales, row), _HALF)
                     total = builder.fmul(builder.sitofp(total, floats), x_scale)
-                place = self._place(I64(row), self._out_stride, I64(half))
-                before = read(builder, self._out, place, floats)
-                write(builder, self._out, place, multiply_add(builder, total, scale, before))
+                place = builder.mul(I64(row), self._out_stride)
+                before = read(builder, half.out, place, floats)
+                write(builder, half.out, place, multiply_add(builder, total, scale, before))
 
     def _prefetch(self, ahead: Any, step: Any, line: Any) -> None:
         """Touch `step` bytes often enough to miss no cache line, counting a line's share of int4's many scales."""
@@ -190,19 +208,59 @@ def panel_tile(
     `x_scales` is [segments, 2, rows]: scales, and corrections, which are read if it `folds`. For each line of the
     panel, `ahead_step` more bytes of `ahead` are prefetched.
     """
-    source = Panel(builder, panel, layout[0], _HALF)
-    tile = _Tile(builder, x, x_stride, source, out[0], out_stride, folds)
+    halves = _halves_of(builder, panel, layout[0], out[0])
+    tile = _Tile(builder, x, x_stride, halves, out_stride, folds)
+    tiles = [tile] * halves[0].panel.format.tile_rows
+    _emit_by_rows(builder, rows, tiles, layout[0], x_scales[0], scales_stride, ahead[0], ahead_step)
+
+
+@primitive(types.void, _INT, None, _INT, None, _INT, None, None, None, _INT, _INT)
+def panels_abreast(
+    builder: Any,
+    rows: Any,
+    x: Any,
+    x_stride: Any,
+    x_scales: Any,
+    scales_stride: Any,
+    panel: Any,
+    layout: Any,
+    out: Any,
+    out_stride: Any,
+    apart: Any,
+) -> None:
+    """As `panel_tile`, and with the same bits, for `PANELS_ABREAST[rows]` panels that are `apart` panels apart."""
+    if not READS_ABREAST:
+        return
+    halves, start = [], builder.bitcast(panel[0], I8.as_pointer())
+    for index in range(max(PANELS_ABREAST)):
+        skipped = builder.mul(apart, I64(index))
+        address = builder.gep(start, [builder.mul(skipped, word(builder, layout[0], PANEL_BYTES))])
+        own_out = builder.gep(out[0], [builder.mul(skipped, I64(PANEL_COLUMNS))])
+        halves += _halves_of(builder, (address, panel[1]), layout[0], own_out)
+    tiles = [_Tile(builder, x, x_stride, halves[: 2 * count], out_stride, None) for count in PANELS_ABREAST[1:]]
+    _emit_by_rows(builder, rows, tiles, layout[0], x_scales[0], scales_stride, None, None)
+
+
+def _halves_of(builder: Any, panel: Any, layout: Any, out: Any) -> list[_Half]:
+    source = Panel(builder, panel, layout, _HALF)
+    return [_Half(source, I64(half), builder.gep(out, [I64(half)])) for half in _HALVES]
+
+
+def _emit_by_rows(
+    builder: Any, rows: Any, tiles: list[_Tile], layout: Any, x_scales: Any, scales_stride: Any, ahead: Any, step: Any
+) -> None:
+    """`tiles` has one for each count of rows, from 1."""
     done = builder.append_basic_block("tile.done")
     switch = builder.switch(rows, done)
-    for count in range(1, source.format.tile_rows + 1):
+    for count, tile in enumerate(tiles, 1):
         case = builder.append_basic_block(f"tile.{count}")
         switch.add_case(I64(count), case)
         builder.position_at_end(case)
         tile.start(count)
-        with cgutils.for_range(builder, word(builder, layout[0], SEGMENTS)) as loop:
-            segment = _segment(builder, layout[0], loop.index)
-            scales = builder.gep(x_scales[0], [builder.mul(loop.index, builder.mul(scales_stride, I64(2)))])
-            sums = tile.multiply(count, segment, builder.gep(scales, [scales_stride]), ahead[0], ahead_step)
+        with cgutils.for_range(builder, word(builder, layout, SEGMENTS)) as loop:
+            segment = _segment(builder, layout, loop.index)
+            scales = builder.gep(x_scales, [builder.mul(loop.index, builder.mul(scales_stride, I64(2)))])
+            sums = tile.multiply(count, segment, builder.gep(scales, [scales_stride]), ahead, step)
             tile.add(sums, word(builder, segment, GROUP), scales)
         builder.branch(done)
     builder.position_at_end(done)

@@ -24,7 +24,7 @@ from tests.workers.accuracy import (
 )
 from tests.workers.driving import worker_config
 
-AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
+AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+sse4a"}
 BASELINE = {"NUMBA_CPU_NAME": "generic"}
 NARROWER = AVX2 if "+avx512f" in get_host_cpu_features().split(",") else BASELINE
 AARCH64 = "aarch64-unknown-linux-gnu"
