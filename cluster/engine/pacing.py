@@ -2,24 +2,32 @@
 
 import math
 
-_PREFILL_TIME = 0.85
+_PREFILL_TIME = 1.05
 """What one prompt may add to a step, as a part of the decodes' own time. Streams then keep over half their speed."""
-_FEWEST_TOKENS = 16
-_SMOOTHING = 0.25
+_FEWEST_TOKENS = 4
+_DECODES_ALONE_EVERY = 12
+"""Streams slow down as they grow. Unless some steps time them alone, that would be put down to the prefill."""
+_SMOOTHING = 0.4
 
 
 class StepTimes:
     def __init__(self) -> None:
         self.decode_s = self._token_s = 0.0
         self._busy_since: float | None = None
+        self._steps = 0
 
     @property
     def tokens_a_prompt(self) -> float:
         """There is no limit until steps with and without a prefill have both been timed."""
-        return max(_FEWEST_TOKENS, _PREFILL_TIME * self.decode_s / self._token_s) if self._token_s else math.inf
+        if not self._token_s:
+            return math.inf
+        if self._steps % _DECODES_ALONE_EVERY == 0:
+            return 0
+        return max(_FEWEST_TOKENS, round(_PREFILL_TIME * self.decode_s / self._token_s))
 
     def record_step(self, prefill_tokens: int, now: float, *, next_is_queued: bool) -> None:
         """A step can be timed only if the ranks had it when the one before ended."""
+        self._steps += 1
         began, self._busy_since = self._busy_since, now if next_is_queued else None
         if began is None or now == began:
             return

@@ -150,7 +150,7 @@ class Scheduler:
         budget = self.token_budget - len(batch)
         if batch or any_paused:
             budget = min(budget, self._config.prompt_tokens_beside_streams or budget)
-            if prefills and prefills[0].prefill_size > _UNPACED_STEPS * self.token_budget:
+            if batch and prefills and prefills[0].prefill_size > _UNPACED_STEPS * self.token_budget:
                 budget = int(min(budget, self.tokens_a_prompt * (len(prefills) + len(self._waiting))))
         if may_admit and budget and self._free_slots and self._waiting.peek() is not None:
             self._admit(prefills, budget, self.cache.blocks_for_batch(batch))

@@ -27,11 +27,22 @@ def rig_with_a_stream(token_s, **settings):
 
 @pytest.mark.parametrize("token_s", [0.0001, 0.0004])
 def test_a_long_prompt_leaves_a_stream_half_its_speed_and_takes_most_of_the_rest(token_s):
+    """Every twelfth step has no prefill, so the others may take 23/11 times as long as a step of decodes."""
     rig = rig_with_a_stream(token_s, pace_prefills=True)
     rig.add(prompt := request(2, 1000, 1))
     _, _, *paced, _ = run_timed(rig, token_s)  # Two steps are planned before the first is timed.
-    assert all(1.7 < duration_s / (0.010 + token_s) < 2 for duration_s in paced) and len(paced) > 3
+    assert all(1.9 < duration_s / (0.010 + token_s) < 2.09 for duration_s in paced) and len(paced) > 3
     rig.assert_answered(prompt)
+
+
+def test_streams_that_slow_down_by_themselves_do_not_starve_the_prompt():
+    rig = rig_with_a_stream(0.0004, pace_prefills=True, prompt_tokens_beside_streams=40)
+    rig.add(request(2, 1000, 1))
+    for step in range(36):
+        sizes = list(map(len, rig.next_step.values()))
+        rig.now += 0.010 + 0.0002 * step + 0.0004 * sum(sizes)
+        rig.step()
+    assert max(len(positions) for step in rig.steps[-3:] for positions in step.values()) >= 20
 
 
 def test_more_prompts_get_more_of_a_step():
