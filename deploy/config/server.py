@@ -61,7 +61,7 @@ def configure_server(settings: Settings, model: Model, gpus: int, *, one_host: b
         EngineConfig,
         resolved,
         prompt_tokens_beside_streams=quarter if threshold is None else threshold,
-        pace_prefills=threshold is None,
+        pace_prefills=threshold is None and group.worker.device == "cpu",
         bursts=BurstLimits(settings.stream_period) if group.worker.device == "cpu" else None,
         speculation=settings.speculative_config and settings.speculative_config.resolve(),
     )

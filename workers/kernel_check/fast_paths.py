@@ -15,6 +15,8 @@ from lockstep.workers.protocol.tuning import FAST_PATHS, FLASH_ATTENTION, FP8_PR
 
 _ROUNDED_TO_FP8 = 0.4
 """The tolerance where a kernel's results are rounded to FP8. That errs by about 0.03, and a wrong index by 1."""
+_SUMMED_IN_FEWER_BITS = 0.06
+"""The tensor cores add FP8 products up less finely than float16 would show."""
 
 
 def only(path: str | None, context: RankContext) -> RankContext:
@@ -48,7 +50,7 @@ def _grouped_products(context: RankContext) -> None:
 def _fp8_products(context: RankContext) -> None:
     context, kernels = only(FP8_PRODUCTS, context), context.config.kernels
     if "linear" in kernels:
-        check_operation(linear, context)
+        check_operation(linear, context, _SUMMED_IN_FEWER_BITS)
     if "mix_experts" in kernels and any(isinstance(layer.feed_forward, Experts) for layer in context.spec.layers):
         check_operation(mix_experts, context, _ROUNDED_TO_FP8)
     check_pass(context, eager=context.config.enforce_eager, least_tolerance=_ROUNDED_TO_FP8)

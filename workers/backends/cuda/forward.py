@@ -53,7 +53,8 @@ class ForwardPasses:
     def capture(self) -> None:
         """Capture with the present cache and peers. The largest goes first, so the rest reuse its memory."""
         self._writer.write_padding()
-        layouts = sorted({*self._decodes, *self._mixed}, reverse=True)
+        # Equal layouts are captured twice. They may differ on another rank, and all must make the same all-reduces.
+        layouts = sorted([*self._decodes, *self._mixed], key=lambda layout: -layout.tokens)
         replays = self._device.capture([partial(self._launch, layout) for layout in layouts])
         self._replays = dict(zip(layouts, replays, strict=True))
 
