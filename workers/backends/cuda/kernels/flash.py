@@ -45,31 +45,6 @@ def attend(
     scale: float,
 ) -> Tensor:
     """Return the rows of `run`. See `kernels.attention.attend`."""
-    heads, (keys, values) = plan.heads, copy_keys_and_values(qkv, cache, table, run, plan, cache_scales, window)
-    queries = qkv[run.rows].unflatten(1, (-1, heads.size))[:, : heads.queries]
-    # `varlen_attn` makes this same call, but its own arguments differ between torch 2.11 and 2.13. The mask is aligned
-    # to the last key, so a chunk sees what came before it.
-    mixed: Tensor = torch.ops.aten._flash_attention_forward(
-        *(queries, keys, values, *run.edges, run.most_queries, run.most_keys),
-        dropout_p=0.0,
-        is_causal=window is None,
-        return_debug_mask=False,
-        scale=scale,
-        window_size_left=-1 if window is None else window - 1,
-        window_size_right=0,
-    )[0]
-    return mixed.flatten(1)
-
-
-def copy_keys_and_values(
-    qkv: Tensor,
-    cache: Tensor,
-    table: Tensor,
-    run: FlashRun,
-    plan: AttentionPlan,
-    cache_scales: Tensor | None,
-    window: int | None,
-) -> list[Tensor]:
     heads, copied = plan.heads, []
     for half, scales in zip(cache, (None, None) if cache_scales is None else cache_scales, strict=True):
         out = qkv.new_empty((run.room, heads.kv, heads.size))
@@ -84,7 +59,20 @@ def copy_keys_and_values(
             KEYS=KEYS_A_COPY,
         )
         copied.append(out[: run.total_keys])
-    return copied
+    keys, values = copied
+    queries = qkv[run.rows].unflatten(1, (-1, heads.size))[:, : heads.queries]
+    # `varlen_attn` makes this same call, but its own arguments differ between torch 2.11 and 2.13. The mask is aligned
+    # to the last key, so a chunk sees what came before it.
+    mixed: Tensor = torch.ops.aten._flash_attention_forward(
+        *(queries, keys, values, *run.edges, run.most_queries, run.most_keys),
+        dropout_p=0.0,
+        is_causal=window is None,
+        return_debug_mask=False,
+        scale=scale,
+        window_size_left=-1 if window is None else window - 1,
+        window_size_right=0,
+    )[0]
+    return mixed.flatten(1)
 
 
 @jit_varying("table", "scales")
