@@ -11,6 +11,7 @@ from lockstep.workers.protocol.config import ModelSource, WorkerConfig
 class GroupConfig:
     worker: WorkerConfig
     size: int = 1
+    """The ranks of all its stages together."""
     min_size: int | None = None
     """The fewest ranks to re-shard over when there is no room for `size`. None never re-shards."""
     spares: int | None = 0

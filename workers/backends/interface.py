@@ -48,8 +48,7 @@ class RankContext:
 
     @cached_property
     def shard(self) -> Shard:
-        coordinates = self.placement.coordinates
-        return plan_shards(self.spec, coordinates.tensor_size)[coordinates.tensor_rank]
+        return plan_shards(self.spec, self.placement.world_size)[self.placement.rank]
 
     @cached_property
     def threads(self) -> int:

@@ -4,7 +4,7 @@ The kernel check, the GPU's warm-up and the list of slow operations all follow f
 """
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -67,10 +67,11 @@ def trace(
 @lru_cache(maxsize=8)
 def adaptable_matrices(spec: ModelSpec) -> list[MatrixName]:
     """List the matrices that `AdaptedParts` gives adapters to."""
-    tracer, weights = _Tracer(None), _Zeros(ModelSlices(spec, Shard()))
-    model_class(spec)(spec, Shard(), 1, weights, tracer, spec.distinct_layers.values(), _TracedParts)
-    like = [spec.distinct_layers[layer] for layer in spec.layers]
-    return [(layer, roles) for layer, other in enumerate(like) for traced, roles in tracer.adaptable if traced == other]
+    whole = replace(spec, stage=None)
+    tracer, weights = _Tracer(None), _Zeros(ModelSlices(whole, Shard()))
+    model_class(spec)(whole, Shard(), 1, weights, tracer, spec.distinct_layers.values(), _TracedParts)
+    like = {layer: spec.distinct_layers[spec.layers[layer]] for layer in spec.held_layers}
+    return [(layer, roles) for layer, other in like.items() for traced, roles in tracer.adaptable if traced == other]
 
 
 class _Zeros(NamedTuple):

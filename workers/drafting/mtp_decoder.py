@@ -1,7 +1,6 @@
 """An MTP head's forward pass, written against the operations of a back end as the model's is."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from lockstep.workers.backends.interface import RankContext
 from lockstep.workers.decoder.decoder import Decoder
@@ -28,32 +27,12 @@ class MtpContext(RankContext):
         return MtpDecoder(self, weights, ops)
 
 
-class GivenRows:
-    """Memory that is filled before each pass, at an address that a recorded program or a graph can keep."""
-
-    def __init__(self, context: RankContext, ops: Any) -> None:
-        most_rows, width = context.config.max_num_batched_tokens, context.spec.hidden_size
-        self._activations: Any = None
-        self.values: Any
-        if context.config.backend == "cpu":
-            self._activations = ops.pool.take(most_rows, width, ops.batch.token_count)
-            self.values = self._activations.data[:, :width]
-        else:
-            import torch
-
-            self.values = torch.zeros((most_rows, width), dtype=ops.dtype, device=ops.device)
-
-    def as_many_as(self, x: Rows) -> Rows:
-        rows: Rows = self._activations or self.values[: len(x)]
-        return rows
-
-
 class MtpDecoder(Decoder):
     def __init__(self, context: MtpContext, weights: WeightSource, ops: Ops) -> None:
         self._spec, self._ops = spec, _ = context.spec, ops
         self.embedding, self.head = context.model.embedding, context.model.head
         self.vocab_widths = context.model.vocab_widths
-        self.given = GivenRows(context, ops)
+        self.given = ops.given_rows(spec.hidden_size)
         index, shard, place = len(context.stored.layers) - 1, context.shard, spec.cache.places[0]
         slices = ModelSlices(context.stored, shard)[index]
         parts = Parts(ops, weights, shard, slices, index, place, context.config.max_model_len, context.rope_switch)
@@ -69,7 +48,7 @@ class MtpDecoder(Decoder):
         tokens = ops.all_reduce(ops.run(embed, self.embedding, self._spec.embedding_scale, None))
         terms = [
             ops.run(linear, ops.run(add_norm, x, None, norm)[0], matrix)
-            for x, (norm, matrix) in zip((tokens, self.given.as_many_as(tokens)), self._inputs, strict=True)
+            for x, (norm, matrix) in zip((tokens, self.given.read()), self._inputs, strict=True)
         ]
         x, residual = self._layer(ops.run(add, terms[0], terms[1]), None)
         return ops.run(add_norm, x, residual, self._final_norm)[0]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Set
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 from lockstep.workers.memory.interface import Memory
 from lockstep.workers.ops.cache import Cache, CacheFormat, Pages
@@ -29,6 +29,15 @@ class Storage(Protocol):
     def cache(self, pages: Pages, cache_format: CacheFormat) -> Cache: ...
 
     def lora(self, shape: LoraShape) -> LoraSlots: ...
+
+
+class GivenRows(NamedTuple):
+    """Memory that is filled on the device before each pass, at an address that a program or a graph can keep."""
+
+    values: Any
+    """[most tokens, width]."""
+    read: Callable[[], Rows]
+    """Gives the current batch's rows to the model, which may overwrite them."""
 
 
 class Ops(ABC):
@@ -74,6 +83,10 @@ class Ops(ABC):
     @abstractmethod
     def step_input(self, name: str, width: int) -> Callable[[], Rows]:
         """Ask for one of `Batch.inputs` while loading. The call gives the current batch's, to be left as it is."""
+
+    def given_rows(self, width: int) -> GivenRows:
+        """Ask for them while loading."""
+        raise NotImplementedError
 
     def load_lora(self, name: MatrixName, shape: LoraShape) -> LoraSlots:
         self._loras[name] = self._count(self.storage(add_lora).lora(shape))

@@ -55,7 +55,7 @@ def most_ranks_with_drafter(spec: ModelSpec, config: WorkerConfig) -> int:
 
 def drafter_bytes(spec: ModelSpec, shard: Shard, config: WorkerConfig) -> tuple[int, int, int]:
     """Count what a drafter adds to a rank's weights, to its working memory, and to each block."""
-    if config.drafter is None:
+    if config.drafter is None or not spec.is_last_stage:
         return 0, 0, 0
     own_config, own = set_up_drafter(spec, config)
     if config.drafter.model is None:

@@ -67,13 +67,13 @@ def adapter_bytes(spec: ModelSpec, shard: Shard, config: WorkerConfig) -> int:
 
 def block_bytes(spec: ModelSpec, shard: Shard, config: WorkerConfig) -> int:
     """Each kind of page has its own memory. But the kernels keep all keys and values in that of the largest heads."""
-    stored, kinds = cache_format(spec, config), {mixer.pages(shard) for mixer in spec.mixers}
+    stored, kinds = cache_format(spec, config), {mixer.pages(shard) for mixer in set(spec.held_mixers)}
     total = sum(pages.block_bytes(stored) for pages in kinds)
     heads = sorted((pages for pages in kinds if isinstance(pages, KvPages)), key=lambda each: each.page_bytes(stored))
     for pages in heads[:-1] if "attend" in config.kernels else ():
         own_scales = 2 * 4 * pages.heads.kv * stored.block_size * stored.depth * (stored.encoding == "fp8")
         total -= pages.block_bytes(stored) - own_scales
-    return total
+    return max(1, total)  # A stage may have no cache at all.
 
 
 def working_bytes(spec: ModelSpec, shard: Shard, config: WorkerConfig) -> int:
@@ -83,7 +83,7 @@ def working_bytes(spec: ModelSpec, shard: Shard, config: WorkerConfig) -> int:
     widest = max(each.working_width(spec.hidden_size, shard) for each in sublayers)
     widest += 8 * config.max_loras * config.max_lora_rank * config.enable_lora
     fixed = 8 * length * sum(len(rope.frequencies) for rope in spec.ropes) + _fewest_state_bytes(spec, shard, config)
-    fixed += spec.vision.working_bytes(length) if spec.vision else 0
+    fixed += spec.vision.working_bytes(length) if spec.vision and spec.holds_tower else 0
     if config.device == "cpu":
         return INTERPRETER_BYTES + fixed + 4 * tokens * (4 * spec.hidden_size + widest)
     step = _value_bytes(spec, config) * tokens * (4 * spec.hidden_size + widest)
@@ -100,7 +100,7 @@ def working_bytes(spec: ModelSpec, shard: Shard, config: WorkerConfig) -> int:
 def _fewest_state_bytes(spec: ModelSpec, shard: Shard, config: WorkerConfig) -> int:
     """Count the recurrent state that a rank holds even if it has no blocks."""
     stored = cache_format(spec, config)
-    mixers = [layer.mixer for layer in spec.layers if isinstance(layer.mixer, Recurrent)]
+    mixers = [mixer for mixer in spec.held_mixers if isinstance(mixer, Recurrent)]
     return sum(stored.state_pages(1) * mixer.pages(shard).page_bytes(stored) for mixer in mixers)
 
 

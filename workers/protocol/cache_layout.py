@@ -41,6 +41,26 @@ def lay_out_cache(layer_kinds: tuple[CacheKind | RecurrentState | None, ...], to
     return replace(paged, places=tuple(places), states=states)
 
 
+def lay_out_stage(
+    whole: CacheLayout, layer_kinds: tuple[CacheKind | RecurrentState | None, ...], stage: range
+) -> CacheLayout:
+    """A stage has all of the model's tables, and spreads its own layers over them, so its blocks are shallower."""
+    groups = {kind: [group for group, each in enumerate(whole.kinds) if each == kind] for kind in whole.kinds}
+    counts = Counter(layer_kinds[layer] for layer in stage)
+    depth = max(1, *(blocks_for(counts[kind], len(own)) for kind, own in groups.items()))
+    places, recurrent = list(whole.places), 0
+    seen: Counter[CacheKind] = Counter()
+    for layer in stage:
+        if isinstance(kind := layer_kinds[layer], CacheKind):
+            nth, index = divmod(seen[kind], depth)
+            places[layer] = groups[kind][nth], index
+            seen[kind] += 1
+        elif kind is not None:
+            places[layer] = len(whole.kinds), recurrent
+            recurrent += 1
+    return CacheLayout(whole.kinds, depth, tuple(places), whole.states and replace(whole.states, layers=recurrent))
+
+
 def _group_layers(layer_kinds: list[CacheKind]) -> CacheLayout:
     """Take the deepest groups that leave no more than a tenth of the room unused."""
     counts = Counter(layer_kinds)

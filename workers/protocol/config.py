@@ -76,6 +76,8 @@ class WorkerConfig:
     load_format: str = "auto"
     quantization: str | None = None
     """`int8`, `int4` or `fp8`, to pack a 16-bit checkpoint as it loads."""
+    stage_layers: list[int] | None = None
+    """How many layers each pipeline stage has, if there are several stages."""
     block_size: int = 16
     max_num_seqs: int = 256
     max_num_batched_tokens: int = 512
@@ -118,6 +120,10 @@ class WorkerConfig:
     def kernels(self) -> frozenset[str]:
         """The operations that the back end runs with kernels of its own, and the fast paths that it may take."""
         return _KERNELS[self.backend].difference(self.failed_operations or [])
+
+    @property
+    def stages(self) -> int:
+        return len(self.stage_layers) if self.stage_layers else 1
 
     @property
     def keeps_hidden(self) -> bool:

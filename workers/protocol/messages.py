@@ -10,7 +10,6 @@ from lockstep.workers.logs import LogFormat, LogLevel
 from lockstep.workers.protocol.cache_kinds import CacheKind, RecurrentState
 from lockstep.workers.protocol.config import WorkerConfig
 from lockstep.workers.protocol.connection import Endpoint
-from lockstep.workers.protocol.parallel import ParallelLayout, RankCoordinates
 from lockstep.workers.protocol.wire import message
 
 CollectiveName = Literal["shm", "gloo", "nccl"]
@@ -25,19 +24,13 @@ class Placement:
 
     rank: int = 0
     world_size: int = 1
+    """The ranks of its stage, which all-reduce together. `rank` is its place among them."""
     device_index: int = 0
     ranks_on_host: int = 1
     """How many ranks share this host's cores and memory."""
     threads: int | None = None
     """None takes an even share of the cores."""
-
-    @property
-    def layout(self) -> ParallelLayout:
-        return ParallelLayout(tensor_size=self.world_size)
-
-    @property
-    def coordinates(self) -> RankCoordinates:
-        return self.layout.coordinates(self.rank)
+    stage: int = 0
 
 
 @message

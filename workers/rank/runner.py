@@ -77,7 +77,7 @@ class Runner:
         self.backend = self._load_backend(report)
         self._drafting = DraftingBackend(context, self.backend, report) if config.drafter else None
         self.backend = cast(Backend, self._drafting or self.backend)
-        self._reports_logprobs = placement.rank == placement.layout.sampling_ranks[0]
+        self._reports_logprobs = placement.rank == 0
         self._slots: dict[int, _Slot] = {}
         self._masking = Masking(config.max_num_seqs, context.spec.vocab_size)
         self._pooling = PoolingSteps(config, context.spec, self.backend.model.classifier) if config.pools else None

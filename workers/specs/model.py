@@ -14,7 +14,7 @@ from lockstep.workers.layers.rope import Rope
 from lockstep.workers.layers.slices import Shard
 from lockstep.workers.layers.sublayer import MINIATURE_SIZE, Mixer
 from lockstep.workers.ops.cache import CacheFormat
-from lockstep.workers.protocol.cache_layout import CacheLayout, lay_out_cache
+from lockstep.workers.protocol.cache_layout import CacheLayout, lay_out_cache, lay_out_stage
 from lockstep.workers.protocol.pooling import Pooling
 from lockstep.workers.quantization.scheme import Declared
 from lockstep.workers.specs.pooling import HeadLayer, PoolingSpec
@@ -47,6 +47,40 @@ class ModelSpec:
     token_types: int = 0
     """How many an encoder's embedding tells apart."""
     pooling: PoolingSpec | None = None
+    stage: range | None = None
+    """The layers that a pipeline stage holds. Only `held_layers` and what follows from it depend on this."""
+    has_mtp_head: bool = False
+    """Whether the last stage drafts with an MTP head, which reads the embedding."""
+
+    @property
+    def held_layers(self) -> range:
+        return self.stage or range(len(self.layers))
+
+    @property
+    def is_first_stage(self) -> bool:
+        return self.held_layers.start == 0
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.held_layers.stop == len(self.layers)
+
+    @property
+    def holds_embedding(self) -> bool:
+        return self.is_first_stage or (self.is_last_stage and self.has_mtp_head)
+
+    @property
+    def image_depths(self) -> int:
+        """Count the first layers, before each of which a tower's features enter the stream."""
+        return 1 + len(self.vision.deepstack) if self.vision else 0
+
+    @property
+    def holds_tower(self) -> bool:
+        return self.held_layers.start < self.image_depths
+
+    @property
+    def held_mixers(self) -> list[Mixer]:
+        """One for each of the held layers that has one."""
+        return [mixer for index in self.held_layers if (mixer := self.layers[index].mixer)]
 
     @property
     def is_encoder(self) -> bool:
@@ -74,7 +108,7 @@ class ModelSpec:
         layers = tuple(layer.miniature(shard) for layer in self.distinct_layers)
         pooling = self.pooling and PoolingSpec(self.pooling.method)
         sizes: dict[str, Any] = {"hidden_size": MINIATURE_SIZE, "vocab_size": MINIATURE_SIZE}
-        return replace(self, layers=layers, **sizes, vision=None, pooling=pooling)
+        return replace(self, layers=layers, **sizes, vision=None, pooling=pooling, stage=None)
 
     @cached_property
     def distinct_layers(self) -> dict[LayerSpec, int]:
@@ -87,7 +121,8 @@ class ModelSpec:
         sizes = [(isinstance(each, Recurrent), each.pages(Shard()).page_bytes(one_token)) for each in mixers if each]
         state_bytes, token_bytes = (sum(size for kind, size in sizes if kind == wanted) for wanted in (True, False))
         kinds = tuple(each.cache_kind if each else None for each in mixers)
-        return lay_out_cache(kinds, tokens_per_state=1 + state_bytes // token_bytes)
+        whole = lay_out_cache(kinds, tokens_per_state=1 + state_bytes // token_bytes)
+        return whole if self.stage is None else lay_out_stage(whole, kinds, self.stage)
 
     @cached_property
     def mixers(self) -> list[Mixer]:

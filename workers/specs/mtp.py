@@ -38,9 +38,10 @@ class MtpLayerSpec(LayerSpec):
 
 def head_alone(spec: ModelSpec) -> ModelSpec:
     """Describe the head as a model of one layer. That has attention, even among recurrent layers."""
-    return replace(spec, layers=(replace(spec.layers[-1], mixer=spec.main_attention),), vision=None)
+    return replace(spec, layers=(replace(spec.layers[-1], mixer=spec.main_attention),), vision=None, stage=None)
 
 
 def with_head(spec: ModelSpec) -> ModelSpec:
     """Describe the checkpoint, with the head as its last layer."""
-    return replace(spec, layers=(*spec.layers, MtpLayerSpec(**vars(head_alone(spec).layers[0]))))
+    layers = (*spec.layers, MtpLayerSpec(**vars(head_alone(spec).layers[0])))
+    return replace(spec, layers=layers, stage=spec.stage and range(spec.stage.start, len(layers)))

@@ -37,7 +37,7 @@ def vocab_widths(spec: ModelSpec, shard: Shard) -> list[int]:
 
 def pooling_slices(spec: ModelSpec) -> Slices:
     """Those of a classifier, in the order of its layers or of its labels."""
-    if spec.pooling is None:
+    if spec.pooling is None or not spec.is_last_stage:
         return {}
     hidden, table = whole(spec.hidden_size), "embedding" if spec.tied_embeddings else "head"
     rows = {f"{table}:{token}": Axis(spec.vocab_size, range(token, token + 1)) for token in spec.pooling.label_tokens}
@@ -54,14 +54,16 @@ class ModelSlices:
         self._spec, self._shard = spec, shard
         by_kind = {layer: layer.slices(spec.hidden_size, shard) for layer in spec.distinct_layers}
         self._layers = [by_kind[layer] for layer in spec.layers]
-        self._layers[0] = self._layers[0] | self._slice_ends()
+        self._held = {layer: self._layers[layer] for layer in spec.held_layers}
+        self._held[0] = self._held.get(0, {}) | (ends := self._slice_ends())
+        self._layers[0] = self._layers[0] | ends
 
     def __getitem__(self, layer: int) -> Slices:
         return self._layers[layer]
 
     def __iter__(self) -> Iterator[tuple[str, int, Slice]]:
-        """Yield each weight's role, layer and slice."""
-        return ((role, layer, part) for layer, slices in enumerate(self._layers) for role, part in slices.items())
+        """Yield the role, layer and slice of each weight that the spec's stage holds."""
+        return ((role, layer, part) for layer, slices in self._held.items() for role, part in slices.items())
 
     @cached_property
     def parameters(self) -> int:
@@ -70,11 +72,17 @@ class ModelSlices:
     def _slice_ends(self) -> Slices:
         spec = self._spec
         hidden, vocab = whole(spec.hidden_size), split_vocabulary(spec, self._shard)
-        slices = {"embedding": Slice(vocab, hidden), "final_norm": spec.final_norm.slice(hidden)}
-        if spec.learned_positions:
+        first, last, slices = spec.is_first_stage, spec.is_last_stage, Slices()
+        has_head = last and not spec.pooling
+        if spec.holds_embedding or (has_head and spec.tied_embeddings):
+            slices["embedding"] = Slice(vocab, hidden)
+        if first if spec.is_encoder else last:
+            slices["final_norm"] = spec.final_norm.slice(hidden)
+        if first and spec.learned_positions:
             slices["positions"] = Slice(self._shard.split(spec.max_positions), hidden, quantizable=False)
-        if spec.token_types:
+        if first and spec.token_types:
             slices["token_types"] = Slice(hidden, whole(spec.token_types), quantizable=False)
-        if not spec.tied_embeddings and not spec.pooling:
+        if has_head and not spec.tied_embeddings:
             slices["head"] = Slice(vocab, hidden)
-        return slices | pooling_slices(spec) | (spec.vision.slices(self._shard) if spec.vision else {})
+        slices |= pooling_slices(spec)
+        return slices | (spec.vision.slices(self._shard) if spec.vision and spec.holds_tower else {})

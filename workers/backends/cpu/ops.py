@@ -25,7 +25,7 @@ from lockstep.workers.ops.attention import AttentionArguments, KvPages
 from lockstep.workers.ops.cache import Cache, CacheFormat, LayerCache, Pages
 from lockstep.workers.ops.elementwise import Activation, activate
 from lockstep.workers.ops.experts import Routing
-from lockstep.workers.ops.interface import AnyOperation, Ops, Storage
+from lockstep.workers.ops.interface import AnyOperation, GivenRows, Ops, Storage
 from lockstep.workers.ops.latent import LatentArguments, LatentPages
 from lockstep.workers.ops.lora import LoraShape
 from lockstep.workers.ops.norm import Norm, add_norm
@@ -86,7 +86,7 @@ class CpuOps(Ops):
     def record(self, program: Program, selection: RowSelection | None = None) -> None:
         """Record into `program` from now on, and into the selection's after the model's last token mixer."""
         self.program, self._selection = program, selection
-        self._mixers_left = sum(layer.mixer is not None for layer in self._context.spec.layers)
+        self._mixers_left = len(self._context.spec.held_mixers)
 
     @contextmanager
     def on_all_rows(self) -> Iterator[None]:
@@ -110,6 +110,10 @@ class CpuOps(Ops):
         if name not in self.batch.inputs:
             self.batch.inputs[name] = self._take_token_rows(width)
         return lambda: self.batch.inputs[name]
+
+    def given_rows(self, width: int) -> GivenRows:
+        rows: Any = self._take_token_rows(width)
+        return GivenRows(rows.data[:, :width], lambda: rows)
 
     def embed(self, tokens: Any, scale: float, positions: Any) -> Activations:
         batch = self.batch

@@ -234,6 +234,9 @@ class CudaOps(TorchOps):
         out = torch.zeros((rows, widths), dtype=self.dtype, device=self.device)
         return self._queue.call_on_host(call, out, *leading)
 
+    def _count_rows(self) -> int:
+        return len(self.step.tokens)
+
     def _step_state(self) -> StepState:
         return StepState(self.batch, self._slots.tokens, self._slots.tables, self._slots.first_rotation_rows)
 
