@@ -32,6 +32,8 @@ class Experts(Sublayer):
     shared: Mlp | None = None
     """An expert that every token takes."""
     gates_shared: bool = False
+    expert_parallel: bool = False
+    """Whether a rank holds a run of whole experts. A shared expert is sliced either way."""
 
     @property
     def most_ranks(self) -> int:

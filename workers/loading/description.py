@@ -14,4 +14,5 @@ def fetch_spec(source: ModelSource) -> ModelSpec:
     folder, overrides = fetch_description(source), json.loads(source.overrides or "{}")
     spec = read_spec(folder, overrides)
     spec = spec.with_pooling(source.pooling) if source.pooling else spec
+    spec = spec.with_expert_parallel() if source.expert_parallel else spec
     return with_tower(spec, folder, overrides, source.image_tokens) if source.vision else spec

@@ -40,6 +40,8 @@ class ModelSource:
     """Whether its vision tower is loaded, if it has one."""
     image_tokens: int | None = None
     """The most that one image is given, if that is fewer than its tower could take."""
+    expert_parallel: bool = False
+    """Whether each rank holds some experts whole, rather than a slice of every one."""
 
     @property
     def overrides_suffix(self) -> str:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from lockstep.workers.layers.attention import Attention
+from lockstep.workers.layers.experts import Experts
 from lockstep.workers.layers.latent_attention import LatentAttention
 from lockstep.workers.layers.layer import LayerSpec
 from lockstep.workers.layers.norm import NormSpec
@@ -99,6 +100,16 @@ class ModelSpec:
         dense = sum((each.inputs + each.has_bias) * each.outputs for each in pooling.dense or ())
         return replace(self, pooling=PoolingSpec(pooling.method, classifier, tuple(pooling.label_tokens or ()), dense))
 
+    def with_expert_parallel(self) -> "ModelSpec":
+        """Give each rank whole experts. A model that has none stays as it is."""
+        layers = (
+            replace(layer, feed_forward=replace(layer.feed_forward, expert_parallel=True))
+            if isinstance(layer.feed_forward, Experts)
+            else layer
+            for layer in self.layers
+        )
+        return replace(self, layers=tuple(layers))
+
     def with_layers(self, chosen: Callable[[int], bool] = lambda _: True, /, **changes: Any) -> "ModelSpec":
         layers = (replace(layer, **changes) if chosen(index) else layer for index, layer in enumerate(self.layers))
         return replace(self, layers=tuple(layers))
@@ -136,6 +147,11 @@ class ModelSpec:
     @property
     def latent(self) -> list[LatentAttention]:
         return [mixer for mixer in self.mixers if isinstance(mixer, LatentAttention)]
+
+    @property
+    def experts(self) -> list[Experts]:
+        blocks = (layer.feed_forward for layer in self.distinct_layers)
+        return list(dict.fromkeys(each for each in blocks if isinstance(each, Experts)))
 
     @property
     def main_attention(self) -> Attention | LatentAttention:
