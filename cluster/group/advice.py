@@ -9,18 +9,19 @@ def explain_no_cache(config: GroupConfig, ranks: int) -> str:
     if size := config.worker.kv_cache_memory_bytes:
         return f"--kv-cache-memory-bytes is {size}, too small a KV cache for any request: raise it"
     if config.worker.device == "cuda":
-        remedy = "raise --tensor-parallel-size or --gpu-memory-utilization"
+        remedy = "raise --tensor-parallel-size, --pipeline-parallel-size or --gpu-memory-utilization"
     else:
         remedy = "free some of the host's memory"
     return f"on {ranks} rank{'s' * (ranks > 1)} the weights leave no room for a KV cache: {remedy}"
 
 
-def explain_no_seats(resource: str, size: int, each: int, *, total: float, free: float) -> str:
-    """A group has `size` ranks, which take `each` of Ray's `resource`."""
+def explain_no_seats(resource: str, size: int, each: int, *, total: float, free: float, stages: int = 1) -> str:
+    """A group has `size` ranks in all its `stages`, which take `each` of Ray's `resource`."""
     needed = size * each
     remedies = {
         f"add a node with {resource}s": True,
-        "lower --tensor-parallel-size": size > 1 and total >= each,
+        "lower --tensor-parallel-size": size > stages and total >= each,
+        "lower --pipeline-parallel-size": stages > 1 and total >= each,
         "lower --threads-per-rank": each > 1,
         "lower --data-parallel-size if other groups hold the rest": total >= needed,
         "pass --device cpu": resource == "GPU" and not total,

@@ -51,7 +51,7 @@ class ActorProcess:
 class RayLauncher:
     def __init__(self, config: GroupConfig, environment: dict[str, str]) -> None:
         self.host: str = ray.util.get_node_ip_address()
-        self._size = config.size
+        self._size, self._stages = config.size, config.worker.stages
         self._resource = "GPU" if config.worker.device == "cuda" else "CPU"
         self._amount = 1 if self._resource == "GPU" else config.threads_per_rank or 1
         if self._resource == "GPU":
@@ -96,7 +96,7 @@ class RayLauncher:
 
     def describe_room(self) -> str:
         total, free = (r.get(self._resource, 0) for r in (ray.cluster_resources(), ray.available_resources()))
-        return explain_no_seats(self._resource, self._size, self._amount, total=total, free=free)
+        return explain_no_seats(self._resource, self._size, self._amount, total=total, free=free, stages=self._stages)
 
     def close(self) -> None:
         if self._fork_server is not None:

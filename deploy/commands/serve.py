@@ -188,7 +188,8 @@ async def _announce(ingress: Any, models: list[Settings], began: float) -> None:
 
 
 def _cpus_needed(settings: Settings) -> int:
-    ranks = CPU_RANKS if settings.tensor_parallel_size == "auto" else settings.tensor_parallel_size
+    size, stages = settings.tensor_parallel_size, settings.pipeline_parallel_size
+    ranks = max(CPU_RANKS, stages) if size == "auto" else size * stages
     return ranks * settings.most_groups * (settings.threads_per_rank or 1)
 
 

@@ -36,13 +36,13 @@ def tune(settings: Settings, only: Collection[str] | None) -> None:
     settings = settings.model_copy(update={"load_format": "dummy"})
     model = inspect_model(settings, download_weights=False)
     group = configure_server(settings, model, gpus, one_host=True).group
-    if SYMMETRIC in names and group.size > gpus:
-        _say(f"The all-reduce is not tried, as it needs {group.size} GPUs and this machine has {gpus}.")
+    size = group.size // group.worker.stages
+    worker = replace(group.worker, stage_layers=None)  # Every stage runs the same kernels at the same sizes.
+    if SYMMETRIC in names and size > gpus:
+        _say(f"The all-reduce is not tried, as it needs {size} GPUs and this machine has {gpus}.")
         names = [name for name in names if name != SYMMETRIC]
-    config = _without_failing_kernels(
-        RankContext(group.worker, Placement(0, group.size, threads=1), model.spec, Watch())
-    )
-    tune_into(path, config, group.size, shape_name(model.spec, group.worker, group.size), names)
+    config = _without_failing_kernels(RankContext(worker, Placement(0, size, threads=1), model.spec, Watch()))
+    tune_into(path, config, size, shape_name(model.spec, worker, size), names)
 
 
 def _without_failing_kernels(context: RankContext) -> WorkerConfig:

@@ -7,6 +7,7 @@ from pathlib import Path
 from lockstep.cluster.ingress.model_config import PoolerConfig
 from lockstep.deploy.config.model import Model
 from lockstep.deploy.config.settings import Settings
+from lockstep.deploy.config.stages import read_partition
 from lockstep.workers.loading.hub import fetch_description
 
 REPLY_SETTINGS = frozenset(
@@ -16,7 +17,9 @@ REPLY_SETTINGS = frozenset(
     | {"mm_processor_kwargs", "language_model_only", "limit_mm_per_prompt"}
 )
 """The fingerprint has their values. It has other settings, such as --chat-template, by what they resolve to."""
-ROUNDING_SETTINGS = frozenset({"device", "backend", "tensor_parallel_size", "collective"})
+ROUNDING_SETTINGS = frozenset(
+    {"device", "backend", "collective", "tensor_parallel_size", "pipeline_parallel_size", "enable_expert_parallel"}
+)
 """They change the order of sums, which counts only under --deterministic."""
 
 _TOKENIZER_FILES = (
@@ -31,6 +34,7 @@ def take_fingerprint(settings: Settings, model: Model, weights: str) -> dict[str
     """`weights` is what `weights_id` says. Any client can read the result."""
     folder, tokenizer_folder = fetch_description(model.source), fetch_description(model.tokenizer)
     tokenizer_files = sorted(path for pattern in _TOKENIZER_FILES for path in tokenizer_folder.glob(pattern))
+    partition = read_partition(settings, model.spec) if settings.deterministic else None
     found = {
         "weights": f"dummy-{_digest(_read(folder / 'config.json'))}" if weights == "dummy" else weights,
         "tokenizer": _digest(*map(_read, tokenizer_files)),
@@ -40,6 +44,7 @@ def take_fingerprint(settings: Settings, model: Model, weights: str) -> dict[str
         "max_model_len": str(model.max_model_len),
         "adapter": model.lora and model.lora.own and model.lora.own.digest,
         "pooler_config": model.pooler and _describe_pooler(model.pooler, folder),
+        "layer_partition": ",".join(map(str, partition or [])),
     }
     return {name: value for name, value in found.items() if value} | _other_settings(settings)
 

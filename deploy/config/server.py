@@ -19,12 +19,13 @@ from lockstep.deploy.config.identity import identify_group
 from lockstep.deploy.config.machine import local_gpus, require_local_room
 from lockstep.deploy.config.model import Model, find_model, weights_id
 from lockstep.deploy.config.settings import Settings
+from lockstep.deploy.config.stages import read_partition, with_stages
 from lockstep.deploy.config.tuning_table import shape_name, table_to_serve_with
 from lockstep.deploy.errors import SettingsError
 from lockstep.workers.loading.hub import fetch_description, fetch_weights
 from lockstep.workers.loading.shard_reader import ShardReader
 from lockstep.workers.protocol.config import BackendName, Device, WorkerConfig
-from lockstep.workers.specs.sharding import plan_shards
+from lockstep.workers.specs.sharding import most_ranks, plan_shards
 
 CPU_RANKS = 2
 _BATCHED_TOKENS = {"cpu": 512, "cuda": 8192}
@@ -48,9 +49,10 @@ def inspect_model(settings: Settings, *, download_weights: bool, needs_tokenizer
     if needs_tokenizer:
         check_tokenizer_files(fetch_description(model.tokenizer))
     shard = plan_shards(model.spec, 1 if settings.tensor_parallel_size == "auto" else settings.tensor_parallel_size)[0]
+    read_partition(settings, model.spec)
     if download_weights:  # They are for this machine.
         gpus = local_gpus()
-        group = _group_config(settings, _resolve(settings, model, gpus.number), weights=None, one_host=True)
+        group = _group_config(settings, model, _resolve(settings, model, gpus.number), weights=None, one_host=True)
         require_local_room(model.spec, group, gpus, settings.data_parallel_size)
     if settings.load_format != "dummy" and (download_weights or model.source.commit is None):
         ShardReader(fetch_weights(model.source, settings.load_format), model.spec, shard, settings.load_format).check()
@@ -61,7 +63,7 @@ def inspect_model(settings: Settings, *, download_weights: bool, needs_tokenizer
 def configure_server(settings: Settings, model: Model, gpus: int, *, one_host: bool = False) -> ServerConfig:
     """Resolve each `auto`, for a cluster with `gpus` GPUs."""
     weights, resolved = weights_id(settings, model), _resolve(settings, model, gpus)
-    group = _tuned(_group_config(settings, resolved, weights=weights, one_host=one_host), settings, model)
+    group = _tuned(_group_config(settings, model, resolved, weights=weights, one_host=one_host), settings, model)
     threshold, quarter = settings.long_prefill_token_threshold, -(-group.worker.max_num_batched_tokens // 4)
     engine = fill(
         EngineConfig,
@@ -91,8 +93,8 @@ def _resolve(settings: Settings, model: Model, gpus: int) -> Resolved:
     device, backend = _resolve_device(settings, gpus)
     size = settings.tensor_parallel_size
     if size == "auto":
-        size = max(1, gpus // settings.most_groups) if device == "cuda" else CPU_RANKS
-        size = min(size, model.spec.num_heads)
+        ranks = gpus // settings.most_groups if device == "cuda" else CPU_RANKS
+        size = min(max(1, ranks // settings.pipeline_parallel_size), most_ranks(model.spec))
     check_drafter_ranks(model.drafter, size)
     # Ray stores the configs, so none of them may ask for the keys by name.
     return {name: value for name, value in settings if name != "api_key"} | {
@@ -121,11 +123,13 @@ def _tuned(group: GroupConfig, settings: Settings, model: Model) -> GroupConfig:
     if group.worker.backend != "cuda":
         return group
     table = table_to_serve_with(settings.tuning_table)
-    tuning = table.for_shape(shape_name(model.spec, group.worker, group.size))
+    tuning = table.for_shape(shape_name(model.spec, group.worker, group.size // group.worker.stages))
     return replace(group, worker=replace(group.worker, tuning=tuning))
 
 
-def _group_config(settings: Settings, resolved: Resolved, *, weights: str | None, one_host: bool) -> GroupConfig:
+def _group_config(
+    settings: Settings, model: Model, resolved: Resolved, *, weights: str | None, one_host: bool
+) -> GroupConfig:
     worker = fill(
         WorkerConfig,
         resolved,
@@ -133,13 +137,13 @@ def _group_config(settings: Settings, resolved: Resolved, *, weights: str | None
         max_draft_tokens=settings.speculative_config.num_speculative_tokens if settings.speculative_config else 0,
         collective_timeout_s=max(120, 4 * settings.step_timeout),
     )
-    size = resolved["tensor_parallel_size"]
+    size, stages = resolved["tensor_parallel_size"], settings.pipeline_parallel_size
     return fill(
         GroupConfig,
         resolved,
-        worker=worker,
-        size=size,
-        min_size=settings.min_tensor_parallel_size and min(size, settings.min_tensor_parallel_size),
+        worker=with_stages(settings, model.spec, worker),
+        size=size * stages,
+        min_size=settings.min_tensor_parallel_size and min(size, settings.min_tensor_parallel_size) * stages,
         spares=settings.spare_workers,
         num_blocks_override=settings.num_gpu_blocks_override,
         groups_per_host=settings.most_groups if one_host else 1,

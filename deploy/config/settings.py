@@ -40,6 +40,7 @@ _ALIASES: dict[str, dict[str, str | None]] = {
     "kv_cache_dtype": {"fp8_e4m3": "fp8", "fp8_per_token_head": "fp8"},
     "log_level": {"critical": "error", "notset": "debug", **{level: level for level in get_args(LogLevel)}},
     "max_model_len": {"auto": None, "-1": None, "none": None},
+    "pipeline_parallel_size": dict.fromkeys(("", "none", "null", "false"), "1"),
     "reasoning_parser": {"": "auto"},
     "tool_call_parser": {"": "auto"},
     **{name: {"none": None} for name in _MAY_BE_NONE},
@@ -162,7 +163,11 @@ class Settings(BaseSettings):
     """The Ray cluster to join. The default is `RAY_ADDRESS`, or else a private local one."""
 
     tensor_parallel_size: Annotated[int, Field(ge=1)] | Literal["auto"] = 1
-    """Ranks in a group, up to the number of query heads. `auto` is every GPU, or two CPU ranks."""
+    """Ranks that share each layer, up to the number of query heads. `auto` shares out every GPU, or two CPU ranks."""
+    pipeline_parallel_size: Annotated[int, Field(ge=1)] = 1
+    """Stages in a group, each with a run of the layers and `--tensor-parallel-size` ranks."""
+    enable_expert_parallel: bool = False
+    """Give each rank of a stage some experts whole, instead of a slice of every expert."""
     data_parallel_size: Count = 1
     """Groups, each with a whole copy of the model."""
     max_data_parallel_size: Count | None = None
@@ -236,7 +241,7 @@ class Settings(BaseSettings):
     keep_memory: bool = True
     """Let a dead rank's replacement take over its weights and KV cache."""
     min_tensor_parallel_size: Count | None = None
-    """The fewest ranks to re-shard over while there is no room for a replacement."""
+    """The fewest ranks to re-shard each stage over while there is no room for a replacement."""
     reshard_delay: Seconds = 20.0
     """Seconds to wait before re-sharding over fewer ranks, or over more once they are back."""
 

@@ -74,8 +74,8 @@ IGNORED = {
         data-parallel-supervisor-port= dp-supervisor-probe-interval-s= dp-supervisor-probe-timeout-s=
         dp-supervisor-probe-failure-threshold= dp-sync-interval= watchdog-config=
     """,
-    "every rank holds a slice of every expert": """
-        enable-expert-parallel all2all-backend= enable-ep-weight-filter expert-placement-strategy= enable-eplb
+    "experts have fixed places on their stage's ranks, and their outputs join its all-reduce": """
+        all2all-backend= enable-ep-weight-filter expert-placement-strategy= enable-eplb
         eplb-config= num-redundant-experts= eplb-window-size= eplb-step-interval= eplb-log-balancedness enable-dbo
         ubatch-size= dbo-decode-token-threshold= dbo-prefill-token-threshold= elastic-ep-max-dp-size=
     """,
@@ -178,7 +178,7 @@ IGNORED = {
 """These change no result. Where values are listed, only those are ignored."""
 
 REFUSED = {
-    "only tensor and data parallelism are supported": "pipeline-parallel-size=1 prefill-context-parallel-size=1",
+    "a prompt is not split among ranks by position": "prefill-context-parallel-size=1",
     "one command runs every node: start Ray on each, and pass `--address`": """
         nnodes=1 node-rank=0 headless data-parallel-rank= data-parallel-start-rank=0 data-parallel-hybrid-lb
         data-parallel-external-lb data-parallel-multi-port-external-lb

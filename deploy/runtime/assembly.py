@@ -56,9 +56,10 @@ def _require_gpus(models: Sequence[Settings], configs: list[ServerConfig], gpus:
             "--device cuda needs a GPU, but this machine has none: check nvidia-smi, or pass --device cpu"
         )
     if ranks > gpus:
+        stages = ", --pipeline-parallel-size" * any(settings.pipeline_parallel_size > 1 for settings in models)
         raise SettingsError(
             f"{ranks} ranks need {ranks} GPUs, but this machine has {gpus}: "
-            "lower --tensor-parallel-size or --data-parallel-size, or pass --device cpu"
+            f"lower --tensor-parallel-size{stages} or --data-parallel-size, or pass --device cpu"
         )
 
 

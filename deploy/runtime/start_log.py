@@ -39,11 +39,14 @@ def log_resolved(config: ServerConfig) -> None:
         "revision": worker.model.commit,
         "device": worker.device,
         "backend": worker.backend,
-        "tensor_parallel_size": config.group.size,
+        "tensor_parallel_size": config.group.size // worker.stages,
         "max_model_len": worker.max_model_len,
         "max_num_batched_tokens": worker.max_num_batched_tokens,
     }
     _log_flags(logging.INFO, "resolved", resolved)
+    if layers := worker.stage_layers:
+        text = "the %d pipeline stages have %s layers"
+        logger.info(text, len(layers), " + ".join(map(str, layers)), extra={"fields": {"stage_layers": layers}})
 
 
 def _shown(name: str, value: object) -> object:

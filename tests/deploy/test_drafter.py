@@ -9,7 +9,7 @@ from lockstep.deploy.config.server import configure_server, inspect_model
 from lockstep.deploy.errors import SettingsError
 from lockstep.workers.errors import ModelError
 from tests import oracle
-from tests.deploy.test_plan import LLAMA_70B
+from tests.deploy.shapes import LLAMA_70B
 
 LLAMA_1B = LLAMA_70B | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
 LLAMA_1B |= {"num_attention_heads": 32, "tie_word_embeddings": True}

@@ -21,21 +21,8 @@ from lockstep.workers.protocol.messages import Placement
 from lockstep.workers.rank.runner import Runner
 from lockstep.workers.watch import Watch
 from tests import oracle
+from tests.deploy.shapes import LLAMA_70B, MIDDLING
 from tests.workers.driving import group_of, worker_config
-
-LLAMA_70B = {
-    "model_type": "llama",
-    "dtype": "bfloat16",
-    "vocab_size": 128256,
-    "hidden_size": 8192,
-    "intermediate_size": 28672,
-    "num_hidden_layers": 80,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
-}
-MIDDLING = LLAMA_70B | {"vocab_size": 3000, "hidden_size": 512, "intermediate_size": 1400, "num_hidden_layers": 2}
-MIDDLING |= {"num_attention_heads": 8, "num_key_value_heads": 2, "max_position_embeddings": 256}
 
 
 @pytest.fixture(autouse=True)
@@ -83,8 +70,8 @@ def test_a_70b_in_int4_fits_four_24_gb_gpus(plan):
 @pytest.mark.parametrize(
     ("flags", "reason", "remedies"),
     [
-        ("-tp 4", "32.86 GiB", ["--tensor-parallel-size 8", "--quantization int8", "--quantization int4"]),
-        ("-tp 4 -q int4 --max-model-len 128K", "not 131,072", ["--tensor-parallel-size", "fp8", "--max-model-len"]),
+        ("-tp 4", "32.86 GiB", ["--tensor-parallel-size 8", "--pipeline-parallel-size 2", "int8", "int4"]),
+        ("-tp 4 -q int4 --max-model-len 128K", "not 131,072", ["--tensor", "--pipeline", "fp8", "--max-model-len"]),
     ],
 )
 def test_what_does_not_fit_gets_remedies_that_do(plan, flags, reason, remedies):

@@ -116,7 +116,7 @@ def test_every_switch_has_a_no_form_that_is_accepted():
 
 def test_all_that_is_ignored_is_named_in_one_line_and_changes_no_setting(warnings):
     flags = "-O3 -cc.mode=3 --media-io-kwargs.video.fps 2 --load-format mistral --no-async-scheduling"
-    assert parse(f"-ep m --cuda-graph-sizes 1 2 {flags}").model_dump() == parse("m").model_dump()
+    assert parse(f"--enable-eplb m --cuda-graph-sizes 1 2 {flags}").model_dump() == parse("m").model_dump()
     (line,) = warnings
     for name in (
         "--optimization-level",
@@ -130,7 +130,7 @@ def test_all_that_is_ignored_is_named_in_one_line_and_changes_no_setting(warning
 @pytest.mark.parametrize(
     "flags",
     [
-        "-pp 2",
+        "-pcp 2",
         "--lora-target-modules q_proj",
         "--device-ids 0",
         "--max-logprobs 0",
@@ -153,9 +153,10 @@ def test_what_bears_on_security_or_output_is_refused_with_a_reason(flags):
 
 def test_one_error_names_every_refused_flag():
     with pytest.raises(
-        SettingsError, match=r"--pipeline-parallel-size cannot .*; --enable-prompt-adapter, --prompt-adapters cannot"
+        SettingsError,
+        match=r"--prefill-context-parallel-size cannot .*; --enable-prompt-adapter, --prompt-adapters cannot",
     ):
-        parse("m -pp 2 --enable-prompt-adapter --prompt-adapters a=b c=d")
+        parse("m -pcp 2 --enable-prompt-adapter --prompt-adapters a=b c=d")
 
 
 @pytest.mark.parametrize(
@@ -242,7 +243,7 @@ def test_a_hub_token_goes_to_this_process_alone_and_is_never_shown(monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("-pp 2", "--pipeline-parallel-size cannot be used"),
+        ("-pcp 2", "--prefill-context-parallel-size cannot be used"),
         ("--ssl-keyfile key.pem", "--ssl-keyfile needs --ssl-certfile"),
         ("--grpc-port 8000", "are both 8000"),
         ("--otlp-traces-endpoint http://127.0.0.1:4318/v1/traces", "has a path"),

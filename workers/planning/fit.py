@@ -10,18 +10,22 @@ from lockstep.workers.layers.slices import Shard
 from lockstep.workers.planning import footprint
 from lockstep.workers.planning.drafter import drafter_bytes, most_ranks_with_drafter
 from lockstep.workers.planning.room import gpu_reserve_bytes, gpu_room_bytes, host_room_bytes, usable_blocks
+from lockstep.workers.planning.stages import StageBalancer, stage_starts
 from lockstep.workers.protocol.cache_layout import BlockDemand
 from lockstep.workers.protocol.config import WorkerConfig
 from lockstep.workers.quantization.scheme import OWN_SCHEMES
 from lockstep.workers.specs.model import ModelSpec
 from lockstep.workers.specs.sharding import plan_shards
+from lockstep.workers.specs.stages import stage_specs
 
 USEFUL_CONTEXT = 4096
 """A remedy for weights that do not fit must leave room for this many tokens, or for the whole context."""
+_MOST_STAGES_OFFERED = 16
 _SPARE_BYTES = {"cpu": 200 * 2**20, "reference": 512 * 2**20, "cuda": 1024 * 2**20}
 
 
 class RankBytes(NamedTuple):
+    stage: int
     shard: Shard
     weights: int
     working: int
@@ -38,6 +42,7 @@ class Fit:
     spec: ModelSpec
     config: WorkerConfig
     size: int
+    """The ranks of each stage."""
     memory_bytes: int
     """Of each GPU, or of each host."""
     groups_on_host: int | None = None
@@ -45,10 +50,19 @@ class Fit:
     num_blocks_override: int | None = None
     spares: int = 0
     """Of each group."""
+    only_stage: int | None = None
+    """The one stage to count, if the others may have other hardware."""
+
+    @property
+    def world_size(self) -> int:
+        return self.size * self.config.stages
 
     @cached_property
     def ranks(self) -> list[RankBytes]:
-        return [self._count(shard) for shard in plan_shards(self.spec, self.size)]
+        """Stage by stage."""
+        specs, shards = stage_specs(self.spec, self.config), plan_shards(self.spec, self.size)
+        stages = range(len(specs)) if self.only_stage is None else [self.only_stage]
+        return [RankBytes(stage, shard, *self._count(specs[stage], shard)) for stage in stages for shard in shards]
 
     @property
     def demand(self) -> BlockDemand:
@@ -84,7 +98,8 @@ class Fit:
 
     @property
     def reserve_bytes(self) -> int:
-        return gpu_reserve_bytes(self.size) if self.config.backend == self.config.device == "cuda" else 0
+        config = self.config
+        return gpu_reserve_bytes(self.world_size, config.stages) if config.backend == config.device == "cuda" else 0
 
     @property
     def spare_bytes(self) -> int:
@@ -97,9 +112,9 @@ class Fit:
         if self.config.device == "cpu":
             reason = f"the weights take {show_bytes(weights)} of a host that has {memory} for them"
             return reason if weights > self.memory_bytes else None
-        needs = f"the weights take {show_bytes(weights)} of " + (
-            f"each of {self.size} GPUs" if self.size > 1 else "one GPU"
-        )
+        which = "the fullest" if self.config.stages > 1 else "each"
+        gpus = f"{which} of {self.world_size} GPUs" if self.world_size > 1 else "one GPU"
+        needs = f"the weights take {show_bytes(weights)} of {gpus}"
         if self.config.kv_cache_memory_bytes or self.num_blocks_override:
             return f"{needs}, but a GPU has {memory}" if weights > self.memory_bytes else None
         share = self.config.gpu_memory_utilization
@@ -120,15 +135,17 @@ class Fit:
             advice = f"It would with {advice}" if advice else "No flag would make it fit here: it needs more memory"
             raise ModelError(f"the model does not fit: {reason}. {advice}. `lockstep plan` shows the sums")
 
-    def _count(self, shard: Shard) -> RankBytes:
+    def _count(self, spec: ModelSpec, shard: Shard) -> list[int]:
         sums = (footprint.weight_bytes, footprint.working_bytes, footprint.block_bytes)
-        pairs = zip(sums, drafter_bytes(self.spec, shard, self.config), strict=True)
-        return RankBytes(shard, *(count(self.spec, shard, self.config) + more for count, more in pairs))
+        pairs = zip(sums, drafter_bytes(spec, shard, self.config), strict=True)
+        return [count(spec, shard, self.config) + more for count, more in pairs]
 
     def _changes(self) -> Iterator[Iterator[Remedy]]:
         """Yield each kind of change, as attempts from the mildest on."""
         config, sizes = self.config, range(self.size + 1, most_ranks_with_drafter(self.spec, self.config) + 1)
         yield (self._attempt(size) for size in sizes)
+        if not self.groups_on_host:
+            yield self._more_stages()
         if self.spec.quantization is None:
             yield (self._attempt(self.size, quantization=mode) for mode in OWN_SCHEMES)
             if config.quantization != "int4":
@@ -146,6 +163,12 @@ class Fit:
             fewer = range(self.groups_on_host - 1, 0, -1)
             yield (Remedy(f"--data-parallel-size {n}", replace(self, groups_on_host=n).context) for n in fewer)
 
+    def _more_stages(self) -> Iterator[Remedy]:
+        balancer = StageBalancer(self.spec, self.config)
+        for stages in range(self.config.stages + 1, min(_MOST_STAGES_OFFERED, len(stage_starts(self.spec))) + 1):
+            config = replace(self.config, stage_layers=balancer.cut(stages))
+            yield Remedy(f"--pipeline-parallel-size {stages}", replace(self, config=config, only_stage=None).context)
+
     def _attempt(self, size: int, **changes: Any) -> Remedy:
         flags = changes | ({} if size == self.size else {"tensor_parallel_size": size})
         words = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in flags.items())
@@ -159,9 +182,9 @@ class Fit:
         total = self.memory_bytes
         if self.config.device == "cuda":
             used = rank.weights + rank.working
-            return gpu_room_bytes(self.config, self.size, used=used, free=total - used, total=total)
+            return gpu_room_bytes(self.config, self.world_size, used=used, free=total - used, total=total)
         held = self._most_held([each.weights + each.working for each in self.ranks])
-        return host_room_bytes(total - held, self.size * self.groups_on_host if self.groups_on_host else 1)
+        return host_room_bytes(total - held, self.world_size * self.groups_on_host if self.groups_on_host else 1)
 
 
 def show_bytes(count: int) -> str:

@@ -2,10 +2,12 @@
 
 import functools
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 
 from lockstep.workers.decoder.trace import adaptable_matrices
 from lockstep.workers.layers.adapted_parts import lora_shape
+from lockstep.workers.layers.experts import Experts
 from lockstep.workers.layers.recurrent import Recurrent
 from lockstep.workers.layers.slices import Shard, Slice
 from lockstep.workers.loading.schemes import scheme_for
@@ -22,6 +24,8 @@ from lockstep.workers.specs.sharding import ModelSlices
 INTERPRETER_BYTES = 256 * 2**20
 _GPU_LOGIT_ROWS = 256
 _MULTIPROCESSORS = 132
+_LOOKED_UP = ("embedding", "positions", "token_types")
+"""A token reads one row of each."""
 
 
 def count_model_parameters(spec: ModelSpec) -> int:
@@ -33,6 +37,25 @@ def count_model_parameters(spec: ModelSpec) -> int:
 
 def weight_bytes(spec: ModelSpec, shard: Shard, config: WorkerConfig) -> int:
     """Count a rank's weights as its back end holds them, but for padding."""
+    total = adapter_bytes(spec, shard, config) + (4 * spec.pooling.dense_parameters if spec.pooling else 0)
+    return total + sum(size for _, _, size in _bytes_by_role(spec, shard, config))
+
+
+def read_bytes(spec: ModelSpec, config: WorkerConfig) -> int:
+    """Count the weights that one token of text reads, on all ranks together: no tower, and only the chosen experts."""
+    spec, total = replace(spec, vision=None), 0
+    is_head = spec.tied_embeddings and spec.is_last_stage and not spec.pooling
+    for role, layer, size in _bytes_by_role(spec, Shard(), config):
+        block = spec.layers[layer].feed_forward
+        if role.startswith("expert_") and isinstance(block, Experts):
+            total += size * block.routing.experts_per_token // block.routing.num_experts
+        elif role not in _LOOKED_UP or (role == "embedding" and is_head):
+            total += size
+    return total
+
+
+def _bytes_by_role(spec: ModelSpec, shard: Shard, config: WorkerConfig) -> Iterator[tuple[str, int, int]]:
+    """Yield a role, a layer, and the bytes of all the weights that are like that one."""
     float_bytes, kernels = _value_bytes(spec, config), config.kernels
     if config.backend == "cpu" and not {"linear", "mix_experts"} <= kernels:
         float_bytes = 4  # A definition reads float32.
@@ -41,19 +64,16 @@ def weight_bytes(spec: ModelSpec, shard: Shard, config: WorkerConfig) -> int:
     if ("embed" in kernels) != ("linear" in kernels):  # They cannot share a matrix.
         spec = replace(spec, tied_embeddings=False)
     slices = ModelSlices(spec, shard)
-    total = adapter_bytes(spec, shard, config) + (4 * spec.pooling.dense_parameters if spec.pooling else 0)
     for (role, layer, scheme), count in _count_schemes(spec, config.quantization).items():
         part = slices[layer][role]
         if role.startswith(vision.PREFIX) and config.backend == "cpu":
-            total += count * part.size * 4  # PyTorch runs the tower.
+            size = part.size * 4  # PyTorch runs the tower.
         elif scheme is None:
-            total += count * part.size * (4 if len(part.shape) == 1 else float_bytes)
+            size = part.size * (4 if len(part.shape) == 1 else float_bytes)
         else:
             rows = len(part.ranges[0])
-            total += count * (
-                scheme.packed_bytes(rows, part.ranges[1], part.shape[1]) + part.has_bias * rows * float_bytes
-            )
-    return total
+            size = scheme.packed_bytes(rows, part.ranges[1], part.shape[1]) + part.has_bias * rows * float_bytes
+        yield role, layer, count * size
 
 
 def adapter_bytes(spec: ModelSpec, shard: Shard, config: WorkerConfig) -> int:

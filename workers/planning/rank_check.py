@@ -16,4 +16,4 @@ def require_rank_room(spec: ModelSpec, config: WorkerConfig, placement: Placemen
         if placement.device_index >= torch.cuda.device_count() or not torch.cuda.is_available():
             return  # The back end says what is wrong with the machine.
         memory_bytes = torch.cuda.get_device_properties(placement.device_index).total_memory
-    Fit(spec, config, placement.world_size, memory_bytes).require_room()
+    Fit(spec, config, placement.world_size, memory_bytes, only_stage=placement.stage).require_room()

@@ -8,14 +8,18 @@ UNSEEN_BYTES = 768 * 2**20
 """For the CUDA context, and the cuBLAS kernels and allocator fragments of batch sizes not rehearsed."""
 NCCL_BYTES = 1024 * 2**20
 """For NCCL's buffers, which come after the rehearsal."""
+NCCL_LINK_BYTES = 256 * 2**20
+"""For each further communicator, which joins a rank to one in a neighbouring stage."""
 
 _MAX_DEFAULT_HOST_CACHE_BYTES = 4 * 2**30
 _STATES_A_SEQUENCE = 4
 """Its own recurrent state, and snapshots."""
 
 
-def gpu_reserve_bytes(world_size: int) -> int:
-    return UNSEEN_BYTES + NCCL_BYTES * (world_size > 1)
+def gpu_reserve_bytes(world_size: int, stages: int = 1) -> int:
+    """`world_size` counts the ranks of all stages."""
+    communicators = (world_size > stages) + min(2, stages - 1)
+    return UNSEEN_BYTES + (NCCL_BYTES + NCCL_LINK_BYTES * (communicators - 1) if communicators else 0)
 
 
 def gpu_room_bytes(config: WorkerConfig, world_size: int, *, used: int, free: int, total: int) -> int:
@@ -24,7 +28,7 @@ def gpu_room_bytes(config: WorkerConfig, world_size: int, *, used: int, free: in
     As in vLLM, the utilization bounds this process alone; but what others hold is not there to be taken.
     """
     allowed = int(total * config.gpu_memory_utilization) - used
-    return max(0, min(allowed, free) - gpu_reserve_bytes(world_size))
+    return max(0, min(allowed, free) - gpu_reserve_bytes(world_size, config.stages))
 
 
 def host_room_bytes(available: int, ranks_on_host: int) -> int:
