@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from lockstep.deploy.config.settings import Settings
@@ -90,6 +91,7 @@ def _require_head(folder: Path, spec: ModelSpec) -> None:
 
 def _find_draft_model(settings: Settings, asked: SpeculativeConfig, model: ModelSource, spec: ModelSpec) -> Drafter:
     source = pin(str(asked.model), asked.revision, settings.download_dir, unused=TOKENIZER_FILES)
+    source = replace(source, expert_parallel=model.expert_parallel)
     own = fetch_spec(source)
     if own.is_encoder:
         raise ModelError("it is an encoder, which does not generate: use a smaller model of the model's family")

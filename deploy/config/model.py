@@ -87,6 +87,10 @@ def find_model(settings: Settings) -> Model:
         pooler = configure_pooler(settings, pooling, spec, folder)
     else:
         source, spec = with_images(settings, source, spec, folder)
+    if settings.enable_expert_parallel and spec.experts:
+        source, spec = replace(source, expert_parallel=True), spec.with_expert_parallel()
+    elif settings.enable_expert_parallel:
+        logger.warning("ignoring --enable-expert-parallel (this %s model has no experts)", spec.family)
     quantization = own_mode(spec, settings.quantization)
     check_cache_dtype(spec, settings.kv_cache_dtype)
     max_model_len = _max_model_len(settings, spec, pooler)

@@ -94,7 +94,7 @@ def shape_name(spec: ModelSpec, config: WorkerConfig, ranks: int) -> str:
     return (
         f"{spec.family}, hidden {spec.hidden_size}, heads {heads.num_heads}/{kv_heads}x{heads.head_size}, "
         f"MLP {widths}, {compute_dtype_name(spec, config)}, weights {weights or config.quantization or 'plain'}, "
-        f"cache {config.kv_cache_dtype}, tp {ranks}"
+        f"cache {config.kv_cache_dtype}, tp {ranks}{', whole experts' * config.model.expert_parallel}"
     )
 
 

@@ -13,7 +13,7 @@ LLAMA_70B = {
 }
 MIDDLING = LLAMA_70B | {"vocab_size": 3000, "hidden_size": 512, "intermediate_size": 1400, "num_hidden_layers": 2}
 MIDDLING |= {"num_attention_heads": 8, "num_key_value_heads": 2, "max_position_embeddings": 256}
-SMALL_WITH_LARGE_HEAD = MIDDLING | {"vocab_size": 25000, "num_hidden_layers": 12, "num_key_value_heads": 8}
+SMALL_WITH_LARGE_HEAD = MIDDLING | {"vocab_size": 24000, "num_hidden_layers": 12, "num_key_value_heads": 8}
 
 MIXTURE = {
     "model_type": "deepseek_v3",

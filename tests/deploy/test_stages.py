@@ -84,6 +84,11 @@ def test_no_stage_starts_at_a_layer_that_shares_an_indexer(layers):
         assert {GLM_5["indexer_types"][start] for start in starts} == {"full"}
 
 
+def test_only_a_model_with_experts_is_told_to_keep_them_whole(configure):
+    cases = [(MIXTURE, "-ep"), (MIXTURE, ""), (LLAMA_70B, "-ep")]
+    assert [configure(*case).group.worker.model.expert_parallel for case in cases] == [True, False, False]
+
+
 def test_vllms_variable_fixes_the_cuts_of_a_model_with_stages(layers, monkeypatch):
     monkeypatch.setenv(PARTITION, "79, 1")
     assert (layers(LLAMA_70B, "-pp 2"), layers(LLAMA_70B, "")) == ([79, 1], None)
