@@ -64,8 +64,9 @@ def _bytes_by_role(spec: ModelSpec, shard: Shard, config: WorkerConfig) -> Itera
     if ("embed" in kernels) != ("linear" in kernels):  # They cannot share a matrix.
         spec = replace(spec, tied_embeddings=False)
     slices = ModelSlices(spec, shard)
-    for (role, layer, scheme), count in _count_schemes(spec, config.quantization).items():
-        part = slices[layer][role]
+    for (role, layer, scheme), layers in _count_schemes(spec, config.quantization).items():
+        if (part := slices[layer].get(role)) is None:  # A rank may hold no expert.
+            continue
         if role.startswith(vision.PREFIX) and config.backend == "cpu":
             size = part.size * 4  # PyTorch runs the tower.
         elif scheme is None:
@@ -73,7 +74,7 @@ def _bytes_by_role(spec: ModelSpec, shard: Shard, config: WorkerConfig) -> Itera
         else:
             rows = len(part.ranges[0])
             size = scheme.packed_bytes(rows, part.ranges[1], part.shape[1]) + part.has_bias * rows * float_bytes
-        yield role, layer, count * size
+        yield role, layer, layers * part.experts * size
 
 
 def adapter_bytes(spec: ModelSpec, shard: Shard, config: WorkerConfig) -> int:
@@ -131,10 +132,10 @@ def _value_bytes(spec: ModelSpec, config: WorkerConfig) -> int:
 
 @functools.lru_cache(maxsize=8)
 def _count_schemes(spec: ModelSpec, flag: str | None) -> Counter[tuple[str, int, Scheme | None]]:
-    """Count the weights by role, scheme, and the first layer whose slice is alike. Expert 0 stands for all."""
+    """Count the layers by role, scheme, and the first layer whose slice is alike. Expert 0 stands for all."""
     counts: Counter[tuple[str, int, Scheme | None]] = Counter()
     first_layers: dict[tuple[str, Slice], int] = {}
     for role, layer, part in ModelSlices(spec, Shard()):
         first = first_layers.setdefault((role, part), layer)
-        counts[role, first, scheme_for(spec, flag, role, part, layer)] += part.experts
+        counts[role, first, scheme_for(spec, flag, role, part, layer)] += 1
     return counts
