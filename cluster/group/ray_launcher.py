@@ -1,22 +1,21 @@
-"""Ranks as Ray actors in a placement group that the controller owns.
-
-Ray moves the bundles of a lost node when there is room again, and an actor launched into one waits until
-then. So a seat is a bundle, and the survivors' bundles are never disturbed.
+"""Ranks as Ray actors in the seats of `ray_seats`.
 
 On one node's CPUs, a seat needs nothing from Ray but its room. So once there is a fork server, that fills it.
 """
 
 import asyncio
 import os
+from collections.abc import Callable
 from typing import Any, cast
 
 import ray
-from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from lockstep.cluster.group.advice import explain_no_seats
 from lockstep.cluster.group.config import GroupConfig
 from lockstep.cluster.group.forking import ForkedProcess, ForkServerLink
+from lockstep.cluster.group.launcher import Process
+from lockstep.cluster.group.ray_seats import Seats, is_placed
 from lockstep.cluster.killing import kill_actor
 from lockstep.workers.protocol.messages import Hello, Invitation
 from lockstep.workers.rank.actor import Worker
@@ -48,6 +47,31 @@ class ActorProcess:
             await kill_actor(self._actor, hello.node_id, hello.pid, hello.started_at)
 
 
+class DeferredProcess:
+    """Is launched once it is known which bundle its seat is."""
+
+    def __init__(self, seats: Seats, launch: Callable[[], Process]) -> None:
+        self._process: Process | None = None
+        self._launching = asyncio.create_task(self._launch(seats, launch))
+
+    async def wait(self) -> str:
+        try:
+            process = await asyncio.shield(self._launching)
+        except Exception as error:  # Whatever Ray's trouble, the seat is tried again.
+            return f"its seat could not be placed: {error!r}"
+        return await process.wait()
+
+    async def kill(self, hello: Hello | None) -> None:
+        self._launching.cancel()
+        if self._process is not None:
+            await self._process.kill(hello)
+
+    async def _launch(self, seats: Seats, launch: Callable[[], Process]) -> Process:
+        await seats.arrange()
+        self._process = launch()
+        return self._process
+
+
 class RayLauncher:
     def __init__(self, config: GroupConfig, environment: dict[str, str]) -> None:
         self.host: str = ray.util.get_node_ip_address()
@@ -59,20 +83,21 @@ class RayLauncher:
         # Asking for an environment rules out the processes that Ray has already started, so only if it differs.
         inherited = self._resource == "CPU" and len(ray.nodes()) == 1 and environment.items() <= os.environ.items()
         self._options = {} if inherited or not environment else {"runtime_env": {"env_vars": environment}}
-        self._groups: list[PlacementGroup] = []
-        self._bundles = self._reserve(config.size)
+        self._seats = Seats(self._resource, self._amount, self._size, self._stages)
         self._fork_server: ForkServerLink | None = None
         if inherited and config.spares != 0:
             context = ray.get_runtime_context()
             setting = environment, context.get_runtime_env_string()
             self._fork_server = ForkServerLink(config.worker, context.get_node_id(), self.host, setting)
 
-    def launch(self, seat: int, invitation: Invitation) -> ActorProcess | ForkedProcess:
+    def launch(self, seat: int, invitation: Invitation) -> Process:
+        if not self._seats.are_arranged:
+            return DeferredProcess(self._seats, lambda: self.launch(seat, invitation))
         if self._fork_server is not None and self._fork_server.is_usable and len(ray.nodes()) == 1:
-            group = self._bundles[seat][0]
-            return ForkedProcess(self._fork_server, invitation, lambda: _is_placed(group))
+            group = self._seats.bundles[seat][0]
+            return ForkedProcess(self._fork_server, invitation, lambda: is_placed(group))
         resources = {"num_cpus": 0, f"num_{self._resource.lower()}s": self._amount}
-        strategy = PlacementGroupSchedulingStrategy(*self._bundles[seat])
+        strategy = PlacementGroupSchedulingStrategy(*self._seats.bundles[seat])
         return ActorProcess(invitation, {**self._options, **resources, "scheduling_strategy": strategy})
 
     def launch_spare(self, node_id: str, invitation: Invitation) -> ActorProcess:
@@ -82,17 +107,10 @@ class RayLauncher:
         return ActorProcess(invitation, {**self._options, "num_cpus": 0, "scheduling_strategy": strategy})
 
     def retire(self, seat: int) -> None:
-        """The old bundle stays reserved, so that Ray cannot hand the same device back."""
-        (self._bundles[seat],) = self._reserve(1)
+        self._seats.retire(seat)
 
     def settle_for(self, seats: int) -> bool:
-        """Ray first places a group whole or not at all, so the seats that can be done without get one each."""
-        whole, *others = self._groups
-        if others or seats == self._size or placement_group_table(whole)["state"] != "PENDING":
-            return False
-        remove_placement_group(self._groups.pop())
-        self._bundles = self._reserve(seats) + [self._reserve(1)[0] for _ in range(seats, self._size)]
-        return True
+        return self._seats.settle_for(seats)
 
     def describe_room(self) -> str:
         total, free = (r.get(self._resource, 0) for r in (ray.cluster_resources(), ray.available_resources()))
@@ -101,13 +119,4 @@ class RayLauncher:
     def close(self) -> None:
         if self._fork_server is not None:
             self._fork_server.close()
-        for group in self._groups:
-            remove_placement_group(group)
-
-    def _reserve(self, count: int) -> list[tuple[PlacementGroup, int]]:
-        self._groups.append(placement_group([{self._resource: self._amount}] * count, strategy="PACK"))
-        return [(self._groups[-1], index) for index in range(count)]
-
-
-def _is_placed(group: PlacementGroup) -> bool:
-    return bool(placement_group_table(group)["state"] == "CREATED")
+        self._seats.release()
