@@ -128,6 +128,7 @@ class Controller:
                 threads=link.loaded.threads if link.loaded else None,
                 weight_bytes=link.loaded.weight_bytes if link.loaded else None,
                 weights_kept=bool(link.loaded and link.loaded.inherited),
+                stage=self.group.layout.coordinates(rank)[0],
             )
             for rank, link in enumerate(self.group.ranks)
         ]
@@ -222,12 +223,13 @@ class Controller:
         logger.info("group %s, epoch %d: %s", self.id, self.engine.stats().epoch, stage)
 
     def _announce_ready(self) -> None:
-        ranks, stats = self.group.ranks, self.engine.stats()
+        layout, stats = self.group.layout, self.engine.stats()
+        ranks = f"{layout.tensor_size} ranks over {self.group.collective}" if layout.tensor_size > 1 else "1 rank"
         logger.info(
             "group %s, epoch %d: ready on %s, with %d KV blocks and a context of %d tokens",
             self.id,
             stats.epoch,
-            f"{len(ranks)} ranks over {self.group.collective}" if ranks[1:] else "1 rank",
+            f"{layout.stages} stages of {ranks}" if layout.stages > 1 else ranks,
             stats.kv_blocks_total,
             stats.max_model_len,
         )

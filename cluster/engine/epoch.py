@@ -11,11 +11,13 @@ from lockstep.cluster.engine.cache.scores import ScoreCache
 from lockstep.cluster.engine.config import EngineConfig, EpochConfig
 from lockstep.cluster.engine.grammar_masks import PendingGrammarMasks
 from lockstep.cluster.engine.images import ImageChunks
+from lockstep.cluster.engine.microbatches import Microbatches
 from lockstep.cluster.engine.pacing import StepTimes
 from lockstep.cluster.engine.plugin import SchedulerPlugin
 from lockstep.cluster.engine.running import RunningSequence
 from lockstep.cluster.engine.scheduler import Scheduler
 from lockstep.cluster.engine.speculation.drafts import DraftTokens
+from lockstep.cluster.engine.speculation.drafts_ahead import DraftsAhead
 from lockstep.cluster.protocol.request import Output
 from lockstep.workers.protocol.steps import StepMasks, StepPlan, StepResult
 
@@ -42,12 +44,15 @@ class Epoch:
             plugins.append(AdapterSlots(config.max_loras))
         if config.enable_prefix_caching:
             plugins.append(ScoreCache(config.block_size))
+        if (stages := offered.layout.stages) > 1:
+            plugins.append(Microbatches(stages, config.max_num_batched_tokens))
         if config.speculation is not None and self.cache.takes_drafts:
-            plugins.append(DraftTokens(config.speculation, self.cache))
+            drafts = DraftsAhead if stages > 1 and config.speculation.method != "ngram" else DraftTokens
+            plugins.append(drafts(config.speculation, self.cache, stages))
         if isinstance(self.cache, HybridCache):
             plugins.append(self.cache)  # After the drafts, whose lengths it must see.
         self._times, self._paced, steps = StepTimes(), config.pace_prefills, offered.layout.max_steps_in_flight
-        if config.bursts is not None and config.speculation is None:
+        if config.bursts is not None and config.speculation is None and stages == 1:
             plugins.append(Bursts(steps, config.bursts, lambda: self._times.decode_s))
             steps += MOST_EXTRA_STEPS
         self.scheduler = Scheduler(config, self.cache, steps, plugins)

@@ -26,6 +26,10 @@ class SchedulerPlugin:
         """Return whether the next step may be planned now."""
         return True
 
+    def most_decodes(self, ready: int, awaiting_sample: int) -> int:
+        """Return how many of the decodes that are `ready` the step may take."""
+        return ready
+
     def extend_batch(self, batch: Batch, spare_tokens: int) -> None:
         """Change the sizes in `batch` in place, within the spare tokens and the free blocks."""
 

@@ -39,6 +39,10 @@ class RunningSequence:
     """Of the steps in flight, how many were planned before a rewind. Their results are dropped."""
     paused: bool = False
     """It must not sample, so it stops before its last known token."""
+    awaits_sample: bool = False
+    """Under pipeline stages: its last known token is still being sampled, so the first stage cannot have it."""
+    sent: int = 0
+    """Under pipeline stages: the tokens that the first stage has been sent."""
     ended: bool = False
     rewound_at: int = 0
     """What `known` was at its latest rewind. Until it samples again, it counts as a decode whatever its backlog."""
@@ -46,7 +50,7 @@ class RunningSequence:
     @property
     def backlog(self) -> int:
         """Count the tokens that could be computed now. A sequence's last token never needs to be."""
-        known = self.known - self.paused
+        known = self.known - (self.paused or self.awaits_sample)
         return (known if known < self.end else self.end - 1) - self.computed
 
     @property

@@ -98,7 +98,7 @@ class Scheduler:
         chunks = [running.advance(size) for running, size in batch]
         for running, _ in batch:
             if running.computed > running.blocks.capacity:
-                self.cache.grow(running)
+                self.cache.grow(running, running.computed)
         fields = {name: value for plugin in self._plugins for name, value in plugin.plan_fields(chunks).items()}
         plan = self.cache.writer.write(chunks, **fields)
         self.in_flight.append(Step(plan, chunks))
@@ -150,7 +150,7 @@ class Scheduler:
 
     def _share_budget(self, *, may_admit: bool) -> Batch:
         batch: Batch = []
-        prefills, rewound, any_paused = list[RunningSequence](), list[RunningSequence](), False
+        prefills, rewound, any_paused, awaiting = list[RunningSequence](), list[RunningSequence](), False, 0
         for running in self.running.values():
             if (backlog := running.backlog) == 1:
                 batch.append((running, 1))
@@ -158,15 +158,16 @@ class Scheduler:
                 (rewound if running.known == running.rewound_at else prefills).append(running)
             else:
                 any_paused |= running.paused
-        del batch[self.token_budget :]
+                awaiting += running.awaits_sample
+        del batch[min(self.token_budget, *[plugin.most_decodes(len(batch), awaiting) for plugin in self._plugins]) :]
         budget = self.token_budget - len(batch)
         for running in rewound:
             if size := min(running.backlog, budget):
                 batch.append((running, size))
                 budget -= size
-        if batch or any_paused:
+        if batch or awaiting or any_paused:
             budget = min(budget, self._config.prompt_tokens_beside_streams or budget)
-            if batch and prefills and prefills[0].prefill_size > _UNPACED_STEPS * self.token_budget:
+            if (batch or awaiting) and prefills and prefills[0].prefill_size > _UNPACED_STEPS * self.token_budget:
                 budget = int(min(budget, self.tokens_a_prompt * (len(prefills) + len(self._waiting))))
         if may_admit and budget and self._free_slots and self._waiting.peek() is not None:
             self._admit(prefills, budget, self.cache.blocks_for_batch(batch))

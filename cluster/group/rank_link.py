@@ -176,4 +176,5 @@ class RankLink:
     def _log_progress(self, progress: LoadProgress) -> None:
         if self.placement is not None and time.monotonic() - self._logged_at > _PROGRESS_LOG_INTERVAL_S:
             self._logged_at = time.monotonic()
-            logger.info("rank %d: %s, %.0f%%", self.placement.rank, progress.stage, 100 * progress.fraction)
+            rank = self.placement.stage * self.placement.world_size + self.placement.rank
+            logger.info("rank %d: %s, %.0f%%", rank, progress.stage, 100 * progress.fraction)

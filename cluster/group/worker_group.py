@@ -16,6 +16,7 @@ from lockstep.cluster.group.advice import explain_no_cache
 from lockstep.cluster.group.config import GroupConfig
 from lockstep.cluster.group.launcher import Launcher
 from lockstep.cluster.group.rank_link import RankError, RankLink
+from lockstep.cluster.group.rendezvous import Rendezvous, bound_to_other_interface
 from lockstep.cluster.group.roster import Roster
 from lockstep.cluster.protocol.faults import Fault, FaultKind
 from lockstep.workers.planning.room import usable_blocks
@@ -23,9 +24,6 @@ from lockstep.workers.protocol.cache_layout import BlockDemand
 from lockstep.workers.protocol.config import BackendName
 from lockstep.workers.protocol.messages import (
     CollectiveName,
-    Host,
-    Hosting,
-    Join,
     Joined,
     KernelFailure,
     Load,
@@ -47,7 +45,6 @@ _LOADING_SILENCE_S = 60.0
 _LAST_CHANCE_S = 1.0
 _UNREMARKED_WAIT_S = 15.0
 _FAILED_LAUNCHES_TO_GIVE_UP = 3
-_LOOPBACK = "127.0.0.1"
 
 
 class EpochEndedError(Exception):
@@ -65,7 +62,7 @@ class WorkerGroup:
     ) -> None:
         """`on_bug` gets any exception from the handling of a rank's message, in `on_result` or before it."""
         self._config, self._launcher, self._on_result, self._on_bug = config, launcher, on_result, on_bug
-        self._on_stage = on_stage
+        self._on_stage, self._stages = on_stage, config.worker.stages
         self.roster = Roster(config, launcher)
         self.ranks: list[RankLink] = []
         self.collective: CollectiveName = "shm"
@@ -73,7 +70,7 @@ class WorkerGroup:
         self._logged_notes: set[str] = set()
         self.ended = asyncio.Event()
         """Set from the first fault of an epoch until the next is formed."""
-        self._epoch, self._layout = 0, ParallelLayout()
+        self._epoch, self.layout = 0, ParallelLayout()
         self._joined = self._stalled = False
         self._lineage = config.worker.weights or secrets.token_hex(16)
         """Weights that nothing identifies are kept for this controller alone."""
@@ -85,7 +82,8 @@ class WorkerGroup:
     @property
     def could_grow(self) -> bool:
         settled = time.monotonic() - self._config.reshard_delay_s
-        return sum(link in self.ranks or link.connected_at < settled for link in self.roster.fit) > len(self.ranks)
+        usable = sum(link in self.ranks or link.connected_at < settled for link in self.roster.fit)
+        return usable >= len(self.ranks) + self._stages
 
     async def form(self, epoch: int) -> EpochConfig:
         """Bring the ranks into `epoch` and return what they offer, or raise `EpochEndedError`."""
@@ -95,12 +93,12 @@ class WorkerGroup:
             link.on_fault = lambda kind, reason: None
         self._on_stage("waiting for the ranks' processes")
         self.ranks = await self._gather_ranks()
-        while misbound := self._bound_to_other_interface():
+        while misbound := bound_to_other_interface(self._config, self.ranks):
             for link in misbound:
                 logger.info("restarting process %d, as NCCL must change its network interface", link.hello.pid)
                 link.drop()
             self.ranks = await self._gather_ranks()
-        self._layout = ParallelLayout(tensor_size=len(self.ranks))
+        self.layout = ParallelLayout(len(self.ranks) // self._stages, self._stages)
         self._results = [deque() for _ in self.ranks]
         for rank, link in enumerate(self.ranks):
             link.on_fault, link.on_result = (
@@ -117,9 +115,10 @@ class WorkerGroup:
             await self._load()
         self._log_notes()
         offered = self._size_epoch()
-        self.collective, self._joined = self._choose_collective(), True
+        rendezvous = Rendezvous(self._config, self.layout, self.ranks)
+        self.collective, self._joined = rendezvous.collective, True
         self._on_stage("connecting the ranks and allocating the KV cache")
-        await self._finish("join the group", [self._join(offered.num_blocks)], self._config.load_timeout_s)
+        await self._finish("join the group", [self._join(rendezvous, offered.num_blocks)], self._config.load_timeout_s)
         return replace(offered, cache_kept=self._cache_kept)
 
     @property
@@ -127,9 +126,9 @@ class WorkerGroup:
         return self._config.worker.backend
 
     def broadcast(self, plan: StepPlan | StepMasks) -> None:
-        frame = encode(plan)
-        self._steps_in_flight += isinstance(plan, StepPlan)
-        for link in self.ranks:
+        frame, is_plan = encode(plan), isinstance(plan, StepPlan)
+        self._steps_in_flight += is_plan
+        for link in self.ranks if is_plan else self.ranks[self.layout.sampling_ranks.start :]:
             link.send_plan(frame)
 
     def record_fault(self, kind: FaultKind, reason: str, rank: int | None = None) -> None:
@@ -188,7 +187,7 @@ class WorkerGroup:
         self._results[rank].append(result)
         if all(self._results):
             results = [results.popleft() for results in self._results]
-            first, *others = (results[rank] for rank in self._layout.sampling_ranks)
+            first, *others = (results[rank] for rank in self.layout.sampling_ranks)
             self._steps_in_flight -= 1
             self._ticks_without_progress = 0
             if any(other.tokens != first.tokens for other in others):
@@ -206,7 +205,7 @@ class WorkerGroup:
             if len(seated) < fewest:
                 too_few_at = now  # The delay starts once there are enough, or slow launches would use it up.
             elif len(seated) == config.size or shrunk_already or now - too_few_at > config.reshard_delay_s:
-                return seated
+                return seated[: len(seated) - len(seated) % self._stages]
             if not seated and waited_s > config.reshard_delay_s:
                 self.roster.settle_for(fewest)
             if waited_s > _UNREMARKED_WAIT_S and not remarked:
@@ -260,15 +259,17 @@ class WorkerGroup:
 
     def _place(self, link: RankLink) -> Placement:
         neighbours = sum(other.hello.node_address == link.hello.node_address for other in self.ranks)
+        stage, rank = self.layout.coordinates(self.ranks.index(link))
         placement = Placement(
-            rank=self.ranks.index(link),
-            world_size=len(self.ranks),
+            stage=stage,
+            rank=rank,
+            world_size=self.layout.tensor_size,
             device_index=link.device_index,
             ranks_on_host=neighbours * self._config.groups_per_host,
             threads=self._config.threads_per_rank,
         )
         held = link.placement  # A survivor keeps its weights even if it has gained or lost a neighbour.
-        return held if held and (held.rank, held.world_size) == (placement.rank, placement.world_size) else placement
+        return held if held and held.shard == placement.shard else placement
 
     def _size_epoch(self) -> EpochConfig:
         """Count the usable blocks. Each rank holds one more, the null block."""
@@ -281,39 +282,16 @@ class WorkerGroup:
         num_blocks = config.num_blocks_override or usable_blocks(worker, demand, room)
         if num_blocks < demand.blocks(2):
             raise self._end("refused", explain_no_cache(config, len(self.ranks)))
-        return EpochConfig(num_blocks, demand.kinds, loaded[0].rope_switch, self._layout, demand.states)
+        return EpochConfig(num_blocks, demand.kinds, loaded[0].rope_switch, self.layout, demand.states)
 
-    @property
-    def _on_one_node(self) -> bool:
-        return len({link.hello.node_id for link in self.ranks}) == 1
-
-    def _host_of(self, link: RankLink) -> str:
-        """The store and the collectives have no authentication, so they listen no wider than the group reaches."""
-        return _LOOPBACK if self._on_one_node else link.hello.node_address
-
-    def _bound_to_other_interface(self) -> list[RankLink]:
-        """NCCL chooses its interface once in a process, and a group can move between one node and several."""
-        if self._choose_collective() != "nccl" or len(self.ranks) == 1:
-            return []
-        return [link for link in self.ranks if link.collective_host not in (None, self._host_of(link))]
-
-    def _choose_collective(self) -> CollectiveName:
-        if self._config.worker.device == "cuda":
-            return "nccl"
-        may_share_memory = self._config.collective == "auto" and "all_reduce" in self._config.worker.kernels
-        return "shm" if self._on_one_node and may_share_memory else "gloo"
-
-    async def _join(self, num_blocks: int) -> None:
-        address = ""
-        if len(self.ranks) > 1:
-            host = Host(self._epoch, self.collective, self._host_of(self.ranks[0]))
-            address = (await self.ranks[0].call(host, Hosting)).address
-            for link in self.ranks:
-                link.collective_host = self._host_of(link)
-        join = partial(Join, self._epoch, self.collective, address, num_blocks + 1)
+    async def _join(self, rendezvous: Rendezvous, num_blocks: int) -> None:
+        joins = await rendezvous.open(self._epoch, num_blocks + 1)
         last, self._stamp, self._cache_kept = self._stamp, secrets.token_hex(16), False
         is_awaited = bool(last) or all(link.loaded and link.loaded.inherited for link in self.ranks)
-        joining = [link.call(join(self._host_of(link), self._stamp, is_awaited), Joined) for link in self.ranks]
+        joining = [
+            link.call(replace(join, stamp=self._stamp, is_awaited=is_awaited), Joined)
+            for link, join in zip(self.ranks, joins, strict=True)
+        ]
         replies = await asyncio.gather(*joining, return_exceptions=True)
         self._cache_kept = all(reply == Joined(last) for reply in replies)
 

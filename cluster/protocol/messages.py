@@ -77,6 +77,8 @@ class RankStatus:
     weight_bytes: int | None
     weights_kept: bool = False
     """Whether its process mapped the weights that an earlier one had loaded."""
+    stage: int = 0
+    """Its pipeline stage."""
 
 
 @message

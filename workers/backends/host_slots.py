@@ -71,6 +71,11 @@ class HostSlots:
     def write_tokens(self, slot: int, position: int, tokens: NDArray[np.int32]) -> None:
         self.tokens[slot, position : position + len(tokens)] = tokens
 
+    def put_tokens(self, tokens: NDArray[np.int32]) -> None:
+        known = self.tokens.data  # See `BatchBuffers.fill`.
+        for slot, position, token in tokens.tolist():
+            known[slot, position] = token
+
     def step_state(self, batch: Batch, device: Any = "cpu") -> StepState:
         """Return what definitions read. Only the batch's own part is taken, as a GPU needs a copy of it."""
         import torch

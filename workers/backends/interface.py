@@ -55,6 +55,11 @@ class RankContext:
         return self.placement.threads or max(1, usable_cores() // self.placement.ranks_on_host)
 
     @property
+    def group_size(self) -> int:
+        """The ranks of all stages."""
+        return self.placement.world_size * self.config.stages
+
+    @property
     def table_width(self) -> int:
         return blocks_for(self.config.max_model_len, self.config.block_size)
 
@@ -96,7 +101,8 @@ class RankContext:
     @property
     def _image_bytes(self) -> int:
         """No rehearsal encodes an image."""
-        return self.spec.vision.working_bytes(self.config.max_model_len) if self.spec.vision else 0
+        vision = self.spec.vision if self.spec.holds_tower else None
+        return vision.working_bytes(self.config.max_model_len) if vision else 0
 
 
 class PendingSamples(Protocol):
@@ -155,12 +161,18 @@ class Backend(Protocol):
         """Return what indexes its arrays without a wait for the device."""
 
     def hidden(self) -> Any:
-        """Return the last forward pass's result, [at least its tokens, hidden size]. See `keeps_hidden`."""
+        """Return the last forward pass's result, [at least its tokens, hidden size].
+
+        A stage that samples has it only with `keeps_hidden`.
+        """
 
     def admit(self, admission: Admission) -> None: ...
 
     def write_tokens(self, slot: int, position: int, tokens: NDArray[np.int32]) -> None:
         """Put draft tokens after a slot's known tokens. A row that samples then overwrites the one that it checks."""
+
+    def put_tokens(self, tokens: NDArray[np.int32]) -> None:
+        """Write `StepPlan.new_tokens` to their slots."""
 
     def write_adapter(self, slot: int, pairs: Iterable[tuple[MatrixName, LoraPair]]) -> None:
         """Fill an adapter's slot, in every matrix. Steps that have been launched keep what it held."""

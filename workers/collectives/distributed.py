@@ -102,6 +102,13 @@ class DistributedCollective:
         parts = self.all_gather(torch.nn.functional.pad(x, (0, max(widths) - x.shape[1])))
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
 
+    def broadcast(self, x: Tensor) -> None:
+        """Fill every rank's `x` with that of rank 0."""
+        if self._nccl is not None:
+            self._nccl.broadcast(x)
+        else:
+            self._finish(self._gloo.broadcast([x]))
+
     def interrupt(self) -> None:
         """Begin to stop what is queued on the GPU, without waiting. No call may follow but `close`."""
         if self._nccl is not None:

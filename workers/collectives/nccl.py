@@ -58,7 +58,8 @@ class NcclGroup:
         library: Any = dist.distributed_c10d
         # With these, a collective goes on the current stream, so there is nothing to wait for.
         self._reduce_options, self._gather_options = library.AllreduceOptions(), library.AllgatherOptions()
-        self._reduce_options.asyncOp = self._gather_options.asyncOp = False
+        self._broadcast_options = library.BroadcastOptions()
+        self._reduce_options.asyncOp = self._gather_options.asyncOp = self._broadcast_options.asyncOp = False
         options = library.ProcessGroupNCCL.Options()
         options._timeout = timeout
         self._group = library.ProcessGroupNCCL(store, rank, world_size, options)
@@ -78,6 +79,9 @@ class NcclGroup:
 
     def all_gather(self, parts: Tensor, x: Tensor) -> None:
         self._queue(lambda group: group._allgather_base(parts.view(-1), x.view(-1), self._gather_options))
+
+    def broadcast(self, x: Tensor) -> None:
+        self._queue(lambda group: group.broadcast([x], self._broadcast_options))
 
     def interrupt(self) -> None:
         self._interrupted.set()

@@ -12,17 +12,15 @@ TOKEN_TYPES = "token types"
 
 
 class Encoder(Decoder):
-    def forward(self) -> Rows:
+    def _embed(self) -> Rows:
         types = self._ops.run(linear, self._types(), self._type_embedding)
-        x, _ = self._ops.run(add_norm, self._embed(), types, self._final_norm)
-        for layer in self._layers:
-            x, _ = layer(x, None)
-        return x
+        return self._ops.run(add_norm, super()._embed(), types, self._final_norm)[0]
 
     def _load_ends(self, ends: Parts) -> None:
         super()._load_ends(ends)
-        self._type_embedding = ends.matrix("token_types")
-        self._types = self._ops.step_input(TOKEN_TYPES, self._spec.token_types)
+        if self._spec.is_first_stage:
+            self._type_embedding = ends.matrix("token_types")
+            self._types = self._ops.step_input(TOKEN_TYPES, self._spec.token_types)
 
 
 def model_class(spec: ModelSpec) -> type[Decoder]:

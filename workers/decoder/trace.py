@@ -18,7 +18,7 @@ from lockstep.workers.memory.interface import Memory
 from lockstep.workers.ops.cache import CacheFormat, Pages
 from lockstep.workers.ops.elementwise import activate
 from lockstep.workers.ops.experts import mix_experts
-from lockstep.workers.ops.interface import AnyOperation, Ops
+from lockstep.workers.ops.interface import AnyOperation, GivenRows, Ops
 from lockstep.workers.ops.linear import linear
 from lockstep.workers.ops.lora import MatrixName
 from lockstep.workers.specs.model import ModelSpec
@@ -56,10 +56,10 @@ def trace(
     spec: ModelSpec, shard: Shard, max_model_len: int, vectors: WeightSource, ops: Ops | None = None
 ) -> list[Call]:
     """Run one layer of each kind. Vectors, tables and caches are loaded for `ops`, so that the calls can be made."""
-    tracer = _Tracer(ops)
-    model = model_class(spec)(spec, shard, max_model_len, vectors, tracer, spec.distinct_layers.values(), _TracedParts)
+    tracer, distinct = _Tracer(ops), {spec.layers[index]: index for index in spec.held_layers}
+    model = model_class(spec)(spec, shard, max_model_len, vectors, tracer, distinct.values(), _TracedParts)
     hidden = model.forward()
-    if not spec.pooling:
+    if spec.is_last_stage and not spec.pooling:
         model.logits(hidden)
     return tracer.calls
 
@@ -112,6 +112,9 @@ class _Tracer(Ops):
 
     def step_input(self, name: str, width: int) -> Callable[[], Any]:
         return lambda: Width(width)
+
+    def given_rows(self, width: int) -> GivenRows:
+        return GivenRows(None, self.step_input("", width))
 
     def all_reduce(self, x: Any) -> Any:
         return x

@@ -14,7 +14,7 @@ import numpy as np
 from lockstep.workers.backends.interface import Backend, PendingSamples, RankContext
 from lockstep.workers.batch import LOGIT_ROW, PACKED_LOGIT_ROW, Batch
 from lockstep.workers.protocol.sampling import position_key, sequence_key
-from lockstep.workers.protocol.steps import Admission, StepPlan
+from lockstep.workers.protocol.steps import TO_BE_DRAFTED, Admission, StepPlan, StepResult
 
 
 class Run(NamedTuple):
@@ -48,7 +48,8 @@ class Drafter(ABC):
 
     def fill(self, plan: StepPlan) -> StepPlan:
         """Return the plan with tokens in the places that it leaves for drafts. The model's pass comes next."""
-        slots, starts, places = plan.slots.tolist(), plan.starts.tolist(), plan.drafts or {}
+        slots, starts = plan.slots.tolist(), plan.starts.tolist()
+        places = {index: draft for index, draft in (plan.drafts or {}).items() if TO_BE_DRAFTED in draft}
         self._draft(plan, {slots[index]: Run(slots[index], starts[index], len(each)) for index, each in places.items()})
         drafted: defaultdict[int, list[int]] = defaultdict(list)
         pending, self._pending = self._pending, []
@@ -57,6 +58,22 @@ class Drafter(ABC):
                 drafted[slot].append(max(token, 0))  # Its logits may not have been finite.
         drafts = {index: drafted[slots[index]] or [0] * len(each) for index, each in places.items()}
         return replace(plan, drafts=drafts) if drafts else plan
+
+    def draft_ahead(self, plan: StepPlan, result: StepResult) -> dict[int, list[int]]:
+        """Make a plan's `next_drafts` once it has sampled, by filling in the step that would follow it."""
+        sizes = {index: size for index, size in (plan.next_drafts or {}).items() if index not in result.non_finite}
+        if not sizes:
+            return {}
+        runs, drafted = [], plan.drafts or {}
+        for index, size in sizes.items():
+            kept = len(result.tokens[index]) if index in drafted else int(plan.counts[index])
+            runs.append(Run(int(plan.slots[index]), int(plan.starts[index]) + kept, 1 + size))
+        batch, places = batch_of(runs), dict(enumerate([TO_BE_DRAFTED] * size for size in sizes.values()))
+        following = replace(plan, slots=batch.slots, starts=batch.starts, counts=batch.counts, drafts=places)
+        drafts = self.fill(replace(following, admissions=[], table_edits=plan.table_edits[:0])).drafts or {}
+        for run, draft in zip(runs, drafts.values(), strict=True):  # The next `fill` may read them.
+            self._model.write_tokens(run.slot, run.start + 1, np.array(draft, np.int32))
+        return dict(zip(sizes, drafts.values(), strict=True))
 
     def note_samples(self, batch: Batch) -> None:  # noqa: B027
         """The model has queued the sampling that follows its pass over `batch`."""

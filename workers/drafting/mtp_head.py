@@ -21,7 +21,7 @@ class MtpHead(Drafter):
     def start_epoch(self) -> None:
         super().start_epoch()
         self._behind: Batch | None = None
-        """The model's last pass, whose hidden states the model still holds."""
+        """The model's last pass, until the head has caught up. The model still holds its hidden states."""
 
     def note_samples(self, batch: Batch) -> None:
         self._copy_tokens(batch)  # The next plan may give the slots to others.
@@ -39,7 +39,8 @@ class MtpHead(Drafter):
 
     def _catch_up(self, wanted: dict[int, Run]) -> dict[int, int]:
         """A sequence that sat the last step out has no hidden state to draft from."""
-        if (batch := self._behind) is None:
+        batch, self._behind = self._behind, None
+        if batch is None:
             return {}
         runs = []
         for slot, start, count in zip(batch.slots.tolist(), batch.starts.tolist(), batch.counts.tolist(), strict=True):

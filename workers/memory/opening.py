@@ -22,7 +22,7 @@ def open_memory(command: Load) -> Memory:
     if not config.keeps_memory or sys.platform != "linux":
         return Memory()
     source = segments_of(config.device, placement.device_index)
-    shard = [config, command.lineage, placement.rank, placement.world_size, source.device, identify_code()]
+    shard = [config, command.lineage, placement.shard, source.device, identify_code()]
     key = hashlib.sha256(encode(shard)).hexdigest()
     try:
         keeper = KeeperLink(key, None if source.device == "cpu" else source.device)

@@ -84,9 +84,9 @@ class Ops(ABC):
     def step_input(self, name: str, width: int) -> Callable[[], Rows]:
         """Ask for one of `Batch.inputs` while loading. The call gives the current batch's, to be left as it is."""
 
+    @abstractmethod
     def given_rows(self, width: int) -> GivenRows:
         """Ask for them while loading."""
-        raise NotImplementedError
 
     def load_lora(self, name: MatrixName, shape: LoraShape) -> LoraSlots:
         self._loras[name] = self._count(self.storage(add_lora).lora(shape))

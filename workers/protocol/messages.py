@@ -32,6 +32,11 @@ class Placement:
     """None takes an even share of the cores."""
     stage: int = 0
 
+    @property
+    def shard(self) -> tuple[int, int, int]:
+        """All that decides which weights it holds."""
+        return self.stage, self.rank, self.world_size
+
 
 @message
 class Invitation:
@@ -115,12 +120,19 @@ class KernelsFailed:
 
 @message
 class Host:
-    """Open the place where the ranks of an epoch will meet. Sent to rank 0, and answered by `Hosting`."""
+    """Open the place where the ranks of a stage will meet. Sent to its first, and answered by `Hosting`."""
 
     epoch: int
     collective: CollectiveName
     own_host: str
     """The only address to listen on."""
+
+
+@message
+class HostLink:
+    """Open the place where the previous stage's rank will meet this one. Answered by `Hosting`."""
+
+    own_host: str
 
 
 @message
@@ -142,6 +154,11 @@ class Join:
     """Tells this epoch from every other, of any controller."""
     is_awaited: bool = False
     """Whether streams are paused, so that whatever only speeds later steps should be done between those."""
+    on_one_node: bool = True
+    """Whether its stage is."""
+    previous_link: str | None = None
+    next_link: str | None = None
+    """Where it meets the rank in its place in the stage before, and in the stage after."""
 
 
 @message

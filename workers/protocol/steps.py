@@ -1,5 +1,6 @@
 """The messages of one step: the plan that every rank gets, and the result that each sends back."""
 
+import operator
 from dataclasses import replace
 
 import numpy as np
@@ -20,7 +21,7 @@ class Admission:
 
     slot: int
     tokens: NDArray[np.int32]
-    """All that are known. Each rank appends its own samples, so a later plan can use one not yet reported."""
+    """All that are known. Each rank that samples appends its own, so a plan can use one not yet reported."""
     prompt_len: int
     sampling: SamplingParams
     score_from: int | None
@@ -56,6 +57,18 @@ class StepPlan:
     adapter_loads: dict[int, Adapter] | None = None
     """By slot: the adapters to load before the step."""
     images: StepImages | None = None
+    new_tokens: NDArray[np.int32] | None = None
+    """[tokens, 3]: slot, position, token. The last pipeline stage has sampled them, and the first lacks them."""
+    next_drafts: dict[int, int] | None = None
+    """By index: how many tokens the last stage is to draft after this step's sample. The tables have room for them."""
+
+    @property
+    def longest(self) -> int:
+        """No table of `slots` has a block for a position beyond so many."""
+        ends = list(map(operator.add, self.starts.tolist(), self.counts.tolist()))
+        for index, size in (self.next_drafts or {}).items():
+            ends[index] += 1 + size
+        return max(ends)
 
 
 @message
@@ -72,9 +85,9 @@ class StepResult:
     step: int
     digest: int
     tokens: list[list[int]]
-    """For each sequence of the plan: the prompt tokens that were scored, then the samples, if any."""
+    """For each sequence of the plan: the prompt tokens that were scored, then the samples. Last stage only."""
     logprobs: dict[int, list[Logprobs]]
-    """By index in the plan, for the sequences that asked. Only rank 0 sends them."""
+    """By index in the plan, for the sequences that asked. Only the first sampling rank sends them."""
     non_finite: list[int]
     """The indexes of the sequences whose logits were not finite. Their tokens mean nothing."""
     held_s: float = 0.0
@@ -82,7 +95,9 @@ class StepResult:
     failed: dict[int, str] | None = None
     """By index in the plan: why this rank computed a sequence wrongly. Any rank may say so."""
     pooled: dict[int, NDArray[np.float32]] | None = None
-    """By index in the plan: in a model that pools, what a sequence gives in place of a sample. Rank 0 sends it."""
+    """By index in the plan: in a model that pools, what a sequence gives in place of a sample. See `logprobs`."""
+    next_drafts: dict[int, list[int]] | None = None
+    """See `StepPlan.next_drafts`."""
 
 
 def merge_results(first: StepResult, all_ranks: list[StepResult]) -> StepResult:

@@ -18,13 +18,15 @@ class PoolingSteps:
         pooling = config.model.pooling
         assert pooling is not None and spec.pooling is not None
         self._spec, self._size = spec, pooling.size
+        self._second_text_from = np.zeros(config.max_num_seqs, np.int32)
+        if not spec.is_last_stage:
+            return
         if pooling.label_tokens:
             layers = [(stack(*classifier), False)]
         else:
             layers = [(weight, each.tanh) for weight, each in zip(classifier, spec.pooling.classifier, strict=True)]
         layers += [(_read_dense(config.model, each, config.load_format), each.tanh) for each in pooling.dense or ()]
         self._layers = [(_in_float32(weight), tanh) for weight, tanh in layers]
-        self._second_text_from = np.zeros(config.max_num_seqs, np.int32)
 
     def admit(self, admission: Admission) -> None:
         second = admission.second_text_from

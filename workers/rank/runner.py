@@ -1,6 +1,5 @@
 """One rank's side of a step: apply the plan, check the tables, run the model, and report the tokens."""
 
-import operator
 import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -27,8 +26,13 @@ from lockstep.workers.protocol.messages import KernelFailure, LoadProgress, Plac
 from lockstep.workers.protocol.sampling import Logprobs, position_key, sequence_key, until_rejected
 from lockstep.workers.protocol.steps import Admission, StepPlan, StepResult
 from lockstep.workers.rank.masking import Masking
+from lockstep.workers.rank.peers import Peers
 from lockstep.workers.rank.pooling import PoolingSteps
+from lockstep.workers.rank.stage_edges import StageEdges
+from lockstep.workers.specs.stages import stage_specs
 from lockstep.workers.watch import Watch
+
+_NO_ROWS = np.zeros(0, LOGIT_ROW)
 
 
 class _Slot(NamedTuple):
@@ -56,6 +60,7 @@ class LaunchedStep:
     rows_per_sequence: list[int]
     samples: PendingSamples
     failed: dict[int, str] | None = None
+    next_drafts: dict[int, list[int]] | None = None
 
 
 class Runner:
@@ -73,14 +78,22 @@ class Runner:
         report: Callable[[LoadProgress], None] = lambda _: None,
         memory: Memory | None = None,
     ) -> None:
-        self.context = context = replace(_context(config, placement, watch), memory=memory or Memory())
+        whole = _context(config, placement, watch)
+        check_cache_dtype(whole.spec, config.kv_cache_dtype)
+        require_rank_room(whole.spec, config, placement)
+        spec = stage_specs(whole.spec, config)[placement.stage]
+        self.context = context = replace(whole, spec=spec, memory=memory or Memory())
+        self.peers = Peers(context)
         self.backend = self._load_backend(report)
-        self._drafting = DraftingBackend(context, self.backend, report) if config.drafter else None
+        self._drafting = (
+            DraftingBackend(context, self.backend, report) if config.drafter and spec.is_last_stage else None
+        )
         self.backend = cast(Backend, self._drafting or self.backend)
         self._reports_logprobs = placement.rank == 0
         self._slots: dict[int, _Slot] = {}
         self._masking = Masking(config.max_num_seqs, context.spec.vocab_size)
-        self._pooling = PoolingSteps(config, context.spec, self.backend.model.classifier) if config.pools else None
+        self._stage = StageEdges(self.backend, self.peers) if config.stages > 1 else None
+        self._pooling = PoolingSteps(config, spec, self.backend.model.classifier) if config.pools else None
         self._adapters = None
         if config.enable_lora:
             self._adapters = AdapterSlots(context.spec, context.shard, config.max_loras, self.backend.write_adapter)
@@ -105,12 +118,13 @@ class Runner:
         for admission in plan.admissions:
             self._admit(admission)
         self.backend.edit_tables(plan.table_edits)
-        longest = max(map(operator.add, plan.starts.tolist(), plan.counts.tolist()))
-        digest = self.backend.digest_tables(plan.slots, blocks_for(longest, self.context.config.block_size))
+        digest = self.backend.digest_tables(plan.slots, blocks_for(plan.longest, self.context.config.block_size))
         if digest != plan.digest:
             raise DigestMismatchError(
                 f"at step {plan.step} its block tables digest to {digest:016x}, not {plan.digest:016x}"
             )
+        if plan.new_tokens is not None and self.context.spec.is_first_stage:
+            self.backend.put_tokens(plan.new_tokens)
         if self._drafting is not None:
             plan = self._drafting.drafter.fill(plan)
         for index, draft in (plan.drafts or {}).items():
@@ -121,22 +135,29 @@ class Runner:
             batch.inputs[ADAPTER_CHOICES], failed = self._adapters.choices(plan), self._adapters.failures(plan) or None
         if self._pooling:
             batch.inputs.update(self._pooling.inputs(batch.token_slots, batch.positions))
-        self.backend.forward(batch)
+        (self._stage or self.backend).forward(batch)
         return ForwardedStep(plan, digest, failed)
 
     def sample(self, step: ForwardedStep, grammar_masks: Mapping[int, bytes]) -> LaunchedStep:
+        if not self.context.spec.is_last_stage:  # It has no rows, but a device still vouches for its tables.
+            return LaunchedStep(step.plan, step.digest, _NO_ROWS, [], self.backend.sample(_NO_ROWS), step.failed)
         if self._pooling:
             pooled = self.backend.pool(step.plan.counts)
-            return LaunchedStep(step.plan, step.digest, np.zeros(0, LOGIT_ROW), [], pooled, step.failed)
+            return LaunchedStep(step.plan, step.digest, _NO_ROWS, [], pooled, step.failed)
         rows, rows_per_sequence = self._logit_rows(step.plan)
         masks = self._masking.apply(rows, rows_per_sequence, grammar_masks)
         samples = self.backend.sample(rows, masks)
-        return LaunchedStep(step.plan, step.digest, rows, rows_per_sequence, samples, step.failed)
+        launched = LaunchedStep(step.plan, step.digest, rows, rows_per_sequence, samples, step.failed)
+        if step.plan.next_drafts and self._drafting:  # Now, as the next pass will overwrite the hidden states.
+            return replace(launched, next_drafts=self._drafting.drafter.draft_ahead(step.plan, self.finish(launched)))
+        return launched
 
     def finish(self, step: LaunchedStep) -> StepResult:
         samples = step.samples.wait()
-        result = StepResult(step.plan.epoch, step.plan.step, step.digest, [], {}, [], failed=step.failed)
-        if self._pooling:
+        result = StepResult(
+            step.plan.epoch, step.plan.step, step.digest, [], {}, [], failed=step.failed, next_drafts=step.next_drafts
+        )
+        if self._pooling and self.context.spec.is_last_stage:
             pooled = self._pooling.complete(result, step.plan, samples) if self._reports_logprobs else None
             return replace(result, tokens=[[] for _ in samples], pooled=pooled)
         sampled, wanted = samples["token"].tolist(), step.rows["logprobs"].tolist()
@@ -157,8 +178,6 @@ class Runner:
 
     def _load_backend(self, report: Callable[[LoadProgress], None]) -> Backend:
         context, config = self.context, self.context.config
-        check_cache_dtype(context.spec, config.kv_cache_dtype)
-        require_rank_room(context.spec, config, context.placement)
         weights, stored = context.open_weights(context.spec, report)
         return _backend_class(config)(replace(context, spec=stored), weights)
 

@@ -15,6 +15,8 @@ _PLANS_IN_HAND = 2
 class StepLink:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
+        self.may_hold = True
+        """Not in a pipeline, whose next plan waits for each result."""
         self._commands: deque[Any] = deque()
         self._held: list[tuple[StepResult, float]] = []
 
@@ -30,7 +32,7 @@ class StepLink:
         self._connection.send(*(replace(result, held_s=now - since) for result, since in held), *messages)
 
     def send_result(self, result: StepResult) -> None:
-        while len(self._commands) < _PLANS_IN_HAND and self._connection.wait_readable(0):
+        while self.may_hold and len(self._commands) < _PLANS_IN_HAND and self._connection.wait_readable(0):
             self._commands.append(self._connection.receive())
         if len(self._commands) >= _PLANS_IN_HAND and all(isinstance(each, StepPlan) for each in self._commands):
             self._held.append((result, time.monotonic()))

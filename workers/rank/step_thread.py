@@ -5,9 +5,6 @@ import pkgutil
 import time
 from typing import Any
 
-from lockstep.workers.backends.interface import RankContext
-from lockstep.workers.collectives.interface import Collective
-from lockstep.workers.collectives.shared_memory import new_segment_path
 from lockstep.workers.errors import AbortedError, CollectiveError, DeviceError, DigestMismatchError, ModelError
 from lockstep.workers.memory.opening import open_memory
 from lockstep.workers.planning.speed import slow_operations
@@ -19,6 +16,7 @@ from lockstep.workers.protocol.messages import (
     FailureKind,
     Host,
     Hosting,
+    HostLink,
     Join,
     Joined,
     KernelsFailed,
@@ -30,7 +28,6 @@ from lockstep.workers.protocol.messages import (
     Warm,
 )
 from lockstep.workers.protocol.steps import StepMasks, StepPlan
-from lockstep.workers.protocol.tuning import overrides_for
 from lockstep.workers.rank.control_thread import Control
 from lockstep.workers.rank.runner import ForwardedStep, LaunchedStep, Runner
 from lockstep.workers.rank.step_link import StepLink
@@ -54,8 +51,6 @@ class Rank:
     def __init__(self, steps: Connection, control: Control) -> None:
         self._steps, self._control = StepLink(steps), control
         self._runner: Runner | None = None
-        self._collective: Collective | None = None
-        self._store: object = None
         self._epoch: int | None = None
         self._unsampled: ForwardedStep | None = None
         self._running: LaunchedStep | None = None
@@ -94,7 +89,7 @@ class Rank:
             case StepPlan() if command.epoch == self._epoch:
                 assert self._runner is not None
                 self._control.step = command.step
-                if command.masked:
+                if command.masked and self._runner.context.spec.is_last_stage:
                     self._unsampled = self._runner.forward(command)
                     self._finish_step(None)  # The masks depend on its result.
                 else:
@@ -108,7 +103,11 @@ class Rank:
             case Load():
                 self._steps.send(self._load(command))
             case Host():
-                self._steps.send(Hosting(self._host(command)))
+                assert self._runner is not None
+                self._steps.send(Hosting(self._runner.peers.host(command)))
+            case HostLink():
+                assert self._runner is not None
+                self._steps.send(Hosting(self._runner.peers.host_link(command)))
             case Join():
                 self._steps.send(self._join(command))
             case Leave():
@@ -130,6 +129,7 @@ class Rank:
         config, placement, runner_class = command.config, command.placement, _runner_class(command.config.runner_cls)
         if not memory.is_inherited and (failures := runner_class.check_kernels(config, placement)):
             return KernelsFailed(failures)
+        self._steps.may_hold = config.stages == 1
         self._runner = runner = runner_class(config, placement, self._control.watch, self._report, memory)
         backend, context = runner.backend, runner.context
         kinds, room = list(context.spec.cache.kinds), backend.kv_blocks_room()
@@ -145,57 +145,20 @@ class Rank:
             self._reported_at = time.monotonic()
             self._steps.send(progress)
 
-    def _host(self, command: Host) -> str:
-        if command.collective == "shm":
-            return new_segment_path()
-        from lockstep.workers.collectives.distributed import host_store
-
-        self._store, address = host_store(command.own_host)
-        return address
-
     def _join(self, command: Join) -> Joined:
         assert self._runner is not None
         self._control.enter(command.epoch)
-        if self._runner.context.placement.world_size > 1:
-            self._collective = self._connect(self._runner.context, command)
+        self._runner.peers.connect(command)
         self._control.memory.open_cache(command.num_blocks)
-        self._runner.backend.join(self._collective, command.num_blocks, is_awaited=command.is_awaited)
+        self._runner.backend.join(self._runner.peers.collective, command.num_blocks, is_awaited=command.is_awaited)
         self._epoch = command.epoch
         return Joined(self._control.memory.stamp_cache(command.stamp))
-
-    def _connect(self, context: RankContext, command: Join) -> Collective:
-        if command.collective == "shm":
-            from lockstep.workers.backends.cpu.backend import CpuBackend
-
-            return CpuBackend.attach(context, command.address)
-        import torch
-
-        from lockstep.workers.collectives.distributed import DistributedCollective
-
-        on_gpu, placement, tuning = command.collective == "nccl", context.placement, context.config.tuning
-        symmetric_bytes = None
-        if on_gpu and tuning:
-            tuned = overrides_for(tuning, torch.cuda.get_device_name(placement.device_index))
-            symmetric_bytes = tuned.get("symmetric_bytes", 0) if placement.ranks_on_host >= placement.world_size else 0
-        return DistributedCollective(
-            address=command.address,
-            own_host=command.own_host,
-            rank=placement.rank,
-            world_size=placement.world_size,
-            device=torch.device("cuda", placement.device_index) if on_gpu else torch.device("cpu"),
-            watch=context.watch,
-            timeout_s=context.config.collective_timeout_s,
-            deterministic=context.config.deterministic,
-            symmetric_bytes=symmetric_bytes,
-        )
 
     def _leave(self) -> None:
         self._epoch = self._running = None
         if self._runner is not None:
             self._runner.backend.leave()
-        if self._collective is not None:
-            self._collective.close()
-        self._collective = self._store = None
+            self._runner.peers.close()
         self._control.enter(None)
 
 

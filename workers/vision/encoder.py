@@ -45,7 +45,8 @@ class ImageEncoder:
         assert spec.vision is not None
         self._ops, self._threads = ops, threads
         parts = Parts(ops, weights, shard, spec.vision.slices(shard), 0, (0, 0), config.max_model_len, None)
-        self._tower = _TOWERS[type(spec.vision)](spec.vision, parts, watch)
+        self._tower = _TOWERS[type(spec.vision)](spec.vision, parts, watch) if spec.holds_tower else None
+        """A later pipeline stage needs only the images' positions."""
         self._mrope = Mrope(spec, config, ops, first_rotation_rows) if spec.vision.rope_axes else None
         self._unfinished: dict[int, Tensor] = {}
         """By slot."""
@@ -60,17 +61,17 @@ class ImageEncoder:
         for index, chunk in batch.images.chunks.items():
             slot, start, count = (int(each[index]) for each in (batch.slots, batch.starts, batch.counts))
             row = int(batch.counts[:index].sum())
-            for image in chunk.images:
-                whole = self._tower.encode(image.pixels, all_reduce) if image.pixels.size else self._unfinished[slot]
+            for image in chunk.images if self._tower else ():
+                whole = self._features(slot, image.pixels, all_reduce)
                 first, end = max(start, image.position), min(start + count, image.end)
                 rows += range(row + first - start, row + end - start)
                 features.append(whole[:, first - image.position : end - image.position])
                 self._unfinished[slot] = whole
             if self._mrope:
                 self._mrope.enter(slot, row, start, count, chunk)
-        self._unfinished = {slot: self._unfinished[slot] for slot in batch.images.unfinished}
+        self._unfinished = {slot: each for slot, each in self._unfinished.items() if slot in batch.images.unfinished}
         if rows:
-            self._ops.image_rows = ImageRows(torch.tensor(rows, device=self._tower.device), torch.cat(features, dim=1))
+            self._ops.image_rows = ImageRows(torch.tensor(rows, device=features[0].device), torch.cat(features, dim=1))
         try:
             yield
         finally:
@@ -78,3 +79,7 @@ class ImageEncoder:
         if self._mrope:
             for index, chunk in batch.images.chunks.items():
                 self._mrope.leave(int(batch.slots[index]), chunk)
+
+    def _features(self, slot: int, pixels: Any, all_reduce: AllReduce) -> Tensor:
+        assert self._tower is not None
+        return self._tower.encode(pixels, all_reduce) if pixels.size else self._unfinished[slot]

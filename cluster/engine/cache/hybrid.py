@@ -113,7 +113,7 @@ class HybridCache(KvCache, SchedulerPlugin):
             assert pages.drafted_from is not None
             pages.current, pages.fresh = pages.kept[pages.drafted_from], pages.current
             running.rewind(pages.drafted_from)
-            self._trim(running)
+            self.trim(running)
 
     def release(self, running: RunningSequence) -> None:
         super().release(running)

@@ -93,7 +93,8 @@ class KvCache:
         tables, cached = prefix
         blocks = BlockAllocation(tables, len(tables[0]) * self._block_size, committed=cached // self._block_size)
         end = min(sequence.end, self.reach(sequence)) + sequence.request.task.pools  # Its vector counts as a token.
-        running = RunningSequence(sequence, slot, blocks, end, known=len(sequence.tokens), computed=cached)
+        known = len(sequence.tokens)
+        running = RunningSequence(sequence, slot, blocks, end, known=known, computed=cached, sent=known)
         self.writer.admit(sequence, slot)
         for group, table in enumerate(tables):
             for index, block in enumerate(table):
@@ -105,18 +106,33 @@ class KvCache:
             self._filling[running] = None
         return running
 
-    def grow(self, running: RunningSequence) -> None:
+    def grow(self, running: RunningSequence, tokens: int) -> None:
         blocks = running.blocks
-        while blocks.capacity < running.computed:
+        while blocks.capacity < tokens:
             blocks.capacity += self._block_size
             for group, table in enumerate(blocks.tables):
                 table.append(self.pool.allocate())
                 self.writer.edit(group, running.slot, len(table) - 1, NULL_BLOCK, table[-1])
 
+    def reserve(self, running: RunningSequence, tokens: int) -> bool:
+        """Hold blocks for `tokens` until `trim`, if they are free."""
+        if has_room := self.blocks_for_batch([(running, tokens - running.computed)]) <= self.pool.free:
+            self.grow(running, tokens)
+        return has_room
+
+    def trim(self, running: RunningSequence) -> None:
+        """Give back the blocks beyond its computed tokens."""
+        blocks = running.blocks
+        while blocks.capacity - self._block_size >= running.computed:
+            blocks.capacity -= self._block_size
+            for group, table in enumerate(blocks.tables):
+                self._drop(running, group, len(table) - 1)
+                table.pop()
+
     def rewind(self, running: RunningSequence) -> None:
         """Take back the draft tokens that it has rejected. It must have no step in flight."""
         running.rewind()
-        self._trim(running)
+        self.trim(running)
 
     def commit(self, running: RunningSequence, computed: int) -> None:
         """Offer newly full blocks to the prefix cache, and free those that no later token reads."""
@@ -161,15 +177,6 @@ class KvCache:
         return Prefix(
             [[NULL_BLOCK] * first + table[first : blocks_for(computed, size)] for first, table in tables], computed
         )
-
-    def _trim(self, running: RunningSequence) -> None:
-        """Give back the blocks that a rewind has emptied."""
-        blocks = running.blocks
-        while blocks.capacity - self._block_size >= running.computed:
-            blocks.capacity -= self._block_size
-            for group, table in enumerate(blocks.tables):
-                self._drop(running, group, len(table) - 1)
-                table.pop()
 
     def _drop(self, running: RunningSequence, group: int, index: int) -> None:
         table = running.blocks.tables[group]

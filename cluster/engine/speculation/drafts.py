@@ -14,15 +14,19 @@ from lockstep.workers.protocol.steps import StepPlan, StepResult
 
 
 class DraftTokens(SchedulerPlugin):
-    """A step with draft tokens is alone in flight: they follow a token that the controller has seen."""
+    """Draft tokens follow a token that the controller has seen.
 
-    def __init__(self, config: Speculation, cache: KvCache) -> None:
-        self._config, self._cache = config, cache
+    With one stage, a step that has them is therefore alone in flight. With several, every decode follows such a token.
+    """
+
+    def __init__(self, config: Speculation, cache: KvCache, stages: int = 1) -> None:
+        self._config, self._cache, self._stages = config, cache, stages
         self._proposers: WeakKeyDictionary[Sequence, NgramProposer | DrafterProposer] = WeakKeyDictionary()
+        self._may_draft, self._drafting_steps = False, 0
+        """The second counts those in flight."""
         self._proposed: dict[RunningSequence, list[int]] = {}
-        """For the step that is being planned."""
-        self._in_flight: dict[int, list[int]] = {}
-        """By index in the plan."""
+        self._taken: dict[int, list[int]] = {}
+        """Both are for the step that is being planned. The second is by index in it."""
 
     def on_start(self, running: RunningSequence) -> None:
         if not running.sequence.has_grammar:
@@ -30,36 +34,44 @@ class DraftTokens(SchedulerPlugin):
             self._proposers[running.sequence] = proposer(self._config)
 
     def allows_step(self, running: dict[str, RunningSequence], steps_in_flight: int) -> bool:
-        if self._in_flight:
+        if self._stages == 1 and self._drafting_steps:
             return False
-        candidates = running.values() if len(running) <= self._config.max_sequences else ()
-        self._proposed = {each: draft for each in candidates if (draft := self._propose(each))}
-        return not (self._proposed and steps_in_flight)
+        self._may_draft = len(running) <= self._config.max_sequences * self._stages
+        candidates = [each for each in running.values() if _is_decoding(each)] if self._may_draft else ()
+        self._proposed = {each: draft for each in candidates if (draft := self._draft(each))}
+        return not (self._stages == 1 and self._proposed and steps_in_flight)
 
     def extend_batch(self, batch: Batch, spare_tokens: int) -> None:
         for index, (running, size) in enumerate(batch if self._proposed else ()):
             if draft := self._proposed.get(running, [])[:spare_tokens]:
                 batch[index] = running, size + len(draft)
                 if self._cache.has_room_for(batch):
-                    self._in_flight[index] = draft
+                    self._taken[index] = draft
                     spare_tokens -= len(draft)
                 else:
                     batch[index] = running, size
 
     def plan_fields(self, chunks: list[Chunk]) -> dict[str, Any]:
-        return {"drafts": self._in_flight or None}
+        drafts, self._taken = self._taken, {}
+        self._drafting_steps += bool(drafts)
+        return {"drafts": drafts or None}
 
     def on_commit(self, plan: StepPlan, chunks: list[Chunk], result: StepResult) -> None:
-        drafts, self._in_flight = self._in_flight, {}
-        for index, draft in drafts.items():
+        self._drafting_steps -= bool(plan.drafts)
+        for index, draft in (plan.drafts or {}).items():
             if not (running := chunks[index].running).ended:
                 accepted = len(result.tokens[index]) - 1
                 self._proposers[running.sequence].learn(len(draft), accepted, len(running.sequence.tokens))
                 self._cache.rewind(running)
 
-    def _propose(self, running: RunningSequence) -> list[int]:
-        sequence = running.sequence
-        is_decoding = running.backlog == 1 and sequence.next_position > sequence.request.prompt_len
-        if not is_decoding or (proposer := self._proposers.get(sequence)) is None:
+    def _draft(self, running: RunningSequence) -> list[int]:
+        return self._ask_proposer(running)
+
+    def _ask_proposer(self, running: RunningSequence) -> list[int]:
+        if (proposer := self._proposers.get(running.sequence)) is None:
             return []
-        return proposer.propose(sequence.tokens)[: running.end - running.known - 1]
+        return proposer.propose(running.sequence.tokens)[: max(0, running.end - running.known - 1)]
+
+
+def _is_decoding(running: RunningSequence) -> bool:
+    return running.backlog == 1 and running.sequence.next_position > running.sequence.request.prompt_len

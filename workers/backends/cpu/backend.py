@@ -24,7 +24,7 @@ from lockstep.workers.backends.cpu.selection import RowSelection
 from lockstep.workers.backends.cpu.tensor_sum import sum_tensor
 from lockstep.workers.backends.host_slots import HostSlots
 from lockstep.workers.backends.interface import RankContext, ReadySamples
-from lockstep.workers.batch import Batch, LogitRows, Masks
+from lockstep.workers.batch import SAMPLE, Batch, LogitRows, Masks
 from lockstep.workers.collectives.interface import Collective
 from lockstep.workers.collectives.shared_memory import SharedMemoryCollective, new_segment_path
 from lockstep.workers.loading.dummy import DummyWeights
@@ -35,6 +35,8 @@ from lockstep.workers.weights import WeightSource
 
 if TYPE_CHECKING:
     from lockstep.workers.collectives.distributed import DistributedCollective
+
+_NO_SAMPLES = ReadySamples(np.zeros(0, SAMPLE))
 
 
 class CpuBackend(HostSlots):
@@ -81,7 +83,7 @@ class CpuBackend(HostSlots):
         self.ops.allocate_caches(num_blocks)
         self.ops.exchange = self._exchange(collective)
         self._forward, selection = Program(self._team), RowSelection(Program(self._team), self.ops.pool)
-        if self._context.spec.pooling:
+        if self._context.spec.pooling or not self._context.spec.is_last_stage:
             self.ops.record(self._forward)
             self._hidden = cast(Activations, self.model.forward())
             return
@@ -124,6 +126,8 @@ class CpuBackend(HostSlots):
         return self._hidden.in_use()
 
     def sample(self, rows: LogitRows, masks: Masks | None = None) -> ReadySamples:
+        if not len(rows):
+            return _NO_SAMPLES
         assert self._sampler is not None
         return ReadySamples(self._sampler.sample(rows, masks))
 

@@ -49,6 +49,7 @@ class CudaBackend:
             self._passes = ForwardPasses(config, device, uploader, self.slots, self.ops, self.model.forward)
             self._sampler = Sampler(config, device, uploader, self.slots)
             self._pooler = Pooler(context, device, uploader, self.slots)
+        self._pools = context.spec.pooling is not None and context.spec.is_last_stage
         self._hidden: torch.Tensor | None = None
         self.device = str(device.name)
         self.weight_bytes = self.ops.weight_bytes
@@ -81,7 +82,8 @@ class CudaBackend:
         for batch, rows in largest_steps(self._context.config):
             self.digest_tables(batch.slots, 1)
             self.forward(batch)
-            (self.pool(batch.counts) if self._context.spec.pooling else self.sample(rows)).wait()
+            sampled = rows if self._context.spec.is_last_stage else rows[:0]
+            (self.pool(batch.counts) if self._pools else self.sample(sampled)).wait()
 
     def join(self, collective: Collective | AbsentPeers | None, num_blocks: int, *, is_awaited: bool = False) -> None:
         assert collective is None or isinstance(collective, DistributedCollective | AbsentPeers)
@@ -110,6 +112,10 @@ class CudaBackend:
     def write_tokens(self, slot: int, position: int, tokens: NDArray[np.int32]) -> None:
         with self._device.running():
             self.slots.write_tokens(slot, position, tokens)
+
+    def put_tokens(self, tokens: NDArray[np.int32]) -> None:
+        with self._device.running():
+            self.slots.put_tokens(tokens)
 
     def write_adapter(self, slot: int, pairs: Iterable[tuple[MatrixName, LoraPair]]) -> None:
         with self._device.running():
@@ -162,5 +168,5 @@ class CudaBackend:
             self.ops.allocate_caches(num_blocks)
             self.ops.peers = peers
             self.slots.clear_tables()
-            (self._pooler if self._context.spec.pooling else self._sampler).restock()
+            (self._pooler if self._pools else self._sampler).restock()
             self._passes.capture(between_steps=is_awaited)

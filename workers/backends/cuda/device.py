@@ -71,7 +71,7 @@ class Device(ABC):
         self._context.watch.check()
         timeout_s = self._context.config.collective_timeout_s
         if not done and time.monotonic() - since > timeout_s:
-            if self._context.placement.world_size > 1:
+            if self._context.group_size > 1:
                 raise CollectiveError(f"a step did not end within {timeout_s:g} s: a peer is gone or stuck")
             raise DeviceError(f"{self.name} did not finish its work within {timeout_s:g} s")
         return done

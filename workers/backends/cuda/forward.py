@@ -78,7 +78,8 @@ class ForwardPasses:
     def run(self, batch: Batch) -> Tensor:
         """Queue the pass. Returns its hidden rows, then any of padding; they last until the next pass."""
         self._steps_to_capture -= 1
-        has_images = self._ops.image_rows is not None  # No graph has a place for them.
+        # No graph has a place for their features, or for the tokens that see ahead.
+        has_images = batch.images is not None and any(chunk.images for chunk in batch.images.chunks.values())
         if self._uncaptured and self._steps_to_capture < 0 and not has_images:
             self._steps_to_capture = _STEPS_A_CAPTURE - 1
             self._capture([self._uncaptured.popleft()])

@@ -13,7 +13,7 @@ from lockstep.workers.protocol.steps import Admission
 
 
 def kv_room_bytes(context: RankContext, *, used: int, free: int, total: int) -> int:
-    return gpu_room_bytes(context.config, context.placement.world_size, used=used, free=free, total=total)
+    return gpu_room_bytes(context.config, context.group_size, used=used, free=free, total=total)
 
 
 def largest_steps(config: WorkerConfig) -> list[tuple[Batch, LogitRows]]:

@@ -92,7 +92,7 @@ class _Launches:
             add_parts(self._zeros(2, 1, dtype=torch.float32), self._zeros(1))
 
     def sampling(self) -> None:
-        if "sample" not in self._context.config.kernels or self._spec.pooling:
+        if "sample" not in self._context.config.kernels or self._spec.pooling or not self._spec.is_last_stage:
             return
         widths, rank = vocab_widths(self._spec, self._context.shard), self._context.shard.rank
         own = LogitSlice(self._zeros(1, widths[rank]), sum(widths[:rank]))

@@ -60,6 +60,11 @@ class DeviceSlots:
     def write_tokens(self, slot: int, position: int, tokens: NDArray[np.int32]) -> None:
         self._uploader.send(tokens.astype(np.int32, copy=False), self.tokens[slot, position:])
 
+    def put_tokens(self, tokens: NDArray[np.int32]) -> None:
+        slots, positions, values = tokens.T.astype(np.int64)
+        sent = self._uploader.upload(np.stack([slots * self.tokens.shape[1] + positions, values]), torch.int64)
+        self.tokens.view(-1).scatter_(0, sent[0], sent[1].int())
+
     def edit_tables(self, edits: NDArray[np.int32]) -> None:
         if not len(edits):
             return
