@@ -13,13 +13,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.simulator", description=__doc__)
     parser.add_argument("--seeds", type=int, default=1000, help="how many to run")
     parser.add_argument("--first", type=int, default=0, help="the seed to start from")
+    parser.add_argument("--stages", type=int, help="pipeline stages for every seed; by default each draws 1 to 4")
     args = parser.parse_args()
     if not __debug__:
         parser.error("the checks are assertions: run without -O")
     tally, failures, began = Counter[str](), 0, time.process_time()
     for seed in range(args.first, args.first + args.seeds):
         try:
-            tally.update(simulate(seed))
+            tally.update(simulate(seed, args.stages))
         except Exception as error:
             if not failures:
                 traceback.print_exc()

@@ -13,6 +13,7 @@ from lockstep.cluster.engine.cache.block_pool import BlockPool
 from lockstep.cluster.engine.cache.hybrid import HybridCache
 from lockstep.cluster.engine.cache.kv_cache import KvCache
 from lockstep.cluster.engine.engine import Engine
+from lockstep.cluster.engine.microbatches import Microbatches
 from lockstep.cluster.engine.recovery import health, isolation
 from lockstep.cluster.engine.recovery.isolation import Isolation
 from lockstep.cluster.engine.scheduler import Scheduler
@@ -46,6 +47,7 @@ EVENTS = [
     "failures in a regroup",
     "groups grown back",
     "drafts",
+    "drafts made ahead",
     "late results",
     "masks in time",
     "masks too late",
@@ -58,6 +60,7 @@ EVENTS = [
     "starts from a snapshot",
     "spells unhealthy",
     "steps planned in a burst",
+    "steps that filled a pipeline",
     "steps with two adapters and the base",
     "unchunked prefills",
     "vectors",
@@ -182,6 +185,19 @@ def share_blocks_between_adapters(_):
     return property(lambda request: request.task.cache_key + request.cache_salt.encode())
 
 
+def keep_back_some_samples(plan_fields):
+    def planted(plugin, chunks):
+        for running, *_ in chunks:
+            running.sent += running.sent % 5 == 0
+        return plan_fields(plugin, chunks)
+
+    return planted
+
+
+def promise_blocks_without_taking_them(_):
+    return lambda cache, running, tokens: True
+
+
 def do_nothing(_):
     return lambda *arguments: None
 
@@ -220,6 +236,8 @@ def complaints():
         (Scheduler, "hand_on", count_the_steps_in_flight_as_done, r"request \d+ got"),
         (Engine, "begin_epoch", take_every_cache_for_kept, r"request \d+ got|innocent"),
         (health, "_HARMLESS_TO_MEMORY", trust_memory_after_any_fault, r"request \d+ got"),
+        (Microbatches, "plan_fields", keep_back_some_samples, r"out of range|request \d+ got"),
+        (KvCache, "reserve", promise_blocks_without_taking_them, "no block"),
         (Engine, "reset_prefix_cache", do_nothing, "was reset"),
         (Scheduler, "remove", never_free_a_sequence_that_ends_in_flight, "leaked"),
         (Engine, "commit", take_results_of_any_epoch, r"request \d+ got"),
@@ -244,4 +262,4 @@ def test_the_command_prints_a_failing_seed_and_fails(monkeypatch, capsys):
 
 
 def test_the_scores_of_a_sequence_whose_adapter_did_not_load_reach_no_other():
-    assert simulate(11839)["adapters that failed to load"]
+    assert simulate(11839, stages=1)["adapters that failed to load"]

@@ -41,7 +41,7 @@ class Controller:
         self._undiagnosed: list[Fault] = []
         self._unmasked: dict[Sequence, None] = {}
         self._late_results: list[StepResult] = []
-        self._world_size, self._num_blocks = scenario.world_size, scenario.num_blocks
+        self._tensor_size, self._num_blocks = scenario.tensor_size, scenario.num_blocks
         self._flaky_ranks: set[int] = set()
         self._flakes_left = _FLAKES_AT_MOST
         self._was_unhealthy = False
@@ -99,11 +99,11 @@ class Controller:
         self._pump()
 
     def inject(self, injection: Injection) -> None:
-        rank, group = self._rng.randrange(self._world_size), self._group
+        rank, group = self._rng.randrange(self._tensor_size * self._scenario.stages), self._group
         if injection == "flaky_device":
             self._flaky_ranks.add(rank)
         elif injection == "lose_node":
-            self._world_size = max(1, self._world_size - 1)
+            self._tensor_size = max(1, self._tensor_size - 1)
             self._num_blocks = max(
                 self._scenario.demand.blocks(2), self._rng.randint(self._num_blocks // 3, self._num_blocks)
             )
@@ -133,12 +133,12 @@ class Controller:
 
     def _form(self) -> None:
         config = self._scenario.config
-        self._group = Group(self._scenario, self._rng, self._world_size, self._num_blocks)
+        self._group = Group(self._scenario, self._rng, self._tensor_size, self._num_blocks)
         self._referee.context = self._scenario.demand.context(self._num_blocks, config.max_model_len)
         demand, switch = self._scenario.demand, self._scenario.rope_switch
         kept = self._last_group is not None and self._group.inherit(self._last_group)
         self.engine.begin_epoch(
-            EpochConfig(self._num_blocks, demand.kinds, switch, states=demand.states, cache_kept=kept)
+            EpochConfig(self._num_blocks, demand.kinds, switch, self._group.layout, demand.states, cache_kept=kept)
         )
         stats = self.engine.stats()
         self._tally["caches kept"] += stats.cache_epoch < stats.epoch
@@ -168,7 +168,7 @@ class Controller:
     def _grow(self) -> None:
         if self.engine.state == "ready":
             self._tally["groups grown back"] += 1
-            self._world_size, self._num_blocks = self._scenario.world_size, self._scenario.num_blocks
+            self._tensor_size, self._num_blocks = self._scenario.tensor_size, self._scenario.num_blocks
             self._disband()
             self.engine.suspend(self._now)
             self.engine.next_epoch()
@@ -241,7 +241,9 @@ class Controller:
                 self._tally["adapters loaded"] += len(command.adapter_loads or ())
                 self._tally["steps with two adapters and the base"] += len(set(command.adapter_slots or ())) > 2
                 group.broadcast(command)
-                self._tally["steps planned in a burst"] += group.steps_in_flight > 2
+                self._tally["steps planned in a burst"] += group.steps_in_flight > group.layout.max_steps_in_flight
+                self._tally["steps that filled a pipeline"] += group.steps_in_flight == group.layout.stages > 2
+                self._tally["drafts made ahead"] += len(command.next_drafts or ())
         for start in self.engine.take_starts():
             self.queue.see_start(start.request_id)
         self._unmasked.update(dict.fromkeys(self.engine.take_mask_requests()))

@@ -9,8 +9,9 @@ from typing import Literal
 from lockstep.cluster.protocol.faults import Fault, FaultKind
 from lockstep.workers.errors import DigestMismatchError
 from lockstep.workers.protocol import wire
-from lockstep.workers.protocol.steps import StepMasks, StepPlan, StepResult
-from tests.simulator.rank import Rank
+from lockstep.workers.protocol.parallel import ParallelLayout
+from lockstep.workers.protocol.steps import StepMasks, StepPlan, StepResult, merge_results
+from tests.simulator.rank import Rank, Stream
 from tests.simulator.scenario import OneWayKv, Scenario
 
 Symptom = Literal["raised", "died", "frozen", "device", "out_of_memory"]
@@ -28,9 +29,10 @@ _KEEPER_LOSS_RATE = 0.05
 
 
 class Group:
-    """Collectives hold the ranks in step, so all compute a plan or none does. Their results travel separately."""
+    """Collectives hold a stage's ranks in step, so all compute a plan or none does. Their results travel separately."""
 
-    def __init__(self, scenario: Scenario, rng: Random, world_size: int, num_blocks: int) -> None:
+    def __init__(self, scenario: Scenario, rng: Random, tensor_size: int, num_blocks: int) -> None:
+        self.layout = ParallelLayout(tensor_size, scenario.stages)
         self._scenario, self._rng, self._num_blocks = scenario, rng, num_blocks
         self.ranks = [
             Rank(
@@ -41,7 +43,7 @@ class Group:
                 scenario.rope_switch,
                 scenario.demand.states,
             )
-            for _ in range(world_size)
+            for _ in range(self.layout.size)
         ]
         self.faults: list[Fault] = []
         self.culprit: int | None = None
@@ -52,7 +54,9 @@ class Group:
         """To strike one rank in the next step."""
         self.travelling: list[deque[StepResult]] = [deque() for _ in self.ranks]
         self._arrived: list[deque[StepResult]] = [deque() for _ in self.ranks]
-        self._queued: deque[tuple[StepPlan, dict[int, range]]] = deque()
+        self._queued: list[deque[tuple[StepPlan, dict[int, range]]]] = [deque() for _ in range(scenario.stages)]
+        self._streams: list[deque[Stream]] = [deque() for _ in self.ranks]
+        """By rank: what the stage before has sent it."""
         self._masks: dict[int, dict[int, bytes]] = {}
         self._unanswered: deque[Set[int]] = deque()
         self._seed_in_slot: dict[int, int] = {}
@@ -85,16 +89,17 @@ class Group:
 
     def disband(self) -> None:
         """Each rank gets some way into the steps that it has been sent. A fault of its own may spoil anything."""
-        for rank in self.ranks:
+        for index, rank in enumerate(self.ranks):
+            queued = list(self._queued[self.layout.coordinates(index)[0]])
             with suppress(DigestMismatchError):
-                for plan, _ in list(self._queued)[: self._rng.randint(0, len(self._queued))]:
+                for plan, _ in queued[: self._rng.randint(0, len(queued))]:
                     rank.tear(plan)
         for fault in self.faults:
             if fault.kind in _SPOILING:
                 self.ranks[fault.rank].spoil()
 
     def send_masks(self, masks: StepMasks) -> None:
-        plan, _ = self._queued[-1]
+        plan, _ = self._queued[-1][-1]
         assert plan.masked and plan.step == masks.step, "masks must be the next command after their plan"
         self._masks[masks.step] = masks.masks
 
@@ -106,26 +111,39 @@ class Group:
         positions = {self._seed_in_slot[slot]: range(start, start + count) for slot, start, count in chunks}
         assert 0 < sum(map(len, positions.values())) <= self._scenario.config.max_num_batched_tokens
         self._check_chunks(plan)
-        self._queued.append((plan, positions))
+        for queued in self._queued:
+            queued.append((plan, positions))
         self._unanswered.append(positions.keys())
 
     def compute(self, flaky_ranks: Set[int]) -> None:
-        """Run the oldest plan that has not been run, if there is one."""
-        if self.faults or not self._queued:
+        """Let each stage run its oldest plan, if it has all that this needs. They go at uneven speeds."""
+        for stage in reversed(range(self.layout.stages)):
+            if self.layout.stages == 1 or self._rng.random() < 0.8:
+                self._compute_stage(stage, flaky_ranks)
+
+    def _compute_stage(self, stage: int, flaky_ranks: Set[int]) -> None:
+        queued, ranks = self._queued[stage], self.layout.ranks_of(stage)
+        if self.faults or not queued or (stage and not self._streams[ranks[0]]):
             return
-        if self._queued[0][0].masked and self._queued[0][0].step not in self._masks:
+        (plan, positions), samples = queued[0], ranks == self.layout.sampling_ranks
+        if samples and plan.masked and plan.step not in self._masks:
             return
-        plan, positions = self._queued[0]
-        self._break_step(positions, flaky_ranks)
-        for index, rank in enumerate(self.ranks):
+        self._break_step(positions, flaky_ranks, ranks)
+        for index in ranks:
             if self.faults:
                 return
+            rank, stream = self.ranks[index], self._streams[index].popleft() if stage else None
             try:
-                self.travelling[index].append(rank.run(plan, self._masks.get(plan.step)))
+                if samples:
+                    result = rank.run(plan, self._masks.get(plan.step), stream)
+                else:
+                    result, stream = rank.forward(plan, stream)
+                    self._streams[index + len(ranks)].append(stream)
+                self.travelling[index].append(result)
             except DigestMismatchError as error:
                 assert index in self._corrupted, f"rank {index}: {error}"
                 self.fail("digest", index)
-        self._queued.popleft()
+        queued.popleft()
 
     def receive(self) -> StepResult | None:
         """Let some results arrive, and return the oldest step's once every rank has given it."""
@@ -134,8 +152,10 @@ class Group:
                 arrived.append(travelling.popleft())
         if not all(self._arrived):
             return None
-        first, *others = (arrived.popleft() for arrived in self._arrived)
+        results = [arrived.popleft() for arrived in self._arrived]
+        first, *others = (results[rank] for rank in self.layout.sampling_ranks)
         assert all(other == first for other in others), f"the ranks disagree at step {first.step}"
+        first = merge_results(first, results)
         self._unanswered.popleft()
         return wire.decode(wire.encode(first)[wire.HEADER.size :]) if self._scenario.over_wire else first
 
@@ -166,10 +186,10 @@ class Group:
                 assert start + count >= self._admitted[slot] - 1, "this prefill must not be chunked"
                 self.unchunked_prefills += count > 1
 
-    def _break_step(self, positions: dict[int, range], flaky_ranks: Set[int]) -> None:
+    def _break_step(self, positions: dict[int, range], flaky_ranks: Set[int], ranks: range) -> None:
         if self.next_symptom is not None:
             return self.fail(self.next_symptom, self._rng.randrange(len(self.ranks)))
-        for rank in sorted(flaky_ranks):
+        for rank in sorted(flaky_ranks & set(ranks)):
             if self._rng.random() < _FLAKE_RATE:
                 return self.fail("device", rank)
         if sum(map(len, positions.values())) > self._scenario.tokens_that_fit:
@@ -177,7 +197,8 @@ class Group:
             return self.fail("out_of_memory", None)
         for seed, computed in positions.items():
             poison = self._scenario.poisons.get(seed)
-            if poison is not None and poison.kind in _SYMPTOMS and poison.position in computed:
+            here = poison is not None and (poison.rank or 0) % len(self.ranks) in ranks
+            if here and poison.kind in _SYMPTOMS and poison.position in computed:
                 self.culprit = seed
                 return self.fail(_SYMPTOMS[poison.kind], poison.rank)
         return None

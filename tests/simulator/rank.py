@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,6 +39,30 @@ class _Slot:
     poison: Poison | None
     weights: int = 0
     """For the current step. See `weights_of`."""
+
+
+class Stream(NamedTuple):
+    """What a stage hands to the next, for each sequence of a step."""
+
+    tokens: list[list[int]]
+    """As the first stage has them."""
+    entries: list[list[dict[int, int]]]
+    """For each cache group, by position."""
+
+
+def _join(own: list[list[dict[int, int]]], earlier: list[list[dict[int, int]]]) -> list[list[dict[int, int]]]:
+    """Sound stages compute the same entries. Where two differ, the result is wrong."""
+    return [
+        [
+            {at: entry if entry == theirs[at] else attend([entry, theirs[at]], 0) for at, entry in ours.items()}
+            for ours, theirs in zip(*groups, strict=True)
+        ]
+        for groups in zip(own, earlier, strict=True)
+    ]
+
+
+def _drafts_of(plan: StepPlan) -> dict[int, list[int]]:
+    return {index: _filled(draft, int(plan.starts[index])) for index, draft in (plan.drafts or {}).items()}
 
 
 def _filled(draft: list[int], start: int) -> list[int]:
@@ -101,18 +126,22 @@ class Rank:
             rope = first_rotation_row(self._rope_switch, len(slot.admission.tokens))
             slot.weights = weights_of(rope, None if place == NO_ADAPTER else self._adapters[place])
         self.tables.edit(plan.table_edits)
-        digest = self.tables.digest(plan.slots, blocks_for(int((plan.starts + plan.counts).max()), self._block_size))
+        digest = self.tables.digest(plan.slots, blocks_for(plan.longest, self._block_size))
         if digest != plan.digest:
             raise DigestMismatchError(f"at step {plan.step} its block tables differ from the controller's")
         return digest
 
-    def run(self, plan: StepPlan, masks: Mapping[int, bytes] | None = None) -> StepResult:
-        """Compute one step, or raise `DigestMismatchError`."""
+    def forward(self, plan: StepPlan, stream: Stream | None = None) -> tuple[StepResult, Stream]:
+        """Compute a stage's part of a step from the `stream` of the one before, or raise `DigestMismatchError`."""
         digest = self._apply(plan)
         slots, starts, ends = plan.slots.tolist(), plan.starts.tolist(), (plan.starts + plan.counts).tolist()
-        drafts = {index: _filled(draft, starts[index]) for index, draft in (plan.drafts or {}).items()}
-        for index, draft in drafts.items():
+        for slot, position, token in plan.new_tokens.tolist() if plan.new_tokens is not None and not stream else ():
+            assert position <= len(self._slots[slot].tokens), f"position {position} is sent out of turn"
+            self._slots[slot].tokens[position:] = [token]
+        for index, draft in _drafts_of(plan).items():
             self._slots[slots[index]].tokens[starts[index] + 1 :] = draft
+        for slot, start, end, tokens in zip(slots, starts, ends, stream.tokens, strict=True) if stream else ():
+            self._slots[slot].tokens[start:end] = tokens
         # Every write comes before any read of logits, so two sequences that write one block spoil each other.
         addresses = [self._write(*chunk) for chunk in zip(slots, starts, ends, strict=True)]
         entries = [[{at: self._kv[place] for at, place in group.items()} for group in each] for each in addresses]
@@ -122,7 +151,15 @@ class Rank:
             entries[index].append(self._recur(self._slots[slots[index]], starts[index], ends[index], *pair))
         used = enumerate(plan.adapter_slots or ())
         failed = {index: CANNOT_LOAD for index, place in used if place != NO_ADAPTER and not self._adapters[place]}
+        tokens = [self._slots[slot].tokens[start:end] for slot, start, end in zip(slots, starts, ends, strict=True)]
         result = StepResult(plan.epoch, plan.step, digest, [], {}, [], failed=failed or None)
+        return result, Stream(tokens, _join(entries, stream.entries) if stream else entries)
+
+    def run(self, plan: StepPlan, masks: Mapping[int, bytes] | None = None, stream: Stream | None = None) -> StepResult:
+        """The same for the last stage, which also samples."""
+        result, (_, entries) = self.forward(plan, stream)
+        slots, starts, ends = plan.slots.tolist(), plan.starts.tolist(), (plan.starts + plan.counts).tolist()
+        drafts, next_drafts = _drafts_of(plan), {}
         if self._pools:
             return self._pool(plan, result, entries)
         for index, samples in enumerate(plan.samples.tolist()):
@@ -139,7 +176,11 @@ class Rank:
                 result.non_finite.append(index)
             elif tokens and slot.admission.sampling.logprobs is not None:
                 result.logprobs[index] = logprobs[: len(tokens)]
-        return result
+            if size := (plan.next_drafts or {}).get(index):
+                newest = starts[index] + len(tokens) if index in drafts else ends[index]
+                assert self.tables.array[0, slots[index], (newest + size) // self._block_size], "a draft has no block"
+                next_drafts[index] = _filled([TO_BE_DRAFTED] * size, newest)
+        return replace(result, next_drafts=next_drafts or None)
 
     def _pool(self, plan: StepPlan, result: StepResult, entries: list[list[dict[int, int]]]) -> StepResult:
         pooled = {}

@@ -51,7 +51,8 @@ class Scenario:
     config: EngineConfig
     demand: BlockDemand
     num_blocks: int
-    world_size: int
+    stages: int
+    tensor_size: int
     tokens_that_fit: int
     """A larger step runs out of memory."""
     over_wire: bool
@@ -68,7 +69,7 @@ class Scenario:
         return tuple(kind.window for kind in self.demand.kinds) + (RECURRENT,) * (self.demand.states is not None)
 
 
-def draw_scenario(rng: Random) -> Scenario:
+def draw_scenario(rng: Random, stages: int) -> Scenario:
     """Each seed turns on only some faults, as a mix of all would hide the bugs that need a quiet moment."""
     config = EngineConfig(
         max_model_len=rng.randint(8, 40),
@@ -88,20 +89,21 @@ def draw_scenario(rng: Random) -> Scenario:
     kinds = tuple(map(rng.choice([PagedKv] * 4 + [OneWayKv]), windows))
     states = rng.choice([None, None, None, RecurrentState(1, rng.choice([1, 20, 1000]))])
     demand = BlockDemand(kinds, config.block_size, config.max_num_batched_tokens, states)
-    world_size = rng.choice([1, 2, 2, 3])
+    tensor_size = rng.choice([1, 2, 2, 3])
     poison_rate, poisons = rng.choice([0, 0, 0.1, 0.3]), dict[int, Poison]()
     config, clients = _draw_tasks(rng, config, _draw_clients(rng, config))
     for client in clients:
         for index, request in enumerate(client.requests):
             if rng.random() < poison_rate:
-                client.requests[index], poisons[request.sampling.seed] = _poisoned(rng, request, world_size)
+                client.requests[index], poisons[request.sampling.seed] = _poisoned(rng, request, stages * tensor_size)
     all_chunked = all(request.task.chunked for client in clients for request in client.requests)
     injections = rng.sample(get_args(Injection), rng.randint(1, 5)) if rng.random() < 0.7 else ["kill"]
     return Scenario(
         config=config,
         demand=demand,
         num_blocks=int(demand.blocks(config.max_model_len) * rng.choice([1, 1, 1.5, 2, 8])),
-        world_size=world_size,
+        stages=stages,
+        tensor_size=tensor_size,
         tokens_that_fit=rng.randint(1, 12) if rng.random() < 0.1 and all_chunked else config.max_num_batched_tokens,
         over_wire=rng.random() < 0.2,
         clients=clients,

@@ -11,10 +11,10 @@ from tests.simulator.scenario import draw_cache_resets, draw_scenario
 _MAX_TURNS = 20_000
 
 
-def simulate(seed: int) -> Counter[str]:
+def simulate(seed: int, stages: int | None = None) -> Counter[str]:
     """Return a tally of what happened. A broken promise raises `AssertionError`."""
     rng, tally = Random(seed), Counter[str]()
-    scenario = draw_scenario(rng)
+    scenario = draw_scenario(rng, stages or Random(f"stages {seed}").choice([1, 1, 1, 1, 2, 3, 4]))
     tally["seeds over the wire"] += scenario.over_wire
     referee = Referee(scenario, tally)
     controller = Controller(scenario, rng, referee, tally)

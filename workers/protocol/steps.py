@@ -65,7 +65,7 @@ class StepPlan:
     @property
     def longest(self) -> int:
         """No table of `slots` has a block for a position beyond so many."""
-        ends = list(map(operator.add, self.starts.tolist(), self.counts.tolist()))
+        ends: list[int] = list(map(operator.add, self.starts.tolist(), self.counts.tolist()))
         for index, size in (self.next_drafts or {}).items():
             ends[index] += 1 + size
         return max(ends)

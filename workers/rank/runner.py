@@ -85,9 +85,8 @@ class Runner:
         self.context = context = replace(whole, spec=spec, memory=memory or Memory())
         self.peers = Peers(context)
         self.backend = self._load_backend(report)
-        self._drafting = (
-            DraftingBackend(context, self.backend, report) if config.drafter and spec.is_last_stage else None
-        )
+        drafts = config.drafter and spec.is_last_stage
+        self._drafting = DraftingBackend(context, self.backend, report) if drafts else None
         self.backend = cast(Backend, self._drafting or self.backend)
         self._reports_logprobs = placement.rank == 0
         self._slots: dict[int, _Slot] = {}
