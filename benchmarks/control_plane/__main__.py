@@ -20,8 +20,11 @@ def report_host(model: Path, options: argparse.Namespace) -> None:
 
 def report_served(model: Path, options: argparse.Namespace) -> None:
     step_s, streams = options.step_ms / 1000, options.sequences
-    service = served.measure(model, ranks=options.ranks, streams=streams, step_s=step_s, duration_s=options.seconds)
-    print(f"{streams} streams through one ingress, {options.ranks} ranks, simulated steps of {options.step_ms:g} ms")
+    ranks, stages = options.ranks, options.stages
+    service = served.measure(
+        model, ranks=ranks, stages=stages, streams=streams, step_s=step_s, duration_s=options.seconds
+    )
+    print(f"{streams} streams through one ingress, -tp {ranks} -pp {stages}, simulated steps of {options.step_ms:g} ms")
     print(f"devices idle {service.idle_share:.1%} of the time")
     print(f"{service.tokens_per_s:,.0f} tokens a second, {service.tokens_a_chunk:.1f} a chunk")
     print("cores: " + ", ".join(f"{kind} {cores:.2f}" for kind, cores in service.cores.items()))
@@ -37,12 +40,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--sequences", type=int, default=256, help="running at once")
     parser.add_argument("--steps", type=int, default=2000, help="host: the steps to time for each load")
     parser.add_argument("--ranks", type=int, default=2, help="served: from 1 to 8")
+    parser.add_argument("--stages", type=int, default=1, help="served: pipeline stages, each of so many ranks")
     parser.add_argument("--step-ms", type=float, default=10, help="served: the simulated time of a step")
     parser.add_argument("--seconds", type=float, default=20, help="served: how long to measure")
     options = parser.parse_args(arguments)
     print("The forward pass is SIMULATED. Everything around it is real.")
     with tempfile.TemporaryDirectory() as folder:
-        model = save_config(Path(folder), host.POSITIONS)
+        model = save_config(Path(folder), host.POSITIONS, options.stages)
         if options.part != "served":
             report_host(model, options)
         if options.part != "host":

@@ -5,6 +5,8 @@ import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +14,6 @@ from lockstep.workers.backends.host_slots import HostSlots
 from lockstep.workers.backends.interface import RankContext
 from lockstep.workers.batch import SAMPLE, Batch, LogitRows, Masks, Samples
 from lockstep.workers.collectives.interface import Collective
-from lockstep.workers.decoder.decoder import Decoder
 from lockstep.workers.protocol.config import WorkerConfig
 from lockstep.workers.protocol.messages import KernelFailure, Placement
 from lockstep.workers.rank.runner import Runner
@@ -23,9 +24,9 @@ RUNNER = f"{__name__}:SimulatedRunner"
 _ORDINARY_TOKENS = range(1000, 30_000)
 
 
-def save_config(folder: Path, positions: int) -> Path:
+def save_config(folder: Path, positions: int, layers: int = 1) -> Path:
     """Describe a model that any rank count up to eight divides. Its weights are never made."""
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 8, "num_hidden_layers": 1}
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 8, "num_hidden_layers": layers}
     config = {"model_type": "llama", "vocab_size": 49152, "max_position_embeddings": positions, **sizes}
     (folder / "config.json").write_text(json.dumps(config))
     return folder
@@ -46,17 +47,22 @@ class _DueSamples:
 
 
 class SimulatedDevice(HostSlots):
-    """Like a GPU, it runs queued steps one after another, and the host is free meanwhile."""
+    """Like a GPU, it runs queued steps one after another, and the host is free meanwhile.
+
+    What it hands to the next pipeline stage is the time at which its step will end, before which that cannot begin.
+    """
 
     device = "simulated"
     weight_bytes = 0
-    model: Decoder
+    model: Any
 
     def __init__(self, context: RankContext, weights: object = None) -> None:
         super().__init__(context)
         self._context = context
         self._step_s = float(os.environ.get(STEP_VARIABLE, 0))
         self._free_at = 0.0
+        self._times = np.zeros((context.config.max_num_batched_tokens, 1))
+        self.model = SimpleNamespace(given=SimpleNamespace(values=self.hidden()), stream_columns=range(2))
 
     @classmethod
     def warm(cls, context: RankContext) -> None:
@@ -79,7 +85,8 @@ class SimulatedDevice(HostSlots):
 
     def forward(self, batch: Batch) -> None:
         self._context.watch.advance()
-        self._free_at = max(self._free_at, time.monotonic()) + self._step_s
+        self._free_at = max(self._free_at, self._times[0, 0], time.monotonic()) + self._step_s
+        self._times[0, 0] = self._free_at
 
     def write_adapter(self, slot: int, pairs: object) -> None:
         """It holds no weights."""
@@ -87,8 +94,8 @@ class SimulatedDevice(HostSlots):
     def pool(self, counts: object) -> _DueSamples:
         raise NotImplementedError("its model generates")
 
-    def hidden(self) -> None:
-        """It computes none."""
+    def hidden(self) -> Any:
+        return self._times.view(np.float32)
 
     def sample(self, rows: LogitRows, masks: Masks | None = None) -> _DueSamples:
         samples = np.zeros(len(rows), SAMPLE)

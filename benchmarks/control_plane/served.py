@@ -50,9 +50,9 @@ class _Listener:
         raise RuntimeError("a stream ended before the measurement did")
 
 
-def measure(model: Path, *, ranks: int, streams: int, step_s: float, duration_s: float) -> Service:
+def measure(model: Path, *, ranks: int, stages: int, streams: int, step_s: float, duration_s: float) -> Service:
     flags = ["--tokenizer", TOKENIZER, "--load-format", "dummy", "--runner-cls", RUNNER, "--device", "cpu"]
-    flags += ["-tp", str(ranks), "--max-num-seqs", str(streams), "--max-num-batched-tokens", "8192"]
+    flags += ["-tp", str(ranks), "-pp", str(stages), "--max-num-seqs", str(streams), "--max-num-batched-tokens", "8192"]
     with Server(str(model), *flags, environment=os.environ | {STEP_VARIABLE: str(step_s)}) as server:
         first, last = asyncio.run(_read_twice(server, streams, duration_s))
     elapsed_s, tokens = last.at - first.at, last.tokens - first.tokens

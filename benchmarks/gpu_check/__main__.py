@@ -30,6 +30,7 @@ STAGES = {
                 "engine:checks",
                 "engine:checks_of_features",
                 "regroup:checks",
+                "layouts:checks",
                 "start_up:checks",
                 *_SERVED,
             ],
@@ -48,7 +49,7 @@ STAGES = {
             [
                 "kernels:checks_in_float16 attention_times:checks sampler_times:checks start_up:checks",
                 "serving:checks serving:checks_in_fp8 matmul_times:checks",
-                " ".join(["engine:checks regroup:checks large_rank:checks baseline:checks", *_SERVED]),
+                " ".join(["engine:checks regroup:checks layouts:checks large_rank:checks baseline:checks", *_SERVED]),
             ],
             ends_by_s=460,
         ),

@@ -19,27 +19,31 @@ _TOKENS_BEFORE_THE_KILL = 2
 
 
 def checks(setting: Setting) -> Iterator[Check]:
-    kill = partial(_kill_and_regroup, setting, SmallModel(setting))
+    model = SmallModel(setting)
+
+    def kill(deterministic: bool) -> Figures:
+        config = GroupConfig(model.worker(deterministic=deterministic), size=2)
+        return kill_and_regroup(setting, model, config, FLOAT16_TOLERANCE)
+
     yield Check("two ranks, a kill and a regroup", partial(kill, deterministic=False))
     if setting.device == "cuda":  # Gloo's order of sums is fixed either way.
         yield Check("two ranks, a kill and the same bits", partial(kill, deterministic=True))
 
 
-def _launcher(setting: Setting) -> ProcessLauncher:
-    if setting.device == "cpu" or torch.cuda.device_count() > 1:
+def _launcher(setting: Setting, size: int) -> ProcessLauncher:
+    if setting.device == "cpu" or torch.cuda.device_count() >= size:
         return ProcessLauncher()
-    # NCCL refuses two ranks on one GPU of one host. Told that there are two hosts, it uses sockets.
+    # NCCL refuses two ranks on one GPU of one host. Told that each has a host of its own, it uses sockets.
     sockets = {"NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-    return ProcessLauncher([0, 0], [sockets | {"NCCL_HOSTID": f"seat-{seat}"} for seat in range(2)])
+    return ProcessLauncher([0] * size, [sockets | {"NCCL_HOSTID": f"seat-{seat}"} for seat in range(size)])
 
 
-def _kill_and_regroup(setting: Setting, model: SmallModel, deterministic: bool) -> Figures:
-    config = GroupConfig(model.worker(deterministic=deterministic), size=2)
+def kill_and_regroup(setting: Setting, model: SmallModel, config: GroupConfig, tolerance: float) -> Figures:
     requests = model.requests("interrupted")
     generations = {request.id: Generation() for request in requests}
-    with LocalGroup(config, _launcher(setting), enable_prefix_caching=False) as group:
-        undisturbed = group.generate(model.requests("undisturbed")) if deterministic else None
-        survivor, victim = (rank.pid for rank in group.status().ranks)
+    with LocalGroup(config, _launcher(setting, config.size), enable_prefix_caching=False) as group:
+        undisturbed = group.generate(model.requests("undisturbed")) if config.worker.deterministic else None
+        survivor, *_, victim = (rank.pid for rank in group.status().ranks)
         killed, heard_at, pause_s = False, time.monotonic(), 0.0
         for output in group.stream(requests):
             generations[output.id].add(output)
@@ -56,4 +60,4 @@ def _kill_and_regroup(setting: Setting, model: SmallModel, deterministic: bool) 
     if undisturbed is not None:
         same = [before.logprobs == after.logprobs for before, after in zip(undisturbed, resumed, strict=True)]
         assert all(same), f"the kill changed logprobs in {same.count(False)} streams"
-    return {"collective": status.collective, "pause_s": pause_s} | model.judge(requests, resumed, FLOAT16_TOLERANCE)
+    return {"collective": status.collective, "pause_s": pause_s} | model.judge(requests, resumed, tolerance)

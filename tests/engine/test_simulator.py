@@ -25,7 +25,8 @@ from lockstep.workers.protocol.cache_kinds import PagedKv
 from tests.simulator.scenario import OneWayKv
 from tests.simulator.simulation import simulate
 
-SEEDS = range(300)
+RUNS = sorted([(seed, 1) for seed in range(300)] + [(seed, 2 + seed % 3) for seed in range(0, 300, 4)])
+"""Each a seed and a number of stages."""
 
 EVENTS = [
     *(f"epochs ended: {kind}" for kind in ("died", "frozen", "digest", "raised", "device", "out_of_memory", "no_room")),
@@ -69,9 +70,9 @@ EVENTS = [
 
 def test_every_seed_passes_and_together_they_exercise_everything():
     tally = Counter()
-    for seed in SEEDS:
-        print("seed", seed)
-        tally.update(simulate(seed))
+    for run in RUNS:
+        print("seed and stages", run)
+        tally.update(simulate(*run))
     assert [event for event in EVENTS if not tally[event]] == []
 
 
@@ -211,9 +212,9 @@ def resume_in_the_order_of_arrival(_):
 
 
 def complaints():
-    for seed in SEEDS:
+    for run in RUNS:
         try:
-            simulate(seed)
+            simulate(*run)
         except (AssertionError, IndexError) as error:  # A planted bug may also break the engine outright.
             yield str(error)
 

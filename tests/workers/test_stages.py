@@ -115,8 +115,6 @@ def test_a_model_that_drafts_for_itself_in_the_last_stage_is_always_right(small_
 def test_ngram_drafts_change_no_token(small_model):
     worker = worker_config(model := small_model("qwen3_5_text"), max_draft_tokens=TOKENS, **SMALL_STEPS)
     asked = [request(str(seed), [5, 6, 5], 40, seed=seed, logit_bias={5: 14.0, 6: 12.0}) for seed in range(4)]
-    with ThreadStages(
-        finest_cuts(model), 1, worker, speculation=Speculation(TOKENS, 1)
-    ) as stages:
+    with ThreadStages(finest_cuts(model), 1, worker, speculation=Speculation(TOKENS, 1)) as stages:
         assert stages.generate(asked) == plainly(1, worker, asked)
     assert {accepted == len(tokens) for _, tokens, accepted in stages.drafts} == {True, False}
