@@ -55,9 +55,7 @@ def on_one_machine(model: str, flags: list[str], rounds: int) -> None:
             return tokens_per_s(server)
 
     with Server(model, "-tp", "2", *flags) as ranks, Server(model, "-pp", "2", *flags) as stages:
-        compare(
-            {"two tensor ranks": partial(alone, ranks, stages), "two stages": partial(alone, stages, ranks)}, rounds
-        )
+        compare({"-tp 2": partial(alone, ranks, stages), "-pp 2": partial(alone, stages, ranks)}, rounds)
 
 
 def over_the_network(model: str, flags: list[str], rounds: int) -> None:

@@ -20,10 +20,8 @@ def report_host(model: Path, options: argparse.Namespace) -> None:
 
 def report_served(model: Path, options: argparse.Namespace) -> None:
     step_s, streams = options.step_ms / 1000, options.sequences
-    ranks, stages = options.ranks, options.stages
-    service = served.measure(
-        model, ranks=ranks, stages=stages, streams=streams, step_s=step_s, duration_s=options.seconds
-    )
+    ranks, stages, run_s = options.ranks, options.stages, options.seconds
+    service = served.measure(model, ranks=ranks, stages=stages, streams=streams, step_s=step_s, duration_s=run_s)
     print(f"{streams} streams through one ingress, -tp {ranks} -pp {stages}, simulated steps of {options.step_ms:g} ms")
     print(f"devices idle {service.idle_share:.1%} of the time")
     print(f"{service.tokens_per_s:,.0f} tokens a second, {service.tokens_a_chunk:.1f} a chunk")
