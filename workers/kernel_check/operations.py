@@ -17,7 +17,7 @@ from lockstep.workers.kernel_check.lora import lora_case
 from lockstep.workers.kernel_check.random_weights import RandomWeights, exact_in_fp8, noise, traced_calls
 from lockstep.workers.kernel_check.sampling import sample
 from lockstep.workers.kernel_check.sizes import sizes_for
-from lockstep.workers.layers.experts import Experts
+from lockstep.workers.layers.experts import EXPERT_ROLES, Experts
 from lockstep.workers.layers.recurrent import CONVOLUTIONS
 from lockstep.workers.loading.schemes import scheme_for
 from lockstep.workers.ops.experts import mix_experts
@@ -132,7 +132,7 @@ def _distinct_matrices(context: RankContext) -> list[tuple[str, int]]:
     distinct = {
         (scheme_for(spec, context.config.quantization, role, part, layer), part.inputs, part.has_bias): (role, layer)
         for role, layer, part in ModelSlices(spec, context.shard)
-        if part.inputs and part.experts == 1 and role not in unmultiplied.union(CONVOLUTIONS)
+        if part.inputs and role not in unmultiplied.union(CONVOLUTIONS, EXPERT_ROLES)
     }
     return list(distinct.values())
 
@@ -157,17 +157,20 @@ def _mix_experts(harness: Harness, context: RankContext) -> list[Array]:
 
 
 def _mix_in_layer(harness: Harness, context: RankContext, sublayer: Experts, layer: int) -> list[Array]:
-    ops, weights, count = harness.ops, RandomWeights(context), sublayer.routing.num_experts
+    ops, weights, routing = harness.ops, RandomWeights(context), sublayer.routing_on(context.shard)
+    count, held = routing.num_experts, routing.held
+    if not held:
+        return []
     gate_up, down = (
         ops.load_experts(
-            (stack(*(weights.read(role, layer, expert) for role in roles)) for expert in range(count)),
-            count,
+            (stack(*(weights.read(role, layer, expert) for role in roles)) for expert in held),
+            len(held),
             mix_experts,
         )
         for roles in (sublayer.first_roles, ("expert_down",))
     )
     adjustments = np.stack([noise(1, count, deviation=0.1), 1 + noise(2, count, deviation=0.2)])
-    how = (sublayer.routing, sublayer.activation, sublayer.gated, ops.load_vector(adjustments, mix_experts))
+    how = (routing, sublayer.activation, sublayer.gated, ops.load_vector(adjustments, mix_experts))
 
     def mix(x: Any, scores: Any) -> Any:
         return ops.run(mix_experts, x, scores, gate_up, down, *how)

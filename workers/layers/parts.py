@@ -50,9 +50,9 @@ class Parts:
         return self.ops.keep(load)
 
     def experts(self, *roles: str, operation: AnyOperation) -> Any:
-        count = self.slices[roles[0]].experts
-        weights = (self.read(*roles, expert=expert) for expert in range(count))
-        return self.ops.keep(lambda: self.ops.load_experts(weights, count, operation))
+        held = self.slices[roles[0]].held_experts
+        weights = (self.read(*roles, expert=expert) for expert in held)
+        return self.ops.keep(lambda: self.ops.load_experts(weights, len(held), operation))
 
     def by_head(self, read: Callable[[], Array]) -> Any:
         """Load the [heads, outputs, inputs] that `read` gives, for `linear_by_head`."""

@@ -62,7 +62,9 @@ class Slice:
     has_bias: bool = False
     """Whether this rank holds the bias of its outputs."""
     experts: int = 1
-    """How many weights of this shape the layer has in this role."""
+    """How many weights of this shape the rank holds in this role."""
+    first_expert: int = 0
+    """The number of the first among all of the layer's."""
     quantizable: bool = True
     """Whether a back end may be given it quantized, if it is a matrix."""
     is_counted: bool = True
@@ -76,6 +78,10 @@ class Slice:
     @property
     def ranges(self) -> tuple[range, ...]:
         return tuple(axis.part for axis in (self.outputs, self.inputs) if axis)
+
+    @property
+    def held_experts(self) -> range:
+        return range(self.first_expert, self.first_expert + self.experts)
 
     @property
     def size(self) -> int:

@@ -34,7 +34,7 @@ class ShardReader:
     def check(self) -> None:
         """Raise `ModelError` unless every weight is there, in the shape that the config gives."""
         for role, layer, part in self._slices:
-            for expert in range(part.experts):
+            for expert in part.held_experts:
                 self._open(self._locate(role, layer, expert))
 
     def read(self, role: str, layer: int = 0, expert: int = 0, *, columns: range | None = None) -> Weight:

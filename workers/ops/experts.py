@@ -20,6 +20,16 @@ class Routing(NamedTuple):
     groups: int = 1
     groups_per_token: int = 1
     """A row chooses only from the groups of experts whose best two are best together."""
+    others_before: int = 0
+    others_after: int = 0
+    """How many of the first experts, and of the last, other ranks hold."""
+
+    @property
+    def held(self) -> range:
+        return range(self.others_before, self.num_experts - self.others_after)
+
+    def holding(self, held: range) -> "Routing":
+        return self._replace(others_before=held.start, others_after=self.num_experts - held.stop)
 
 
 @operation(capturable=False)
@@ -35,16 +45,24 @@ def mix_experts(
 ) -> Rows:
     """Run each row through its best experts, and weigh their outputs by their probabilities.
 
+    The matrices are those of `routing.held`, and a choice of any other expert adds nothing.
     `adjustments` is [2, experts]: what is added to a sigmoid only for choosing, and what multiplies each output.
     The lower expert wins a tie. A row's sum must not depend on the other rows.
     """
     chosen, probabilities = _route(scores.float(), routing, adjustments)
     mixed = x.new_zeros(x.shape, dtype=probabilities.dtype)
     for expert in chosen.unique().tolist():
-        rows, places = (chosen == expert).nonzero(as_tuple=True)
-        inner = activate.definition(linear.definition(x[rows], gate_up[expert]), activation, gated)
-        mixed[rows] += probabilities[rows, places, None] * linear.definition(inner, down[expert])
+        if expert in routing.held:
+            own, (rows, places) = routing.held.index(expert), (chosen == expert).nonzero(as_tuple=True)
+            inner = activate.definition(linear.definition(x[rows], gate_up[own]), activation, gated)
+            mixed[rows] += probabilities[rows, places, None] * linear.definition(inner, down[own])
     return mixed.to(x.dtype)
+
+
+@operation()
+def zeros_like(x: Rows) -> Rows:
+    """The term of a rank that holds no expert."""
+    return x.new_zeros(x.shape)
 
 
 def _route(scores: Tensor, routing: Routing, adjustments: Tensor) -> tuple[Tensor, Tensor]:

@@ -16,6 +16,7 @@ GRAPH_REPLAY, KEPT_MEMORY = "graph replay", "kept memory"
 _IN_BOTH = frozenset(
     {"activate", "add", "add_norm", "attend", "embed", "linear", "mix_experts", "sample", "scale", "soft_cap"}
     | {"attend_latent", "gate", "linear_by_head", "linear_to_float32", "mean_squares", "norm_spans", "recur", "rotate"}
+    | {"zeros_like"}
 )
 _KERNELS = {"reference": frozenset[str](), "cpu": _IN_BOTH | {"add_lora", "all_reduce"}, "cuda": _IN_BOTH | FAST_PATHS}
 """Listed here, as the controller and the planner import no back end."""

@@ -23,7 +23,7 @@ def read_shard(folder, rank=0, ranks=1, threads=1, **options):
     return {
         (role, layer, expert): source.read(role, layer, expert)
         for role, layer, part in slices_of(folder, rank, ranks)
-        for expert in range(part.experts)
+        for expert in part.held_experts
     }
 
 

@@ -90,17 +90,17 @@ class Matrices:
     ) -> Activations:
         """Sort the rows' choices by expert, so that one matmul reads each chosen expert once for all its rows."""
         mlp_in, activate, mlp_out = mlp
-        sizes, most = (routing.num_experts, routing.experts_per_token), len(x.data) * routing.experts_per_token
+        held, per_row, most = routing.held, routing.experts_per_token, len(x.data) * routing.experts_per_token
         choices, sources, places = self._borrow("choices", (3, most), np.int32)
-        probabilities, ends = self._borrow("shares", (most,), np.float32), self._borrow("ends", sizes[:1], np.int64)
+        probabilities, ends = self._borrow("shares", (most,), np.float32), self._borrow("ends", (len(held),), np.int64)
         how = (np.array([routing], experts.ROUTING), adjustments)
         merits = self._borrow("merits", (self._context.threads, 2, routing.num_experts), np.float32)
         program.add(experts.choose, x.count, scores.data, scores.stride, *how, merits, choices, probabilities)
-        program.add(experts.group, x.count, *sizes, choices, ends, sources, places)
+        program.add(experts.group, x.count, held.start, len(held), per_row, choices, ends, sources, places)
         hidden = activate(self._multiply(program, x, sources, ends, mlp_in))
         y = self._multiply(program, hidden, self._first_rows(most), ends, mlp_out)
         out = self._pool.like(x, y.width)
-        program.add(experts.combine, x.count, sizes[1], places, probabilities, y.width, y.stride, y.data, out.data)
+        program.add(experts.combine, x.count, per_row, places, probabilities, y.width, y.stride, y.data, out.data)
         return out
 
     def _multiply(

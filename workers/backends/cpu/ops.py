@@ -9,7 +9,7 @@ import numpy as np
 
 from lockstep.workers.backends.cpu.buffers import ActivationPool, Activations, BatchBuffers
 from lockstep.workers.backends.cpu.collectives import Exchange, Terms
-from lockstep.workers.backends.cpu.kernels import by_head, elementwise, rowwise
+from lockstep.workers.backends.cpu.kernels import by_head, elementwise, experts, rowwise
 from lockstep.workers.backends.cpu.latent_attention import PagedLatents
 from lockstep.workers.backends.cpu.lora import LoraCalls, PackedLora
 from lockstep.workers.backends.cpu.matrices import Matrices
@@ -226,6 +226,11 @@ class CpuOps(Ops):
     ) -> Activations:
         mlp = (gate_up, lambda inner: self.run(activate, inner, activation, gated), down)
         return self.matrices.mix_experts(self.program, x, scores, routing, adjustments, mlp)
+
+    def zeros_like(self, x: Activations) -> Activations:
+        out = self.pool.like(x, x.width)
+        self.program.add(experts.clear, out.count, out.stride, out.data)
+        return out
 
     def place_images(self, x: Any, depth: int) -> None:
         import torch

@@ -5,7 +5,7 @@ from dataclasses import replace
 from lockstep.workers.backends.cuda.kernels.tiling import Chip
 from lockstep.workers.backends.interface import RankContext
 from lockstep.workers.layers.attention import Attention
-from lockstep.workers.layers.experts import Experts
+from lockstep.workers.layers.experts import EXPERT_ROLES
 from lockstep.workers.loading.schemes import scheme_for
 from lockstep.workers.planning.precision import compute_dtype_name
 from lockstep.workers.protocol.tuning import FLASH_ATTENTION, FP8_PRODUCTS, GROUPED_PRODUCTS, Choices, choices_for
@@ -42,10 +42,10 @@ def possible_fast_paths(context: RankContext, chip: Chip) -> set[str]:
     if dtype == "float32":
         return set()
     kinds = weight_kinds(context)
-    mixtures = [layer.feed_forward for layer in spec.distinct_layers if isinstance(layer.feed_forward, Experts)]
+    group_counts = [len(each.routing_on(context.shard).held) for each in spec.experts]
     # Anywhere else PyTorch reads the groups' sizes on the host, which a graph cannot do.
     groups_on_device = config.device == "cpu" or (dtype == "bfloat16" and chip.capability // 10 in (9, 10))
-    groupable = (True, None) in kinds and all(each.routing.num_experts <= _MOST_GROUPS for each in mixtures)
+    groupable = (True, None) in kinds and max(group_counts) <= _MOST_GROUPS
     possible = {
         FLASH_ATTENTION: "attend" in config.kernels and not config.deterministic and _suits_flash(context),
         FP8_PRODUCTS: chip.capability >= 89 and any(kind == "fp8" for _, kind in kinds),
@@ -60,7 +60,7 @@ def possible_fast_paths(context: RankContext, chip: Chip) -> set[str]:
 def weight_kinds(context: RankContext) -> set[tuple[bool, str | None]]:
     """For the rank's matrices: whether they are experts, and how they are quantized, if they are."""
     schemes = (
-        (part.experts > 1, scheme_for(context.spec, context.config.quantization, role, part, layer))
+        (role in EXPERT_ROLES, scheme_for(context.spec, context.config.quantization, role, part, layer))
         for role, layer, part in ModelSlices(context.spec, context.shard)
         if part.inputs
     )

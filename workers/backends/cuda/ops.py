@@ -206,10 +206,19 @@ class CudaOps(TorchOps):
         ]
         if len(plain) == 2 and reaches(-(-routes.chosen.numel() // how.num_experts), self.choices.grouped_from_rows):
             groups = sort_choices(routes)
-            inner = self.run(activate, groups.multiply(x.index_select(0, groups.tokens), plain[0]), activation, gated)
+            inner = self.activate_choices(groups.multiply(groups.gather(x), plain[0]), activation, gated, groups.wanted)
             return routing.mix(groups.multiply(inner, plain[1]), routes, groups.places)
-        inner = self.run(activate, self.matmuls.experts(x, gate_up, routes), activation, gated)
+        inner = self.activate_choices(self.matmuls.experts(x, gate_up, routes), activation, gated, routes.wanted)
         return routing.mix(self.matmuls.experts(inner, down, routes), routes)
+
+    def activate_choices(self, x: Tensor, activation: Activation, gated: bool, wanted: Tensor | None) -> Tensor:
+        """Skip the rows of other ranks' experts, unless the definition stands in for the kernel."""
+        if wanted is not None and self.has_kernel(activate):
+            return rowwise.activate(x, activation, gated, wanted)
+        return self.run(activate, x, activation, gated)
+
+    def zeros_like(self, x: Tensor) -> Tensor:
+        return torch.zeros_like(x)
 
     def storage(self, operation: AnyOperation) -> Storage:
         if not self.has_kernel(operation):

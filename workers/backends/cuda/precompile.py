@@ -111,7 +111,9 @@ class _Launches:
     def experts(self, matrices: Matrix) -> None:
         for how in self._routings:
             for tokens in (1, ceil_div((MOST_NARROW_ROWS + 1) * how.num_experts, how.experts_per_token)):
-                self._ops.matmuls.experts(self._zeros(tokens, matrices.inputs), matrices, self._routes(tokens, how))
+                routes = self._routes(tokens, how)
+                for rows in {tokens, tokens if routes.wanted is None else routes.chosen.numel()}:
+                    self._ops.matmuls.experts(self._zeros(rows, matrices.inputs), matrices, routes)
 
     def _launch(self, call: Call) -> None:
         """Matmuls wait for their matrices."""
@@ -120,13 +122,19 @@ class _Launches:
             learned = positions and positions._replace(matrix=Parameters(self._zeros(1, self._spec.hidden_size), None))
             self._ops.embed(tokens._replace(matrix=self._embedding()), scale, learned)
         elif call.operation is mix_experts:
-            how = call.arguments[4]
-            outputs, routes = self._zeros(how.experts_per_token, call.widths[0]), self._routes(1, how)
-            routing.mix(outputs, routes)
-            if self._ops.choices.grouped_from_rows:
-                routing.mix(outputs, routes, sort_choices(routes).places)
+            self._around_experts(call)
         elif call.operation not in (linear, linear_by_head, linear_to_float32):
             call.run(self._ops, *(self._zeros(1, width) for width in call.widths))
+
+    def _around_experts(self, call: Call) -> None:
+        width, _, gate_up, _, how, activation, gated, _ = call.arguments
+        outputs, routes = self._zeros(how.experts_per_token, width), self._routes(1, how)
+        routing.mix(outputs, routes)
+        self._ops.activate_choices(self._zeros(len(outputs), gate_up.outputs), activation, gated, routes.wanted)
+        add_parts(self._zeros(2, 1, dtype=torch.float32), self._zeros(1), routes.wanted)
+        if self._ops.choices.grouped_from_rows:
+            groups = sort_choices(routes)
+            routing.mix(groups.gather(self._zeros(1, width)), routes, groups.places)
 
     def _routes(self, tokens: int, how: Routing) -> routing.Routes:
         adjustments = self._zeros(2, how.num_experts, dtype=torch.float32)

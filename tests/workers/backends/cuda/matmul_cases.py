@@ -82,23 +82,24 @@ def fp8_product(coding: Coding, device: torch.device, dtype: torch.dtype) -> flo
         return max(agree(twins.cuda.linear(x, ours), twins.reference.run(linear, x, theirs)) for x in inputs)
 
 
-def fp8_experts(device: torch.device, dtype: torch.dtype) -> float:
+def fp8_experts(routing: Routing, device: torch.device, dtype: torch.dtype) -> float:
     """Each product by itself, on rows that are exact in FP8: one for each token, and one for each choice."""
     shapes = (96, 200), (200, 48)
     twins = Twins(LLAMA_LIKE, device, dtype, quantization="fp8")
     weights = [
-        [random_weight(*shape, Coding("fp8", in_groups(shape[1], 128)), seed, True) for seed in range(4)]
+        [random_weight(*shape, Coding("fp8", in_groups(shape[1], 128)), seed, True) for seed in routing.held]
         for shape in shapes
     ]
     with twins.device.running():
-        routes, errors = route(twins.noise(9, 4), Routing(4, 2, True), torch.ones((2, 4), device=device)), []
+        routes, errors = route(twins.noise(9, 4), routing, torch.ones((2, 4), device=device)), []
         for each, rows in zip(weights, (9, 18), strict=True):
             x = torch.from_numpy(exact_in_fp8(noise(1, rows, each[0].values.shape[1]))).to(device, dtype)
-            found = twins.cuda.matmuls.experts(x, twins.cuda.load_experts(each, 4, mix_experts), routes)
+            found = twins.cuda.matmuls.experts(x, twins.cuda.load_experts(each, len(each), mix_experts), routes)
             plain = torch.from_numpy(np.stack([dequantize(weight).values for weight in each])).to(device)
             by_choice = x.repeat_interleave(18 // rows, 0).float()
             biases, chosen = torch.tensor(np.stack([one.bias for one in each])).to(device), routes.chosen.ravel().long()
-            errors.append(agree(found, torch.einsum("coi,ci->co", plain[chosen], by_choice) + biases[chosen]))
+            expected = torch.einsum("coi,ci->co", plain[chosen], by_choice) + biases[chosen]
+            errors.append(agree(found[chosen >= 0], expected[chosen >= 0]))
     return max(errors)
 
 
@@ -131,12 +132,12 @@ def experts(
     )
     count, how = routing.num_experts, (routing, "silu", True, torch.ones((2, routing.num_experts), device=device))
     weights = [
-        [random_weight(outputs, inputs, coding_of(inputs), seed, biased) for seed in range(count)]
+        [random_weight(outputs, inputs, coding_of(inputs), seed, biased) for seed in routing.held]
         for outputs, inputs in ((2 * width, hidden_size), (hidden_size, width))
     ]
     with twins.device.running():
-        ours = [twins.cuda.load_experts(each, count, mix_experts) for each in weights]
-        theirs = [twins.reference.load_experts(map(dequantize, each), count, mix_experts) for each in weights]
+        ours = [twins.cuda.load_experts(each, len(each), mix_experts) for each in weights]
+        theirs = [twins.reference.load_experts(map(dequantize, each), len(each), mix_experts) for each in weights]
         x, scores = twins.noise(tokens + 1, hidden_size), twins.noise(tokens + 1, count).round()
         scores[:, 1], scores[:, 2] = 2, -9
         scores[-1] = torch.nan
@@ -150,6 +151,8 @@ def experts(
 
 _INT4 = Coding("int4", in_groups(_INPUTS, 32), zero_points=True)
 _FEW, _UNNORMALIZED = (Routing(5, 2, True), 40), (Routing(4, 3, False), 48)
+_SOME, _ONE = (Routing(7, 3, True).holding(range(1, 4)), 40), (Routing(5, 2, True).holding(range(1, 2)), 32)
+"""Of a rank that holds whole experts."""
 
 CASES: dict[str, Callable[[torch.device, torch.dtype], float]] = {
     "matmul, batch-invariant": partial(invariant_product, None),
@@ -171,7 +174,13 @@ CASES: dict[str, Callable[[torch.device, torch.dtype], float]] = {
     "experts with biases": partial(experts, *_FEW, lambda _: None, 3, grouped_from_rows=1, biased=True),
     "experts, mxfp4 with biases": partial(experts, *_FEW, lambda n: Coding("mxfp4", in_groups(n, 32)), 3, biased=True),
     "experts, nvfp4": partial(experts, *_FEW, lambda n: Coding("nvfp4", in_groups(n, 16)), 3),
-    "experts, FP8 products": fp8_experts,
+    "experts, FP8 products": partial(fp8_experts, Routing(4, 2, True)),
+    "whole experts, split inputs": partial(experts, *_SOME, lambda _: None, 2, hidden_size=520),
+    "whole experts, grouped products": partial(experts, *_SOME, lambda _: None, 5, grouped_from_rows=1),
+    "whole experts, FP8 products": partial(fp8_experts, Routing(4, 2, True).holding(range(2, 4))),
+    "a lone whole expert, mxfp4 with biases": partial(
+        experts, *_ONE, lambda n: Coding("mxfp4", in_groups(n, 32)), 5, biased=True
+    ),
     "experts, batch-invariant": partial(experts, *_UNNORMALIZED, lambda _: None, 5, deterministic=True),
     "experts, int4, many tokens": partial(
         experts, *_UNNORMALIZED, lambda n: Coding("int4", in_groups(n, 32), True), 70

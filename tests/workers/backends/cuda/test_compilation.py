@@ -10,8 +10,10 @@ from lockstep.workers.backends.cuda.backend import CudaBackend
 from lockstep.workers.backends.cuda.harness import CudaHarness
 from lockstep.workers.backends.cuda.kernels import indexer
 from lockstep.workers.backends.cuda.kernels.fp8_products import load_fp8
+from lockstep.workers.backends.cuda.kernels.grouped import sort_choices
 from lockstep.workers.backends.cuda.kernels.matmul import Matmuls, Parameters
-from lockstep.workers.backends.cuda.kernels.routing import route
+from lockstep.workers.backends.cuda.kernels.routing import mix, route
+from lockstep.workers.backends.cuda.kernels.rowwise import activate
 from lockstep.workers.backends.cuda.kernels.tiling import plan_attention
 from lockstep.workers.backends.cuda.packing import pack_matrices
 from lockstep.workers.batch import Batch
@@ -115,6 +117,10 @@ def launch_layers(spec):
     )
 
 
+def whole_routes(held):
+    return route(torch.zeros((1, 8), dtype=torch.bfloat16), Routing(8, 2, True).holding(held), torch.zeros((2, 8)))
+
+
 def assert_fit(compiled, chip):
     assert compiled
     for kernel in compiled.values():
@@ -131,6 +137,7 @@ def test_every_kernel_compiles_in_bfloat16_within_the_chips_shared_memory(capabi
         if capability >= 89:
             launch_fp8(CHIPS[capability], 128, 1)
         launch_layers(OF_2026)
+        sort_choices(whole_routes(range(3, 5))).gather(torch.zeros((1, 4096), dtype=torch.bfloat16))
     assert every_kernel() - {kernel.name for kernel in compiled.values()} == (
         set() if capability >= 89 else {"_round_rows"}
     )
@@ -187,6 +194,19 @@ def test_an_fp8_product_runs_on_the_tensor_cores_in_fp8(capability, block):
     assert_fit(compiled, CHIPS[capability])
     (matmul,) = (one for one in compiled.values() if one.name == "_linear")
     assert re.search(r"mma.*(e4m3\.e4m3|f8f6f4)", matmul.asm["ptx"])
+
+
+@pytest.mark.parametrize(("capability", "held"), [(80, range(7, 8)), (90, range(3, 5))])
+def test_the_kernels_that_skip_other_ranks_experts_compile(capability, held):
+    chip, weight = CHIPS[capability], random_weight(256, 1024, CODINGS["fp8"])
+    parts = [weight.values] * len(held), [weight.quant] * len(held), None, CPU
+    matrices = load_fp8(*parts) if chip.native_fp8 else pack_matrices(*parts, False)
+    with compiling_for(chip) as compiled:
+        routes = whole_routes(held)
+        inner = activate(torch.zeros((2, 2048), dtype=torch.bfloat16), "silu", True, routes.wanted)
+        mix(Matmuls(chip, invariant=False).experts(inner, matrices, routes), routes)
+    assert {"_activate", "_add_parts", "_linear", "_mix"} <= {kernel.name for kernel in compiled.values()}
+    assert_fit(compiled, chip)
 
 
 def test_prefill_on_hopper_uses_its_tensor_cores_and_loads_keys_two_turns_ahead():

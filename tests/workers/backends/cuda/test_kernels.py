@@ -1,4 +1,5 @@
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -6,15 +7,16 @@ import torch
 import triton.language as tl
 
 from lockstep.workers.backends.cuda.device import Interpreter
+from lockstep.workers.backends.cuda.kernels import rowwise
 from lockstep.workers.backends.cuda.kernels.fp8 import from_cache, to_cache
 from lockstep.workers.backends.cuda.kernels.jit import jit
 from lockstep.workers.backends.cuda.kernels.tiling import plan_attention
 from lockstep.workers.ops.attention import Heads
-from lockstep.workers.ops.experts import mix_experts
+from lockstep.workers.ops.experts import Routing, mix_experts
 from lockstep.workers.protocol.sampling import MAX_LOGIT_BIASES, MAX_LOGPROBS, SamplingParams
 from lockstep.workers.weights import dequantize
 from tests.workers.backends.cuda.cases import CASES
-from tests.workers.backends.cuda.matmul_cases import Coding, in_groups, random_weight
+from tests.workers.backends.cuda.matmul_cases import Coding, experts, in_groups, random_weight
 from tests.workers.backends.cuda.offline import CHIPS
 from tests.workers.backends.cuda.paged import PagedProblem
 from tests.workers.backends.cuda.sampling_cases import RECIPES, compare_samples_of
@@ -40,6 +42,26 @@ IN_FLOAT32 = [
 def test_a_kernel_matches_the_reference_in_float32(name):
     """`gpu_check --device cpu`, which has its own test, runs every case in float16."""
     CASES[name](CPU, torch.float32)
+
+
+@pytest.mark.parametrize("grouped_from_rows", [None, 1])
+def test_no_kernel_writes_a_row_for_another_ranks_expert_or_reads_one_into_the_result(grouped_from_rows):
+    """In this mode torch fills new memory with NaN."""
+    how, written, activate = Routing(7, 3, True).holding(range(1, 3)), [], rowwise.activate
+
+    def counting(x, *given):
+        written.append(int((out := activate(torch.nan_to_num(x), *given)).isfinite().all(1).sum()))
+        return out
+
+    torch.use_deterministic_algorithms(True)
+    try:
+        with mock.patch.object(rowwise, "activate", counting):
+            experts(
+                how, 16, lambda _: None, 4, CPU, torch.float16, hidden_size=520, grouped_from_rows=grouped_from_rows
+            )
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert written == [4], "each token chooses one of the rank's experts"
 
 
 @pytest.mark.parametrize("capability", [80, 86])

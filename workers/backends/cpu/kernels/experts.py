@@ -88,6 +88,7 @@ def group(
     thread: int,
     threads: int,
     rows: Pointer,
+    first_expert: int,
     experts: int,
     per_row: int,
     choices: Pointer,
@@ -95,18 +96,24 @@ def group(
     sources: Pointer,
     places: Pointer,
 ) -> int:
-    """Sort the choices by expert. Give each its place, each place its row, and each expert the end of its places."""
+    """Sort the choices by expert. Give each its place, each place its row, and each expert the end of its places.
+
+    The rank holds `experts` from `first_expert` on. A choice of any other has the place -1.
+    """
     if thread == 0:
         for expert in range(experts):
             ends[expert] = 0
         for choice in range(rows[0] * per_row):
-            ends[choices[choice]] += 1
+            if 0 <= choices[choice] - first_expert < experts:
+                ends[choices[choice] - first_expert] += 1
         start = 0
         for expert in range(experts):
             ends[expert], start = start, start + ends[expert]
         for choice in range(rows[0] * per_row):
-            place = ends[choices[choice]]
-            places[choice], sources[place], ends[choices[choice]] = place, choice // per_row, place + 1
+            own, places[choice] = choices[choice] - first_expert, -1
+            if 0 <= own < experts:
+                place = ends[own]
+                places[choice], sources[place], ends[own] = place, choice // per_row, place + 1
     return 0
 
 
@@ -128,6 +135,14 @@ def combine(
         for index in range(0, width, LANES):
             total = splat(0)
             for choice in range(row * per_row, (row + 1) * per_row):
-                total = fma(splat(probabilities[choice]), load(x, places[choice] * stride + index), total)
+                if places[choice] >= 0:
+                    total = fma(splat(probabilities[choice]), load(x, places[choice] * stride + index), total)
             store(out, row * stride + index, total)
+    return 0
+
+
+def clear(thread: int, threads: int, rows: Pointer, stride: int, out: Pointer) -> int:
+    first_row, end_row = share(thread, threads, rows[0])
+    for index in range(first_row * stride, end_row * stride, LANES):
+        store(out, index, splat(0))
     return 0

@@ -57,13 +57,16 @@ def load_fp8(
     return Fp8Matrix(weight.view(torch.float8_e4m3fn), scales, bias)
 
 
-def round_rows(x: Tensor, blocks: int, native_fp8: bool) -> tuple[Tensor, Tensor]:
-    """Return `x` in e4m3, and its scales as [blocks, rows]. A row that is not finite gets scales that are not."""
+def round_rows(x: Tensor, blocks: int, native_fp8: bool, wanted: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Return `x` in e4m3, and its scales as [blocks, rows]. A row that is not finite gets scales that are not.
+
+    A row whose entry in `wanted` is negative is neither read nor written.
+    """
     rows, width = x.shape
     rounded, scales = torch.empty_like(x, dtype=torch.uint8), x.new_empty((blocks, rows), dtype=torch.float32)
     size = BLOCK if blocks > 1 else power_of_two(width)
     _round_rows[(rows,)](
-        *(x, rounded, scales, rows),
+        *(x, rounded, scales, wanted, rows),
         WIDTH=width,
         BLOCKS=power_of_two(blocks),
         SIZE=size,
@@ -90,6 +93,7 @@ def _round_rows(
     x: tl.tensor,
     rounded: tl.tensor,
     scales: tl.tensor,
+    wanted: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCKS: tl.constexpr,
@@ -97,6 +101,9 @@ def _round_rows(
     NATIVE_FP8: tl.constexpr,
 ) -> None:
     row, blocks = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCKS)[:, None]
+    if wanted is not None:  # noqa: SIM102 (the outer test is settled as it compiles)
+        if tl.load(wanted + row) < 0:
+            return
     columns = blocks * SIZE + tl.arange(0, SIZE)[None, :]
     values = tl.load(x + row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
     scale = scale_of(values)

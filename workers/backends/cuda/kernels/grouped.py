@@ -7,11 +7,12 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from lockstep.workers.backends.cuda.kernels.jit import jit_varying, run_time_range
+from lockstep.workers.backends.cuda.kernels.jit import ceil_div, jit, jit_varying, run_time_range
 from lockstep.workers.backends.cuda.kernels.routing import Routes
 
 _ALIGNMENT_BYTES = 16
 _AT_ONCE = 256
+_COLUMNS_AT_ONCE = 1024
 
 
 class Groups(NamedTuple):
@@ -22,6 +23,16 @@ class Groups(NamedTuple):
     """By place."""
     places: Tensor
     """By choice."""
+    wanted: Tensor | None
+    """As `Routes.wanted`, but by place."""
+
+    def gather(self, x: Tensor) -> Tensor:
+        """Return the row of `x` for each place."""
+        if self.wanted is None:
+            return x.index_select(0, self.tokens)
+        out, width = x.new_empty((len(self.tokens), x.shape[1])), x.shape[1]
+        _gather[len(out), ceil_div(width, _COLUMNS_AT_ONCE)](x, self.tokens, out, WIDTH=width, COLUMNS=_COLUMNS_AT_ONCE)
+        return out
 
     def multiply(self, x: Tensor, weights: Tensor) -> Tensor:
         return functional.grouped_mm(x, weights.mT, offs=self.ends)
@@ -33,10 +44,20 @@ def suits_grouped_mm(weights: Tensor) -> bool:
 
 def sort_choices(routes: Routes) -> Groups:
     (experts, tokens), per_token = routes.members.shape, routes.chosen.shape[1]
-    zeros = (torch.zeros_like(routes.chosen).view(-1) for _ in range(2))
-    groups = Groups(routes.counts.cumsum(0, dtype=torch.int32), *zeros)
-    _sort_choices[(experts,)](routes.members, routes.counts, *groups, tokens, PER_TOKEN=per_token, AT_ONCE=_AT_ONCE)
-    return groups
+    ends, skips = routes.counts.cumsum(0, dtype=torch.int32), routes.wanted is not None
+    by_place, places = (torch.full_like(routes.chosen, unused).view(-1) for unused in (-1 if skips else 0, 0))
+    _sort_choices[(experts,)](
+        routes.members, routes.counts, ends, by_place, places, tokens, PER_TOKEN=per_token, AT_ONCE=_AT_ONCE
+    )
+    return Groups(ends, by_place, places, by_place if skips else None)
+
+
+@jit
+def _gather(x: tl.tensor, tokens: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    place, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    token = tl.load(tokens + place).to(tl.int64)
+    inside = (columns < WIDTH) & (token >= 0)
+    tl.store(out + place * WIDTH + columns, tl.load(x + token * WIDTH + columns, inside), inside)
 
 
 @jit_varying("token_count")

@@ -95,11 +95,12 @@ class Matmuls:
     def experts(self, x: Tensor, matrices: Matrix, routes: Routes) -> Tensor:
         """Return a row for each choice of an expert, in the order of `routes.chosen`.
 
-        `x` has a row for each token or for each choice. A choice of no expert leaves its row unwritten.
+        `x` has a row for each token or for each choice. A choice of none of the rank's leaves its row unwritten.
         """
-        choices, experts = routes.chosen.numel(), len(routes.counts)
-        tile = self._tile(x, choices // experts)
+        (experts, tokens), per_token = routes.members.shape, routes.chosen.shape[1]
+        tile = self._tile(x, tokens * per_token // routes.num_experts)
         # The host does not know the counts, so it launches for the most tiles that any counts could need.
+        choices = tokens * min(per_token, experts)
         return self._launch(x, matrices, tile, min(choices, choices // tile.rows + experts), routes)
 
     def _prefers_scaled_mm(self, rows: int, matrix: Fp8Matrix) -> bool:
@@ -125,14 +126,17 @@ class Matmuls:
         x, arguments = _in_order(x, matrix), arguments_of(matrix)
         rows, outputs = len(x) if routes is None else routes.chosen.numel(), arguments["outputs"]
         column_tiles, together = ceil_div(outputs, tile.columns), min(row_tiles, _ROW_TILES_TOGETHER)
-        wanted = self.choices.matmul_programs * self.chip.multiprocessors // (row_tiles * column_tiles)
-        splits = 1 if self.invariant else max(1, min(wanted, x.shape[1] // _SHORTEST_SPLIT))
+        busy_tiles = row_tiles if routes is None else _usual_row_tiles(routes, tile)
+        filling = self.choices.matmul_programs * self.chip.multiprocessors // (busy_tiles * column_tiles)
+        splits = 1 if self.invariant else max(1, min(filling, x.shape[1] // _SHORTEST_SPLIT))
         out = x.new_empty((rows, outputs), dtype=dtype)
         parts = x.new_empty((splits, rows, outputs) if splits > 1 else 1, dtype=torch.float32)
-        members, counts = (None, None) if routes is None else (routes.members, routes.counts)
+        members, counts, wanted = (
+            (None, None, None) if routes is None else (routes.members, routes.counts, routes.wanted)
+        )
         x_scales = None
         if isinstance(matrix, Fp8Matrix):
-            x, x_scales = round_rows(x, matrix.blocks, self.chip.native_fp8)
+            x, x_scales = round_rows(x, matrix.blocks, self.chip.native_fp8, wanted if len(x) == rows else None)
             if not self.chip.native_fp8:  # Triton's interpreter takes them as bytes.
                 x, arguments["weights"] = x.view(torch.uint8), matrix.weight.view(torch.uint8)
         _linear[together * splits, column_tiles, ceil_div(row_tiles, together)](
@@ -148,12 +152,22 @@ class Matmuls:
             num_stages=tile.stages,
         )
         if splits > 1:
-            add_parts(parts, out)
+            add_parts(parts, out, wanted)
         return out
 
 
-def add_parts(parts: Tensor, out: Tensor) -> None:
-    _add_parts[(ceil_div(out.numel(), _VALUES_AT_ONCE),)](parts, out, out.numel(), len(parts), AT_ONCE=_VALUES_AT_ONCE)
+def _usual_row_tiles(routes: Routes, tile: _Tile) -> int:
+    """Count the most tiles that the rank's experts need if they get just their share of the choices."""
+    experts = len(routes.counts)
+    choices = ceil_div(routes.chosen.numel() * experts, routes.num_experts)
+    return min(choices, choices // tile.rows + experts)
+
+
+def add_parts(parts: Tensor, out: Tensor, wanted: Tensor | None = None) -> None:
+    """See `Routes.wanted`."""
+    _add_parts[(ceil_div(out.numel(), _VALUES_AT_ONCE),)](
+        parts, out, wanted, out.numel(), out.shape[-1], len(parts), AT_ONCE=_VALUES_AT_ONCE
+    )
 
 
 def _in_order(x: Tensor, matrix: Matrix) -> Tensor:
@@ -303,12 +317,23 @@ def _as_numbers(x: tl.tensor) -> tl.tensor:
     return x
 
 
-@jit_varying("size", "splits")
-def _add_parts(parts: tl.tensor, out: tl.tensor, size: tl.tensor, splits: tl.tensor, AT_ONCE: tl.constexpr) -> None:
+@jit_varying("size", "width", "splits")
+def _add_parts(
+    parts: tl.tensor,
+    out: tl.tensor,
+    wanted: tl.tensor,
+    size: tl.tensor,
+    width: tl.tensor,
+    splits: tl.tensor,
+    AT_ONCE: tl.constexpr,
+) -> None:
     """There are parts only where there are few tiles, so all offsets are small."""
     at = tl.program_id(0) * AT_ONCE + tl.arange(0, AT_ONCE)[None, :]
+    inside = at < size
+    if wanted is not None:
+        inside &= tl.load(wanted + at // width, inside, -1) >= 0
     total = tl.zeros([8, AT_ONCE], tl.float32)
     for first in run_time_range(0, splits, 8):
         split = first + tl.arange(0, 8)[:, None]
-        total += tl.load(parts + split * size + at, (split < splits) & (at < size), 0.0)
-    tl.store(out + at, tl.sum(total, 0, keep_dims=True), at < size)
+        total += tl.load(parts + split * size + at, (split < splits) & inside, 0.0)
+    tl.store(out + at, tl.sum(total, 0, keep_dims=True), inside)

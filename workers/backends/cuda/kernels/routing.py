@@ -27,21 +27,28 @@ class Routes(NamedTuple):
     """A choice is a token and one of its experts. Its number is its place in `chosen`."""
 
     chosen: Tensor
-    """[tokens, experts a token], best first, as are `probabilities`."""
+    """[tokens, experts a token], best first, as are `probabilities`. It counts the rank's experts: another is -1."""
     probabilities: Tensor
     members: Tensor
-    """[experts, tokens]: the first `counts` of each row are that expert's choices."""
+    """[the rank's experts, tokens]: the first `counts` of each row are that expert's choices."""
     counts: Tensor
+    num_experts: int
+    """On all ranks together."""
+
+    @property
+    def wanted(self) -> Tensor | None:
+        """Negative for each choice that a kernel should skip. None if the rank has all the experts."""
+        return self.chosen if len(self.counts) < self.num_experts else None
 
 
 def route(scores: Tensor, how: Routing, adjustments: Tensor) -> Routes:
     """A row whose scores are not finite, as those of padding are not, goes to no expert and has shares of NaN."""
-    (tokens, experts), per_token = scores.shape, how.experts_per_token
+    (tokens, experts), per_token, held = scores.shape, how.experts_per_token, how.held
     chosen = scores.new_empty((tokens, per_token), dtype=torch.int32)
     probabilities = torch.empty_like(chosen, dtype=torch.float32)
-    members, counts = chosen.new_empty((experts, tokens)), chosen.new_empty(experts)
+    members, counts = chosen.new_empty((len(held), tokens)), chosen.new_empty(len(held))
     _choose[(tokens,)](
-        *(scores, adjustments, chosen, probabilities),
+        *(scores, adjustments, chosen, probabilities, held.start, held.stop),
         EXPERTS=experts,
         PADDED=power_of_two(experts),
         PER_TOKEN=per_token,
@@ -51,14 +58,15 @@ def route(scores: Tensor, how: Routing, adjustments: Tensor) -> Routes:
         GROUPS_PER_TOKEN=how.groups_per_token,
         num_warps=1,
     )
-    _list_members[(experts,)](chosen, members, counts, tokens, PER_TOKEN=per_token, AT_ONCE=_AT_ONCE)
-    return Routes(chosen, probabilities, members, counts)
+    _list_members[(len(held),)](chosen, members, counts, tokens, PER_TOKEN=per_token, AT_ONCE=_AT_ONCE)
+    return Routes(chosen, probabilities, members, counts, experts)
 
 
 def route_heads(rows: int, heads: int, device: torch.device) -> Routes:
     """Return routes on which each head of each row goes to the expert of its number."""
     choices = torch.arange(rows * heads, dtype=torch.int32, device=device).view(rows, heads)
-    return Routes(choices % heads, torch.ones_like(choices), choices.T.contiguous(), choices.new_full((heads,), rows))
+    counts = choices.new_full((heads,), rows)
+    return Routes(choices % heads, torch.ones_like(choices), choices.T.contiguous(), counts, heads)
 
 
 def mix(outputs: Tensor, routes: Routes, places: Tensor | None = None) -> Tensor:
@@ -66,7 +74,7 @@ def mix(outputs: Tensor, routes: Routes, places: Tensor | None = None) -> Tensor
     (tokens, per_token), width = routes.probabilities.shape, outputs.shape[1]
     out = outputs.new_empty((tokens, width))
     _mix[tokens, ceil_div(width, _AT_ONCE)](
-        outputs, places, routes.probabilities, out, PER_TOKEN=per_token, WIDTH=width, COLUMNS=_AT_ONCE
+        outputs, places, routes.wanted, routes.probabilities, out, PER_TOKEN=per_token, WIDTH=width, COLUMNS=_AT_ONCE
     )
     return out
 
@@ -88,12 +96,14 @@ def find_tile(
     return expert.to(tl.int64), first, tl.sum(tl.where(experts == expert, sizes, 0))
 
 
-@jit
+@jit_varying("first_held", "stop_held")
 def _choose(
     scores: tl.tensor,
     adjustments: tl.tensor,
     chosen: tl.tensor,
     probabilities: tl.tensor,
+    first_held: tl.tensor,
+    stop_held: tl.tensor,
     EXPERTS: tl.constexpr,
     PADDED: tl.constexpr,
     PER_TOKEN: tl.constexpr,
@@ -121,7 +131,8 @@ def _choose(
     if RENORMALIZED or not SIGMOID:
         weights /= tl.sum(tl.where(taken, weights, 0.0) if RENORMALIZED else weights) + _TINY
     weights *= tl.load(adjustments + EXPERTS + experts, experts < EXPERTS, 0.0)
-    tl.store(chosen + token * PER_TOKEN + place, tl.where(finite, experts, -1), taken)
+    own = finite & (experts >= first_held) & (experts < stop_held)
+    tl.store(chosen + token * PER_TOKEN + place, tl.where(own, experts - first_held, -1), taken)
     tl.store(probabilities + token * PER_TOKEN + place, tl.where(finite, weights, float("nan")), taken)
 
 
@@ -166,6 +177,7 @@ def _list_members(
 def _mix(
     outputs: tl.tensor,
     places: tl.tensor,
+    wanted: tl.tensor,
     probabilities: tl.tensor,
     out: tl.tensor,
     PER_TOKEN: tl.constexpr,
@@ -178,5 +190,8 @@ def _mix(
     for nth in tl.static_range(PER_TOKEN):
         choice = token * PER_TOKEN + nth
         row = choice if places is None else tl.load(places + choice).to(tl.int64)
-        total += tl.load(probabilities + choice) * tl.load(outputs + row * WIDTH + columns, columns < WIDTH, 0.0)
+        inside = columns < WIDTH
+        if wanted is not None:
+            inside &= tl.load(wanted + choice) >= 0
+        total += tl.load(probabilities + choice) * tl.load(outputs + row * WIDTH + columns, inside, 0.0)
     tl.store(out + token * WIDTH + columns, total, columns < WIDTH)

@@ -57,12 +57,15 @@ def _add_norm(
     tl.store(normed + at, y, inside)
 
 
-def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
-    """Apply the activation to `x`, or if `gated` to its first half, and multiply that by the second."""
+def activate(x: Tensor, activation: Activation, gated: bool, wanted: Tensor | None = None) -> Tensor:
+    """Apply the activation to `x`, or if `gated` to its first half, and multiply that by the second.
+
+    A row whose entry in `wanted` is negative is neither read nor written.
+    """
     width = x.shape[1] // 2 if gated else x.shape[1]
     out = x.new_empty((len(x), width))
     _activate[len(x), ceil_div(width, _COLUMNS_AT_ONCE)](
-        x, out, ACTIVATION=activation, GATED=gated, WIDTH=width, COLUMNS=_COLUMNS_AT_ONCE
+        x, out, wanted, ACTIVATION=activation, GATED=gated, WIDTH=width, COLUMNS=_COLUMNS_AT_ONCE
     )
     return out
 
@@ -71,12 +74,16 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
 def _activate(
     x: tl.tensor,
     out: tl.tensor,
+    wanted: tl.tensor,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
+    if wanted is not None:  # noqa: SIM102 (the outer test is settled as it compiles)
+        if tl.load(wanted + row) < 0:
+            return
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < WIDTH
     source = x + row * (2 * WIDTH if GATED else WIDTH) + columns
