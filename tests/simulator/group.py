@@ -189,8 +189,8 @@ class Group:
     def _break_step(self, positions: dict[int, range], flaky_ranks: Set[int], ranks: range) -> None:
         if self.next_symptom is not None:
             return self.fail(self.next_symptom, self._rng.randrange(len(self.ranks)))
-        for rank in sorted(flaky_ranks & set(ranks)):
-            if self._rng.random() < _FLAKE_RATE:
+        for rank in sorted(flaky_ranks):
+            if rank % len(self.ranks) in ranks and self._rng.random() < _FLAKE_RATE:
                 return self.fail("device", rank)
         if sum(map(len, positions.values())) > self._scenario.tokens_that_fit:
             self.oversized = True
