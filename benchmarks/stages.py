@@ -16,6 +16,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 
+import psutil
+
 from benchmarks.slow_cable import slow_cable
 from tests import oracle
 from tests.end_to_end.ray_cluster import RayCluster
@@ -76,6 +78,9 @@ def over_the_network(model: str, flags: list[str], rounds: int) -> None:
             return tokens_per_s(server)
 
         compare({"no delay": partial(run, False), "1 ms, 1 Gbit/s": partial(run, True)}, rounds)
+        carried = psutil.net_io_counters(pernic=True)["slow"]
+        tokens = (1 + rounds) * REQUESTS * (PROMPT_TOKENS + NEW_TOKENS)
+        print(f"{(carried.bytes_sent + carried.bytes_recv) / tokens:,.0f} bytes a token crossed the slow link")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -21,19 +21,16 @@ class GroupMeter:
         self.tally = Tally()
         self._config, self._ranks_wanted = config, ranks_wanted
         self._sequences = sequences
-        self._steps: dict[int, tuple[float, int]] = {}
-        """When each step in flight was sent, and its tokens."""
-        self._drafting: list[int] = []
-        """The indexes that have drafts in the step in flight."""
+        self._steps: dict[int, tuple[StepPlan, float]] = {}
+        """Each step in flight, and when it was sent."""
         self._epoch = 0
         self._last_result = 0.0
 
     def planned(self, plan: StepPlan, starts: Iterable[SequenceStart], now: float) -> None:
         if plan.epoch != self._epoch:
-            self._epoch, self._steps, self._drafting = plan.epoch, {}, []
-        self._steps[plan.step] = now, sum(plan.counts.tolist())
+            self._epoch, self._steps = plan.epoch, {}
+        self._steps[plan.step] = plan, now
         if plan.drafts:
-            self._drafting = list(plan.drafts)
             self.tally.add(catalog.DRAFTS, len(plan.drafts))
             self.tally.add(catalog.DRAFT_TOKENS, sum(map(len, plan.drafts.values())))
         for request_id, cached_tokens in starts:
@@ -49,12 +46,12 @@ class GroupMeter:
         """A step is sent while the one before it runs, so its time starts when that one ends."""
         if result.epoch != self._epoch or result.step not in self._steps:
             return
-        sent, tokens = self._steps.pop(result.step)
-        while self._drafting:
-            self.tally.add(catalog.ACCEPTED_TOKENS, len(result.tokens[self._drafting.pop()]) - 1)
+        plan, sent = self._steps.pop(result.step)
+        for index in plan.drafts or ():
+            self.tally.add(catalog.ACCEPTED_TOKENS, len(result.tokens[index]) - 1)
         if not is_canary:  # That one also compiles kernels.
             self.tally.observe(catalog.STEP_TIME, now - max(sent, self._last_result))
-            self.tally.observe(catalog.STEP_TOKENS, tokens)
+            self.tally.observe(catalog.STEP_TOKENS, sum(plan.counts.tolist()))
         self._last_result = now
 
     def produced(self, outputs: list[Output], now: float) -> None:

@@ -3,11 +3,11 @@
 import os
 import re
 import signal
-from dataclasses import replace
 
 import pytest
 
 from lockstep.cluster.controller.local import LocalGroup
+from lockstep.cluster.engine.config import Speculation
 from lockstep.cluster.group.config import GroupConfig
 from lockstep.cluster.text.loading import load_tokenizer
 from lockstep.workers.loading.hub import fetch_description, pin
@@ -16,7 +16,8 @@ from tests.controller.test_faults import generate_through, outcomes, pids
 from tests.controller.test_grammars import PATTERN, TOKENIZER, free, guided
 from tests.workers import unchecked
 from tests.workers.accuracy import FLOAT32_TOLERANCE, measure, random_prompts
-from tests.workers.driving import group_of, worker_config
+from tests.workers.drafting.watching import TOKENS, drafting_config
+from tests.workers.driving import worker_config
 
 
 @pytest.fixture(scope="module")
@@ -66,11 +67,15 @@ def test_a_grammar_holds_beside_a_free_stream(group):
     assert beside.tokens == alone.tokens
 
 
-def test_two_stages_of_two_ranks_match_and_outlive_a_rank(worker, make_requests):
+def test_two_stages_of_two_ranks_match_and_outlive_a_rank_while_they_draft(worker, make_requests):
     model = worker.model.name
-    with group_of(4, replace(worker, dtype="float32", stage_layers=[1, 1], runner_cls=unchecked.NAME)) as group:
+    worker = drafting_config(model, model, max_model_len=256, stage_layers=[1, 1], runner_cls=unchecked.NAME)
+    speculation = Speculation(TOKENS, method="draft_model")
+    with LocalGroup(GroupConfig(worker, 4, threads_per_rank=1), speculation=speculation) as group:
         assert measure(group, model, random_prompts(211)) < FLOAT32_TOLERANCE
-        kill = lambda: os.kill(pids(group)[1], signal.SIGKILL)  # noqa: E731
-        disturbed = generate_through(group, make_requests(1, 2, max_tokens=200), kill)
-        assert outcomes(disturbed) == outcomes(group.generate(make_requests(1, 2, max_tokens=200)))
-        assert group.status().recoveries == 1
+        steps, victim = group.status().steps, pids(group)[2]
+        calm = group.generate(make_requests(1, 2, 3, max_tokens=200))
+        assert group.status().steps - steps < 200
+        requests = make_requests(1, 2, 3, max_tokens=200)
+        assert outcomes(generate_through(group, requests, lambda: os.kill(victim, signal.SIGKILL))) == outcomes(calm)
+        assert [incident.kind for incident in group.status().incidents] == ["died"]
