@@ -76,10 +76,14 @@ def _batch(flags: Flags) -> int:
 
 def _plan(flags: Flags) -> int:
     gpu_bytes, as_json = flags.pop("gpu_memory"), flags.pop("json")
+    nodes, gpus_per_node = flags.pop("nodes"), flags.pop("gpus_per_node")
+    if nodes and not gpus_per_node:
+        raise SettingsError("--nodes needs --gpus-per-node")
     models = models_from(flags)
     from lockstep.deploy.commands.plan import plan
+    from lockstep.workers.planning.layouts import ClusterShape
 
-    plan(models, gpu_bytes, as_json=as_json)
+    plan(models, gpu_bytes, ClusterShape(nodes or 1, gpus_per_node) if gpus_per_node else None, as_json=as_json)
     return 0
 
 
@@ -165,6 +169,9 @@ def _add_batch_flags(parser: argparse.ArgumentParser) -> None:
 def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
     text = "The memory of each GPU, such as 24GiB. The default is this machine's GPUs, or else its host."
     parser.add_argument("--gpu-memory", type=_memory, metavar="SIZE", help=text)
+    text = "Recommend a layout for nodes of this many GPUs. Sizes that other flags give are kept."
+    parser.add_argument("--gpus-per-node", type=count, metavar="N", help=text)
+    parser.add_argument("--nodes", type=count, metavar="N", help="How many such nodes there are. [1]")
     parser.add_argument("--json", action="store_true", help="Print the plan as JSON.")
 
 

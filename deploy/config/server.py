@@ -22,6 +22,7 @@ from lockstep.deploy.config.settings import Settings
 from lockstep.deploy.config.stages import read_partition, with_stages
 from lockstep.deploy.config.tuning_table import shape_name, table_to_serve_with
 from lockstep.deploy.errors import SettingsError
+from lockstep.workers.layers.slices import Shard
 from lockstep.workers.loading.hub import fetch_description, fetch_weights
 from lockstep.workers.loading.shard_reader import ShardReader
 from lockstep.workers.protocol.config import BackendName, Device, WorkerConfig
@@ -48,14 +49,15 @@ def inspect_model(settings: Settings, *, download_weights: bool, needs_tokenizer
     model = find_model(settings)
     if needs_tokenizer:
         check_tokenizer_files(fetch_description(model.tokenizer))
-    shard = plan_shards(model.spec, 1 if settings.tensor_parallel_size == "auto" else settings.tensor_parallel_size)[0]
+    plan_shards(model.spec, 1 if settings.tensor_parallel_size == "auto" else settings.tensor_parallel_size)
     read_partition(settings, model.spec)
     if download_weights:  # They are for this machine.
         gpus = local_gpus()
         group = _group_config(settings, model, _resolve(settings, model, gpus.number), weights=None, one_host=True)
         require_local_room(model.spec, group, gpus, settings.data_parallel_size)
     if settings.load_format != "dummy" and (download_weights or model.source.commit is None):
-        ShardReader(fetch_weights(model.source, settings.load_format), model.spec, shard, settings.load_format).check()
+        folder = fetch_weights(model.source, settings.load_format)
+        ShardReader(folder, model.spec, Shard(), settings.load_format).check()
     check_drafter_weights(settings, model.source, model.spec, model.drafter, download=download_weights)
     return model
 

@@ -25,6 +25,7 @@ settings:
   # A list in `models` takes its place: [{model: NAME, tensor-parallel-size: 2}, {model: NAME}]. The rest is shared.
   # cpu or cuda.
   device: cpu
+  # A group has this many ranks in each of its stages, which pipeline-parallel-size counts.
   tensor-parallel-size: 1
   data-parallel-size: 1
   # The wait for room includes starting a node and pulling the image.
@@ -32,7 +33,7 @@ settings:
   load-timeout: 3600
   shutdown-timeout: 120
 
-# The GPUs of one node. A larger group is split evenly over the fewest pods that hold it.
+# The GPUs of one node. A larger group is split evenly over the fewest pods that hold its stages whole.
 maxRanksPerPod: 8
 gpuResourceName: nvidia.com/gpu
 

@@ -15,6 +15,7 @@ from lockstep.deploy.config import machine
 from lockstep.deploy.config.server import inspect_model
 from lockstep.workers.errors import ModelError
 from lockstep.workers.layers.slices import Shard
+from lockstep.workers.loading.description import fetch_spec
 from lockstep.workers.memory.arena import Arena
 from lockstep.workers.planning import footprint, rank_check
 from lockstep.workers.protocol.messages import Placement
@@ -84,6 +85,19 @@ def test_what_does_not_fit_gets_remedies_that_do(plan, flags, reason, remedies):
         assert (changed["fits"], changed["context"]) == (True, remedy["context"])
 
 
+def test_stages_hold_every_layer_once_and_a_tied_embedding_twice(plan):
+    config = MIDDLING | {"num_hidden_layers": 5, "tie_word_embeddings": True}
+    whole, staged = (plan(config, f"--gpu-memory 24GiB -tp 2 -pp {stages}") for stages in (1, 3))
+    assert [(rank["rank"], rank["stage"]) for rank in staged["ranks"]] == list(enumerate([0, 0, 1, 1, 2, 2]))
+    assert (staged["tensor_parallel_size"], sum(staged["stage_layers"])) == (2, 5)
+
+    def total(report, key):
+        return sum(rank[key] for rank in report["ranks"])
+
+    assert total(staged, "weight_bytes") - total(whole, "weight_bytes") == 3000 * 512 * 2
+    assert total(staged, "kv_bytes") == total(whole, "kv_bytes")
+
+
 def test_a_window_lets_more_long_requests_run_at_once(plan):
     flags = "--gpu-memory 80GiB -tp 4"
     full, windowed = (
@@ -139,6 +153,10 @@ def test_the_planned_pool_and_context_are_the_servers(plan, folder_of):
         ({}, "--device cpu --gpu-memory 24GiB", "ask for CPUs"),
         ({}, "--gpu-memory 24GiB -tp auto", "give a number"),
         ({}, "-tp 65", "1 to 64"),
+        ({}, "--nodes 2 --gpu-memory 24GiB", "--nodes needs --gpus-per-node"),
+        ({}, "--gpus-per-node 8", "--gpu-memory 24GiB"),
+        ({}, "--gpus-per-node 8 --device cpu", "--gpus-per-node plans for GPUs"),
+        ({}, "--gpus-per-node 8 --gpu-memory 24GiB -tp 4 -pp 3", "12 ranks need 12 GPUs"),
         ({}, "--quantization awq", "not quantized"),
     ],
 )
@@ -180,6 +198,15 @@ def test_serve_refuses_weights_too_large_for_the_host(folder_of):
     settings = parse_settings(["serve", folder_of(LLAMA_70B | {"intermediate_size": 2**24}), "--load-format", "dummy"])
     with pytest.raises(ModelError, match=r"does not fit: .* of a host .* needs more memory"):
         inspect_model(settings, download_weights=True)
+
+
+def test_a_rank_is_not_refused_for_what_another_stage_holds(folder_of, monkeypatch):
+    worker = worker_config(folder_of(MIDDLING | {"num_hidden_layers": 5}), stage_layers=[4, 1])
+    monkeypatch.setattr(rank_check, "memory_capacity_bytes", lambda: 10 * 2**20)
+    spec = fetch_spec(worker.model)
+    rank_check.require_rank_room(spec, worker, Placement(stage=1))
+    with pytest.raises(ModelError, match="does not fit"):
+        rank_check.require_rank_room(spec, worker, Placement(stage=0))
 
 
 def test_a_rank_refuses_only_a_shard_larger_than_its_host(folder_of, monkeypatch):

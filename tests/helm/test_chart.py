@@ -64,7 +64,7 @@ def test_lint_passes_and_the_server_takes_the_settings(layers):
 def test_the_serve_config_passes_rays_schema():
     from ray.serve.schema import ServeDeploySchema
 
-    for layer in ["cpu", "70b-4bit", "two-nodes", EVERYTHING]:
+    for layer in ["cpu", "70b-4bit", "two-nodes", "deepseek-v3", EVERYTHING]:
         objects = render(layer)
         config = serve_config(objects)
         parsed = ServeDeploySchema.model_validate(config)
@@ -123,6 +123,17 @@ def test_gpus_a_pod_and_hosts_a_group_follow_from_the_rank_count(ranks, groups, 
         assert workers["rayStartParams"]["num-gpus"] == str(gpus)
     assert "limits" not in container(pods(objects)["head"])["resources"]
     assert "enableInTreeAutoscaling" not in cluster(objects)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "stages", "per_node", "hosts", "gpus"),
+    [(8, 2, 8, 2, 8), (3, 4, 4, 4, 3), (2, 5, 8, 2, 6), (1, 4, 8, 1, 4), (8, 2, 4, 4, 4)],
+)
+def test_a_pod_holds_whole_stages_if_it_can_hold_one(ranks, stages, per_node, hosts, gpus):
+    settings = {"device": "cuda", "tensor-parallel-size": ranks, "pipeline-parallel-size": stages}
+    (workers,) = cluster(render({"settings": settings, "maxRanksPerPod": per_node}))["workerGroupSpecs"]
+    assert (workers["replicas"], workers["rayStartParams"]["num-gpus"]) == (hosts, str(gpus))
+    assert container(workers["template"])["resources"]["limits"] == {"nvidia.com/gpu": gpus}
 
 
 def test_cpu_ranks_get_a_ray_cpu_for_each_thread_and_none_is_on_the_head():
@@ -236,7 +247,7 @@ def test_every_pod_runs_as_the_service_account_that_the_chart_makes():
     assert not of_kind(render(), "ServiceAccount")
 
 
-@pytest.mark.parametrize("example", ["70b-4bit", "two-nodes"])
+@pytest.mark.parametrize("example", ["70b-4bit", "two-nodes", "deepseek-v3"])
 def test_the_large_examples_ask_the_default_class_only_for_a_disk_beside_the_ranks(example):
     objects = render(example)
     head, worker = (pods(objects)[role]["spec"]["volumes"][0] for role in ("head", "worker"))
@@ -384,6 +395,8 @@ def test_the_notes_warn_of_an_open_server_and_never_show_the_key():
         ({"rayService": {"gcsFaultToleranceOptions": {"externalStorageNamespace": "a"}}}, "share their state"),
         (DEPLOYMENT | {"rayService": {"gcsFaultToleranceOptions": {"redisAddress": "a"}}}, "needs mode rayService"),
         (DEPLOYMENT | {"settings": {"tensor-parallel-size": 16}}, "16 ranks, but maxRanksPerPod is 8"),
+        (DEPLOYMENT | {"settings": {"tensor-parallel-size": 3, "pipeline-parallel-size": 3}}, "hold 9 ranks"),
+        ({"settings": {"pipeline-parallel-size": 0}}, "pipeline-parallel-size"),
         (DEPLOYMENT | {"deployment": {"maxSurge": 0}}, "both 0"),
     ],
 )

@@ -35,6 +35,8 @@ class RankBytes(NamedTuple):
 class Remedy(NamedTuple):
     flags: str
     context: int
+    ranks: int
+    """Of a group, in all its stages."""
 
 
 @dataclass(frozen=True)
@@ -161,18 +163,21 @@ class Fit:
             yield iter([attempt._replace(flags=f"--kv-cache-memory-bytes {gibibytes}GiB")])
         if self.groups_on_host:
             fewer = range(self.groups_on_host - 1, 0, -1)
-            yield (Remedy(f"--data-parallel-size {n}", replace(self, groups_on_host=n).context) for n in fewer)
+            yield (replace(self, groups_on_host=n)._as_remedy(f"--data-parallel-size {n}") for n in fewer)
 
     def _more_stages(self) -> Iterator[Remedy]:
         balancer = StageBalancer(self.spec, self.config)
         for stages in range(self.config.stages + 1, min(_MOST_STAGES_OFFERED, len(stage_starts(self.spec))) + 1):
             config = replace(self.config, stage_layers=balancer.cut(stages))
-            yield Remedy(f"--pipeline-parallel-size {stages}", replace(self, config=config, only_stage=None).context)
+            yield replace(self, config=config, only_stage=None)._as_remedy(f"--pipeline-parallel-size {stages}")
 
     def _attempt(self, size: int, **changes: Any) -> Remedy:
         flags = changes | ({} if size == self.size else {"tensor_parallel_size": size})
         words = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in flags.items())
-        return Remedy(words, replace(self, size=size, config=replace(self.config, **changes)).context)
+        return replace(self, size=size, config=replace(self.config, **changes))._as_remedy(words)
+
+    def _as_remedy(self, flags: str) -> Remedy:
+        return Remedy(flags, self.context, self.world_size)
 
     def _most_held(self, by_rank: list[int]) -> int:
         """Return the load on the fullest GPU or host."""

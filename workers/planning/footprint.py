@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from lockstep.workers.decoder.trace import adaptable_matrices
 from lockstep.workers.layers.adapted_parts import lora_shape
-from lockstep.workers.layers.experts import Experts
+from lockstep.workers.layers.experts import EXPERT_ROLES, Experts
 from lockstep.workers.layers.recurrent import Recurrent
 from lockstep.workers.layers.slices import Shard, Slice
 from lockstep.workers.loading.schemes import scheme_for
@@ -47,7 +47,7 @@ def read_bytes(spec: ModelSpec, config: WorkerConfig) -> int:
     is_head = spec.tied_embeddings and spec.is_last_stage and not spec.pooling
     for role, layer, size in _bytes_by_role(spec, Shard(), config):
         block = spec.layers[layer].feed_forward
-        if role.startswith("expert_") and isinstance(block, Experts):
+        if role in EXPERT_ROLES and isinstance(block, Experts):
             total += size * block.routing.experts_per_token // block.routing.num_experts
         elif role not in _LOOKED_UP or (role == "embedding" and is_head):
             total += size
@@ -56,7 +56,7 @@ def read_bytes(spec: ModelSpec, config: WorkerConfig) -> int:
 
 def _bytes_by_role(spec: ModelSpec, shard: Shard, config: WorkerConfig) -> Iterator[tuple[str, int, int]]:
     """Yield a role, a layer, and the bytes of all the weights that are like that one."""
-    float_bytes, kernels = _value_bytes(spec, config), config.kernels
+    float_bytes, kernels = value_bytes(spec, config), config.kernels
     if config.backend == "cpu" and not {"linear", "mix_experts"} <= kernels:
         float_bytes = 4  # A definition reads float32.
     elif config.backend == "cpu" and spec.dtype in ("float16", "bfloat16"):
@@ -83,7 +83,7 @@ def adapter_bytes(spec: ModelSpec, shard: Shard, config: WorkerConfig) -> int:
         return 0
     slices, sizes = ModelSlices(spec, shard), (config.max_loras, config.max_lora_rank)
     values = sum(lora_shape(slices[layer], roles, *sizes).size for layer, roles in adaptable_matrices(spec))
-    return values * (4 if config.backend == "cpu" and "add_lora" not in config.kernels else _value_bytes(spec, config))
+    return values * (4 if config.backend == "cpu" and "add_lora" not in config.kernels else value_bytes(spec, config))
 
 
 def block_bytes(spec: ModelSpec, shard: Shard, config: WorkerConfig) -> int:
@@ -107,10 +107,10 @@ def working_bytes(spec: ModelSpec, shard: Shard, config: WorkerConfig) -> int:
     fixed += spec.vision.working_bytes(length) if spec.vision and spec.holds_tower else 0
     if config.device == "cpu":
         return INTERPRETER_BYTES + fixed + 4 * tokens * (4 * spec.hidden_size + widest)
-    step = _value_bytes(spec, config) * tokens * (4 * spec.hidden_size + widest)
+    step = value_bytes(spec, config) * tokens * (4 * spec.hidden_size + widest)
     if spec.quantization or config.quantization:  # A large step unpacks a matrix at a time, or a gate with its up.
         largest = max(part.size for each in sublayers for part in each.slices(spec.hidden_size, shard).values())
-        step += _value_bytes(spec, config) * 2 * largest
+        step += value_bytes(spec, config) * 2 * largest
     logits = 4 * tokens * spec.hidden_size if spec.pooling else 12 * min(tokens, _GPU_LOGIT_ROWS) * spec.vocab_size
     table_entries = sequences * spec.cache.tables * blocks_for(length, config.block_size)
     if spec.top_k:  # The indexer scores a context on each multiprocessor, in graphs and outside them.
@@ -125,7 +125,7 @@ def _fewest_state_bytes(spec: ModelSpec, shard: Shard, config: WorkerConfig) -> 
     return sum(stored.state_pages(1) * mixer.pages(shard).page_bytes(stored) for mixer in mixers)
 
 
-def _value_bytes(spec: ModelSpec, config: WorkerConfig) -> int:
+def value_bytes(spec: ModelSpec, config: WorkerConfig) -> int:
     name = config.dtype if config.backend == "cpu" else compute_dtype_name(spec, config)
     return 4 if name == "float32" else 2
 

@@ -1,5 +1,6 @@
 # Llama 3.1 70B in bfloat16 as one group of eight ranks, on two nodes of four GPUs with 40 GB or more each.
 # Every layer's all-reduces cross the network, so the link between the nodes sets the speed.
+# On a slow link use tensor-parallel-size: 4 with pipeline-parallel-size: 2, which takes the same pods.
 settings:
   model: meta-llama/Llama-3.1-70B-Instruct
   served-model-name: llama-70b

@@ -36,14 +36,18 @@ what is said of one pod holds only where the context has one model.
 {{- $ray := eq .Values.mode "rayService" -}}
 {{- $plan := dict "pods" (ternary 0 (int .Values.deployment.replicas) $ray) "autoscales" false -}}
 {{- range $settings := (include "lockstep.models" . | fromYaml).all -}}
-  {{- $ranks := int (get $settings "tensor-parallel-size") -}}
+  {{- $stage := int (get $settings "tensor-parallel-size") -}}
+  {{- $ranks := mul $stage (get $settings "pipeline-parallel-size" | default 1) -}}
   {{- $groups := int (get $settings "data-parallel-size") -}}
   {{- $maxGroups := int (get $settings "max-data-parallel-size" | default $groups) -}}
-  {{- $hosts := int (ceil (divf $ranks $.Values.maxRanksPerPod)) -}}
+  {{- /* A pod holds whole stages, unless it cannot hold one. */ -}}
+  {{- $unit := ternary $stage 1 (le $stage (int $.Values.maxRanksPerPod)) -}}
+  {{- $units := div $ranks $unit -}}
+  {{- $hosts := int (ceil (divf $units (div $.Values.maxRanksPerPod $unit))) -}}
   {{- $threads := int (get $settings "threads-per-rank" | default 1) -}}
   {{- if $ray -}}
     {{- $_ := set $plan "hostsPerGroup" $hosts -}}
-    {{- $_ = set $plan "ranksPerPod" (int (ceil (divf $ranks $hosts))) -}}
+    {{- $_ = set $plan "ranksPerPod" (mul $unit (int (ceil (divf $units $hosts)))) -}}
     {{- $_ = set $plan "cpusPerPod" (mul $plan.ranksPerPod $threads) -}}
     {{- $_ = set $plan "pods" (add $plan.pods (mul $groups $hosts)) -}}
     {{- $_ = set $plan "maxGroups" $maxGroups -}}

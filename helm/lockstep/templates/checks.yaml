@@ -86,7 +86,7 @@
 
 {{- range $kind := list "requests" "limits" -}}
   {{- if hasKey (get $.Values.resources $kind | default dict) $.Values.gpuResourceName -}}
-    {{- fail (printf "resources.%s cannot set %s: GPUs follow from settings.device and settings.tensor-parallel-size" $kind $.Values.gpuResourceName) -}}
+    {{- fail (printf "resources.%s cannot set %s: GPUs follow from settings.device, tensor-parallel-size and pipeline-parallel-size" $kind $.Values.gpuResourceName) -}}
   {{- end -}}
 {{- end -}}
 
