@@ -13,10 +13,11 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numba
 from filelock import FileLock
+from numba.core.caching import UserProvidedCacheLocator
 
 from lockstep.workers.cache_home import cache_home
 from lockstep.workers.cache_seals import read_sealed, seal
@@ -28,6 +29,21 @@ _NUMBA_FILES = "*/*.nb[ic]"
 _ONE_AT_A_TIME = threading.Lock()
 """Numba has one cache folder for the whole process."""
 _OUR_IMPORT = re.compile(r"^from (lockstep[\w.]*) import (\(.*?\)|.*?$)", re.MULTILINE | re.DOTALL)
+
+
+class _Locator(UserProvidedCacheLocator):  # type: ignore[misc]
+    """Finds a kernel wherever its source lies, as in each Ray job's own copy. `cache_folder` stands for the content."""
+
+    @classmethod
+    def from_function(cls, py_func: Callable[..., Any], py_file: str) -> Self:
+        return cls(py_func, py_file)
+
+    @classmethod
+    def get_suitable_cache_subpath(cls, py_file: str) -> str:
+        return "numba"
+
+    def get_source_stamp(self) -> None:
+        return None
 
 
 def subroutine(function: F) -> F:
@@ -53,7 +69,9 @@ def _cache(folder: Path) -> Iterator[None]:
 
     The lock spares ranks from all compiling the kernel, and racing on its index.
     """
-    before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+    config = numba.config
+    before = config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES
+    config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES = str(folder), f"{__name__}._Locator"
     try:
         folder.mkdir(exist_ok=True)
         with FileLock(folder / "lock"):
@@ -64,7 +82,7 @@ def _cache(folder: Path) -> Iterator[None]:
             for path in _unsealed(folder):
                 seal(path)
     finally:
-        numba.config.CACHE_DIR = before
+        config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES = before
 
 
 def _unsealed(folder: Path) -> list[Path]:

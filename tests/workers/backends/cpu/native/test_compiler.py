@@ -14,7 +14,7 @@ from numba.core.codegen import get_host_cpu_features
 import lockstep
 from lockstep.workers.backends.cpu.kernels import attention
 from lockstep.workers.backends.cpu.native.compiler import made_from
-from tests import oracle
+from tests import oracle, planting
 from tests.workers.accuracy import (
     FLOAT32_TOLERANCE,
     SIXTEEN_BIT_TOLERANCE,
@@ -28,16 +28,17 @@ AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16
 BASELINE = {"NUMBA_CPU_NAME": "generic"}
 NARROWER = AVX2 if "+avx512f" in get_host_cpu_features().split(",") else BASELINE
 AARCH64 = "aarch64-unknown-linux-gnu"
+CHECKOUT = Path(lockstep.__file__).parents[1]
 
 REQUESTS = scoring_requests(random_prompts(211))
 
 
-def run_elsewhere(folder, workers_to_run, target=NARROWER):
+def run_elsewhere(folder, workers_to_run, target=NARROWER, source=CHECKOUT):
     (folder / "jobs").write_bytes(pickle.dumps([(worker, REQUESTS) for worker in workers_to_run]))
     subprocess.run(
         [sys.executable, "-m", "tests.workers.backends.cpu.native.elsewhere", folder / "jobs", folder / "report"],
-        cwd=Path(lockstep.__file__).parents[1],
-        env=os.environ | target | {"XDG_CACHE_HOME": str(folder)},
+        cwd=source,
+        env=os.environ | target | {"XDG_CACHE_HOME": str(folder), "PYTHONPATH": str(CHECKOUT)},
         check=True,
     )
     return pickle.loads((folder / "report").read_bytes())
@@ -76,8 +77,8 @@ def test_a_cpu_that_cannot_multiply_pairs_matches_transformers_too(baseline_run,
     assert largest_error(configs[0].model.name, REQUESTS, baseline_run["generations"][0]) < SIXTEEN_BIT_TOLERANCE
 
 
-def test_a_second_process_compiles_nothing(first_run, folder, configs):
-    second_run = run_elsewhere(folder, configs)
+def test_a_second_process_compiles_nothing_even_from_a_copy_of_the_source(first_run, folder, configs, tmp_path):
+    second_run = run_elsewhere(folder, configs, source=planting.plant(tmp_path))
     assert first_run["compiler_passes"] > 0
     assert second_run["compiler_passes"] == 0
     assert second_run["generations"] == first_run["generations"]
