@@ -91,6 +91,8 @@ def private_environment(folder: Path, given: Mapping[str, str]) -> dict[str, str
         "RAY_COLOR_PREFIX": str(int(sys.stderr.isatty())),
         "RAY_DEDUP_LOGS": "0",
         "RAY_worker_niceness": "0",
+        # A handle logs a warning when a replica takes longer to answer it. Serve's 0.1 s are too few on a busy machine.
+        "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",
         # Whenever Ray's housekeeping takes a core from one rank, every rank waits.
         "RAY_enable_metrics_collection": "0",
         "RAY_task_events_report_interval_ms": "0",
