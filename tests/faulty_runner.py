@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lockstep.workers.batch import NON_FINITE, Batch
 from lockstep.workers.errors import DeviceError, ModelError
-from lockstep.workers.rank.runner import Runner
+from tests.workers.unchecked import UncheckedRunner
 
 NAME = "tests.faulty_runner:FaultyRunner"
 
@@ -23,7 +23,7 @@ FLAG_FOLDER = "FAULTY_RUNNER_FLAGS"
 """
 
 
-class FaultyRunner(Runner):
+class FaultyRunner(UncheckedRunner):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         if self.context.placement.rank == 1 and FLAG_FOLDER in os.environ and flag("unfit").exists():

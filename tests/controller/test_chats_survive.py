@@ -15,9 +15,10 @@ from lockstep.deploy.config.server import configure_server, inspect_model
 from lockstep.deploy.runtime.embedded import embed
 from tests import oracle
 from tests.chat_tokenizer import write_chat_tokenizer
+from tests.workers import unchecked
 
 FLAGS = (
-    "-tp 4 --threads-per-rank 1 --quantization int4 --max-model-len 320 "
+    f"-tp 4 --threads-per-rank 1 --quantization int4 --max-model-len 320 --runner-cls {unchecked.NAME} "
     '--num-gpu-blocks-override 200 --speculative-config {"method":"ngram"}'
 )
 DIGITS = {"type": "string", "pattern": "^[0-9]{40}$"}

@@ -2,13 +2,12 @@
 
 import os
 import signal
-from dataclasses import replace
 
 import numpy as np
 
 from tests import peft_oracle
 from tests.controller.test_faults import generate_through, outcomes, pids
-from tests.workers import pooling, unchecked
+from tests.workers import pooling
 from tests.workers.accuracy import random_prompts
 from tests.workers.adapters.driving import requests_for
 from tests.workers.driving import group_of, worker_config
@@ -16,7 +15,7 @@ from tests.workers.driving import group_of, worker_config
 
 def run_twice(worker, requests):
     """The first run loses a rank."""
-    with group_of(2, replace(worker, runner_cls=unchecked.NAME)) as group:
+    with group_of(2, worker) as group:
         disturbed = generate_through(group, requests, lambda: os.kill(pids(group)[1], signal.SIGKILL))
         assert group.status().recoveries == 1
         return disturbed, group.generate(requests)

@@ -18,6 +18,7 @@ from lockstep.deploy.config.settings import make_settings
 from lockstep.deploy.runtime.embedded import embed
 from tests import oracle
 from tests.router.test_router import REQUEST, Group, World, on_a_loop, until
+from tests.workers import unchecked
 
 
 @on_a_loop
@@ -67,7 +68,7 @@ def test_after_a_reset_through_one_ingress_only_that_key_misses_on_every_group_t
     oracle.save_random_gpt2(tmp_path, vocab_size=50257, n_positions=512, n_embd=16, n_layer=1)
     tokenizer = str(oracle.model_folder(oracle.DISTILGPT2))
     flags = {"tokenizer": tokenizer, "threads_per_rank": 1, "num_gpu_blocks_override": 320, "api_key": ["ann", "bob"]}
-    settings = make_settings({"model": str(tmp_path), "routing": "round_robin", **flags})
+    settings = make_settings({"model": str(tmp_path), "routing": "round_robin", "runner_cls": unchecked.NAME, **flags})
     config = configure_server(settings, inspect_model(settings, download_weights=False), gpus=0)
 
     def client_of(app):

@@ -14,6 +14,7 @@ from lockstep.deploy.config.server import configure_server, inspect_model
 from lockstep.deploy.config.settings import make_settings
 from lockstep.deploy.runtime.embedded import embed
 from tests import oracle
+from tests.workers import unchecked
 
 
 async def measure(config, directory, routing):
@@ -35,7 +36,12 @@ def test_conversations_find_their_cache_whichever_ingress_they_come_through(tmp_
     """The conversations come to 628 blocks: they fit the two caches together, and neither alone."""
     oracle.save_random_gpt2(tmp_path, vocab_size=50257, n_positions=512, n_embd=16, n_layer=1)
     tokenizer = str(oracle.model_folder(oracle.DISTILGPT2))
-    flags = {"tokenizer": tokenizer, "threads_per_rank": 1, "num_gpu_blocks_override": 320}
+    flags = {
+        "tokenizer": tokenizer,
+        "threads_per_rank": 1,
+        "num_gpu_blocks_override": 320,
+        "runner_cls": unchecked.NAME,
+    }
     settings = make_settings({"model": str(tmp_path), **flags})
     config = configure_server(settings, inspect_model(settings, download_weights=False), gpus=0)
 

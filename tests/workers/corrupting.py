@@ -1,12 +1,12 @@
 """A runner for `WorkerConfig.runner_cls`, in a module light enough for rank processes to import."""
 
-from lockstep.workers.rank.runner import Runner
+from tests.workers.unchecked import UncheckedRunner
 
 CORRUPTED_RANK = 1
 CORRUPTED_POSITION = 30
 
 
-class CorruptingRunner(Runner):
+class CorruptingRunner(UncheckedRunner):
     """On one rank, once, a sequence's first block is swapped for its second behind the controller's back."""
 
     _corrupted = False

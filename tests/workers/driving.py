@@ -1,5 +1,7 @@
 """Two ways to run requests: on a group of rank processes, or on one runner in this process."""
 
+from dataclasses import replace
+
 from lockstep.cluster.controller.local import Generation, LocalGroup
 from lockstep.cluster.engine.config import EngineConfig, EpochConfig
 from lockstep.cluster.engine.epoch import Epoch
@@ -12,13 +14,17 @@ from lockstep.workers.protocol.messages import Placement
 from lockstep.workers.protocol.sampling import SamplingParams
 from lockstep.workers.rank.runner import Runner
 from lockstep.workers.watch import Watch
+from tests.workers import unchecked
 
 
 def worker_config(model, **options):
     return WorkerConfig(pin(str(model)), **{"max_model_len": 128, "dtype": "float32", "max_num_seqs": 8} | options)
 
 
-def group_of(size, worker, **options):
+def group_of(size, worker, check_kernels=False, **options):
+    """Unless they are checked, a wrong kernel is not replaced by its definition, and so shows in the results."""
+    if not check_kernels and worker.runner_cls == WorkerConfig.runner_cls:
+        worker = replace(worker, runner_cls=unchecked.NAME)
     return LocalGroup(GroupConfig(worker, size, **{"threads_per_rank": 1} | options))
 
 

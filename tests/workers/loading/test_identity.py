@@ -27,6 +27,7 @@ from lockstep.workers.specs.sharding import plan_shards
 from lockstep.workers.weights import dequantize
 from tests import oracle
 from tests.server import wait_for
+from tests.workers import unchecked
 from tests.workers.driving import request, worker_config
 from tests.workers.loading.shards import read_shard
 from tests.workers.loading.test_hub import NAME, OLD, hub  # noqa: F401 (a fixture)
@@ -158,7 +159,9 @@ def test_the_real_hubs_checksums_give_the_identity_of_the_files(tmp_path):
 
 
 def test_a_group_does_not_serve_with_a_replacement_rank_whose_file_has_changed(model):
-    config = GroupConfig(worker_config(model, weights=identify(model), keep_memory=False), size=2)
+    config = GroupConfig(
+        worker_config(model, weights=identify(model), keep_memory=False, runner_cls=unchecked.NAME), size=2
+    )
     with LocalGroup(config) as group:
         expected = group.generate([request("before", [1, 2, 3], 8, seed=1, logprobs=0)])
         edit(model)

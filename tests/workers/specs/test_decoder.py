@@ -11,8 +11,9 @@ PROMPTS = random_prompts(211)
 
 @pytest.mark.parametrize("size", [4, 9])
 def test_nine_heads_match_on_ranks_that_share_kv_heads(nine_heads, size):
-    with group_of(size, worker_config(nine_heads, max_num_batched_tokens=50)) as group:
+    with group_of(size, worker_config(nine_heads, max_num_batched_tokens=50), check_kernels=size == 4) as group:
         assert measure(group, nine_heads, PROMPTS) < FLOAT32_TOLERANCE
+        assert group.status().failed_kernels == []
 
 
 def test_eight_heads_match_on_more_ranks_than_kv_heads(tmp_path):

@@ -50,7 +50,9 @@ def test_float32_matches_transformers_and_a_rank_holds_only_its_share(model, siz
 @pytest.fixture(scope="module", params=MODELS)
 def default_path(request):
     oracle.model_folder(request.param)
-    with group_of(2, worker_config(request.param, dtype="auto", max_model_len=512, max_num_seqs=16)) as group:
+    worker = worker_config(request.param, dtype="auto", max_model_len=512, max_num_seqs=16)
+    with group_of(2, worker, check_kernels=True) as group:
+        assert group.status().failed_kernels == []
         yield request.param, group
 
 

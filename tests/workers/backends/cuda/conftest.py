@@ -2,6 +2,7 @@
 
 Triton reads TRITON_INTERPRET when it is imported, so one process cannot both interpret and compile, and the
 variable must not reach other tests. A module that sets `COMPILES = True` gets a process without it.
+Modules share the two processes, as each takes ten seconds to import its libraries.
 """
 
 import multiprocessing
@@ -35,7 +36,12 @@ def pytest_pyfunc_call(pyfuncitem):
         _processes[interpret] = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare, (interpret,))
     code = pyfuncitem.function.__code__
     arguments = {name: pyfuncitem.funcargs[name] for name in code.co_varnames[: code.co_argcount]}
-    _processes[interpret].submit(_call, pyfuncitem.module.__name__, pyfuncitem.originalname, arguments).result()
+    call = _processes[interpret].submit(_call, pyfuncitem.module.__name__, pyfuncitem.originalname, arguments)
+    try:
+        call.result()
+    finally:
+        if not call.done() or call.exception():  # What a failure leaves behind must not fail the next test.
+            _processes.pop(interpret).shutdown(wait=False)
     return True
 
 
@@ -44,7 +50,7 @@ def checkpoint(request, small_model):
     return small_model(request.param)
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(scope="session", autouse=True)
 def _end_processes():
     yield
     while _processes:
