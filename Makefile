@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 # pip compiles no editable source. Where Python may not write bytecode, every rank would then compile it as it starts.
 COMPILE := $(BIN)/python -m compileall -q cluster deploy lockstep workers
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -rfEs
+PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder -rfEs
 
 .PHONY: serve test test-quick lint
 
@@ -14,12 +14,13 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder 
 serve: .venv/runtime
 	exec $(if $(MODEL),$(BIN)/lockstep,$(BIN)/python -m lockstep.deploy.commands.demo) serve $(MODEL) -tp auto $(ARGS)
 
+# tests/scheduling.py says what each worker does.
 test: .venv/dev
-	$(PYTEST) $(ARGS)
+	$(PYTEST) --numprocesses 3 $(ARGS)
 
 # For use between edits. It starts no Ray, and tests/conftest.py has the rule that chooses its files.
 test-quick: .venv/dev
-	$(PYTEST) --quick -m 'not triton' $(ARGS)
+	$(PYTEST) --numprocesses 2 --quick -m 'not triton' $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

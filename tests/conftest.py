@@ -1,9 +1,11 @@
+import gc
 import re
 import signal
 from pathlib import Path
 
 import pytest
 
+from tests import scheduling
 from tests.restored_logging import restored_logging
 
 TESTS = Path(__file__).parent
@@ -35,6 +37,16 @@ def pytest_ignore_collect(collection_path, config):
     path = collection_path.relative_to(TESTS)
     is_slow = path.parts[0] in SLOW_FOLDERS or SLOW_NAMES.search(collection_path.read_text("utf-8"))
     return True if is_slow and path.as_posix() not in QUICK_ANYWAY else None
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    items.sort(key=scheduling.place_in_order)
+    gc.freeze()  # Millions of the libraries' objects, which each full collection would walk.
+
+
+def pytest_xdist_make_scheduler(config, log):
+    return scheduling.TwoLanes(config, log) if config.getvalue("dist") == "loadfile" else None
 
 
 @pytest.fixture(autouse=True)

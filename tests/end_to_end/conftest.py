@@ -1,6 +1,7 @@
 """Real servers on real Ray. Each takes a while to start, so a module's tests share one."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -31,6 +32,14 @@ def environment(tmp_path_factory):
     }
     assert not contacts.exists(), contacts.read_text()
     assert not list(home.iterdir())
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A random GPT-2 with the real tokenizer and context. It is for tests of deployment, with `paced_runner`."""
+    folder = oracle.save_random_gpt2(tmp_path_factory.mktemp("tiny"), vocab_size=50_257, n_positions=1024)
+    shutil.copy(oracle.model_folder(oracle.DISTILGPT2) / "tokenizer.json", folder)
+    return str(folder)
 
 
 @pytest.fixture(scope="module")

@@ -3,13 +3,13 @@
 import psutil
 import pytest
 
+from tests.end_to_end import paced_runner
 from tests.end_to_end.checks import eight_requests, stream_through
 from tests.end_to_end.nodes import Nodes
-from tests.oracle import DISTILGPT2
 from tests.server import Server, is_running, wait_for
 from tests.streams import Stream
 
-GROUP = f"{DISTILGPT2} -tp 3 --threads-per-rank 1"
+GROUP = f"-tp 3 --threads-per-rank 1 --runner-cls {paced_runner.NAME}"
 REQUESTS = eight_requests(max_tokens=24)
 
 
@@ -25,10 +25,10 @@ def nodes(environment):
 
 
 @pytest.fixture(scope="module")
-def server(nodes):
+def server(nodes, tiny_model):
     """Its third node joins only once it is waiting for one."""
     flags = f"--address {nodes.address} --min-tensor-parallel-size 2 --reshard-delay 10"
-    server = Server(*GROUP.split(), *flags.split(), environment=nodes.environment)
+    server = Server(tiny_model, *GROUP.split(), *flags.split(), environment=nodes.environment)
     wait_for(lambda: server.status("/health") == 200 and server.groups(), "the server to be loading", 120)
     assert (server.groups()[0]["state"], server.status("/ready")) == ("loading", 503)
     nodes.add()
@@ -69,10 +69,10 @@ def assert_all_finished(outcomes):
         assert all(len(tokens[index]) == body["max_tokens"] for index, reason in reasons if reason == "length")
 
 
-def test_too_few_slots_is_a_bounded_wait_and_then_the_numbers(nodes):
+def test_too_few_slots_is_a_bounded_wait_and_then_the_numbers(nodes, tiny_model):
     flags = f"--address {nodes.address} --placement-timeout 2"
     with pytest.raises(RuntimeError, match="status 1") as failure:
-        Server(*GROUP.split(), *flags.split(), environment=nodes.environment).__enter__()
+        Server(tiny_model, *GROUP.split(), *flags.split(), environment=nodes.environment).__enter__()
     last_line = failure.value.__notes__[0].strip().splitlines()[-1]
     assert last_line.startswith("lockstep: could not start")
     assert "the group needs 3 CPUs, and the Ray cluster has 2" in last_line
