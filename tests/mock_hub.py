@@ -18,6 +18,7 @@ class MockHub(ThreadingHTTPServer):
         self.faults = {}
         """For "commit", "tree" or a file's name, its next GETs' fate: a status and headers, "cut" or "stall"."""
         self.gated = False
+        self.publishes_checksums = False
         self.gets = []
         self.stalled, self.released = threading.Event(), threading.Event()
 
@@ -62,6 +63,9 @@ class _Handler(BaseHTTPRequestHandler):
             tree = [
                 {"type": "file", "path": name, "size": len(body), "oid": _oid(body)} for name, body in files.items()
             ]
+            for entry in tree if self.server.publishes_checksums else ():
+                checksum = hashlib.sha256(files[entry["path"]]).hexdigest()
+                entry["lfs"] = {"oid": checksum, "size": entry["size"], "pointerSize": 134}
             return "tree", json.dumps(tree).encode()
         return "commit", json.dumps({"id": NAME, "sha": COMMIT}).encode()
 

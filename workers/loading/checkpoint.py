@@ -2,6 +2,7 @@
 
 import json
 import struct
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,13 +16,20 @@ from lockstep.workers.loading.stored import ELEMENTS, StoredTensor, damaged
 from lockstep.workers.specs.config import read_json
 from lockstep.workers.weights import Array
 
+Wanted = Callable[[str], bool]
+"""Takes a tensor's name. Of the files that an index names, one with no wanted tensor is left out."""
+
+
+def every_tensor(name: str) -> bool:
+    return True
+
 
 class WeightFiles(NamedTuple):
     single_file: str
     """A name, or a pattern for one."""
     index_file: str = ""
 
-    def files_in(self, folder: Path) -> list[str]:
+    def files_in(self, folder: Path, wanted: Wanted = every_tensor) -> list[str]:
         if len(found := sorted(path.name for path in folder.glob(self.single_file) if path.exists())) > 1:
             raise ModelError(f"{folder} has {' and '.join(found)}: rename the one to serve to {SINGLE_FILE}")
         if found or not (folder / self.index_file).is_file():
@@ -29,7 +37,7 @@ class WeightFiles(NamedTuple):
         weight_map = read_json(folder / self.index_file).get("weight_map")
         if not isinstance(weight_map, dict) or not weight_map:
             raise ModelError(f"{folder / self.index_file} has no weight_map")
-        return sorted(set(map(str, weight_map.values())))
+        return sorted({str(file) for name, file in weight_map.items() if wanted(name)})
 
 
 SINGLE_FILE = "model.safetensors"
@@ -44,18 +52,18 @@ _HEADER_SIZE = struct.Struct("<Q")
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def list_weight_files(folder: Path, load_format: str = "auto") -> list[str]:
+def list_weight_files(folder: Path, load_format: str = "auto", wanted: Wanted = every_tensor) -> list[str]:
     """Name the files that hold the weights, and no leftovers beside them. If there are none, name the likeliest."""
     for layout in LAYOUTS[load_format]:
-        if names := layout.files_in(folder):
+        if names := layout.files_in(folder, wanted):
             return names
     return [LAYOUTS[load_format][0].single_file]
 
 
-def index_checkpoint(folder: Path, load_format: str = "auto") -> dict[str, StoredTensor]:
-    """Find every tensor, reading only the files' headers."""
+def index_checkpoint(folder: Path, load_format: str = "auto", wanted: Wanted = every_tensor) -> dict[str, StoredTensor]:
+    """Find every tensor in the files that have a wanted one, reading only their headers."""
     tensors: dict[str, StoredTensor] = {}
-    for path in (folder / name for name in list_weight_files(folder, load_format)):
+    for path in (folder / name for name in list_weight_files(folder, load_format, wanted)):
         _check_present(path, load_format)
         tensors |= {tensor.name: tensor for tensor in index_file(path)}
     return tensors

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from lockstep.workers.errors import ModelError
-from lockstep.workers.loading.checkpoint import list_weight_files
+from lockstep.workers.loading.checkpoint import Wanted, list_weight_files
 from lockstep.workers.loading.checksums import Stamp, stamp_of
 from lockstep.workers.loading.hub import identify_weights
 from lockstep.workers.protocol.config import WorkerConfig
@@ -23,9 +23,9 @@ T = TypeVar("T")
 class CheckpointGuard:
     """Raises `ModelError` unless the files are those of `config.weights`, or else those that it first saw."""
 
-    def __init__(self, config: WorkerConfig, folder: Path) -> None:
+    def __init__(self, config: WorkerConfig, folder: Path, wanted: Wanted) -> None:
         self._config, self._folder = config, folder
-        self._paths = [folder / name for name in list_weight_files(folder, config.load_format)]
+        self._paths = [folder / name for name in list_weight_files(folder, config.load_format, wanted)]
         self.identity, self.overrides_suffix = config.weights, config.model.overrides_suffix
         self._verify()
 

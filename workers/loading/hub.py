@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from lockstep.workers.errors import ModelError
-from lockstep.workers.loading.checkpoint import LAYOUTS, list_weight_files
+from lockstep.workers.loading.checkpoint import LAYOUTS, Wanted, every_tensor, list_weight_files
 from lockstep.workers.loading.checksums import SHA256, checksums
 from lockstep.workers.loading.description_files import (
     DESCRIPTION_FILES,
@@ -75,17 +75,17 @@ def fetch_description(source: ModelSource) -> Path:
     return _download_description(source, [*map(glob.escape, files)] or DESCRIPTION_FILES)
 
 
-def fetch_weights(source: ModelSource, load_format: str = "auto") -> Path:
-    """Return a folder with the weights too. The hub's locks let one process of a node download each file."""
+def fetch_weights(source: ModelSource, load_format: str = "auto", wanted: Wanted = every_tensor) -> Path:
+    """Return a folder with the `wanted` weights too. The hub's locks let one process of a node download each file."""
 
     def has_weights(folder: Path) -> bool:
-        return all((folder / name).exists() for name in list_weight_files(folder, load_format))
+        return all((folder / name).exists() for name in list_weight_files(folder, load_format, wanted))
 
     folder = fetch_description(source)
     for layout in LAYOUTS[load_format]:
         if source.commit is None or has_weights(folder):
             break
-        files = layout.files_in(folder) or [layout.single_file]
+        files = layout.files_in(folder, wanted) or [layout.single_file]
         try:
             download(source.name, source.commit, source.download_dir, files, has_weights)
         except DownloadError as error:

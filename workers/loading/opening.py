@@ -10,6 +10,7 @@ from lockstep.workers.loading.hub import fetch_weights
 from lockstep.workers.loading.quantizing import QuantizingReader
 from lockstep.workers.loading.schemes import own_mode
 from lockstep.workers.loading.shard_reader import ReportedWeights, ShardReader
+from lockstep.workers.loading.wanted import WantedTensors
 from lockstep.workers.protocol.config import WorkerConfig
 from lockstep.workers.protocol.messages import LoadProgress
 from lockstep.workers.specs.model import ModelSpec
@@ -34,8 +35,9 @@ def open_weights(
         weights = DummyWeights(spec, shard, mode)
     else:
         report(LoadProgress("fetching weights", 0))
-        folder = fetch_weights(config.model, config.load_format)
-        guard = CheckpointGuard(config, folder)
+        wanted = WantedTensors(spec, shard)
+        folder = fetch_weights(config.model, config.load_format, wanted)
+        guard = CheckpointGuard(config, folder, wanted)
         weights = reader = guard.read(partial(ShardReader, folder, spec, shard, config.load_format))
         spec = reader.spec
         if mode:

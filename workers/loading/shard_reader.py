@@ -10,6 +10,7 @@ from lockstep.workers.loading.checkpoint import index_checkpoint
 from lockstep.workers.loading.formats import QuantizedMatrix, StoredModule, open_quantized
 from lockstep.workers.loading.renaming import stores_another_head, with_usual_names
 from lockstep.workers.loading.schemes import arrives_as_floats
+from lockstep.workers.loading.wanted import WantedTensors
 from lockstep.workers.specs.families import FAMILIES
 from lockstep.workers.specs.family import Location
 from lockstep.workers.specs.model import ModelSpec
@@ -23,7 +24,8 @@ class ShardReader:
     def __init__(self, folder: Path, spec: ModelSpec, shard: Shard, load_format: str = "auto") -> None:
         self._folder = folder
         self._family = FAMILIES[spec.family]
-        self._tensors = with_usual_names(index_checkpoint(folder, load_format), spec, self._family)
+        stored = index_checkpoint(folder, load_format, WantedTensors(spec, shard))
+        self._tensors = with_usual_names(stored, spec, self._family)
         if scaled := next((name for name in self._tensors if name.endswith(".act.scales")), None):
             raise ModelError(f"{scaled} rescales an activation, which is not supported: use a GPTQ or 16-bit model")
         untied = spec.tied_embeddings and stores_another_head(self._tensors, self._family)
