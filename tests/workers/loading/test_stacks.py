@@ -16,6 +16,7 @@ from tests.workers.accuracy import FLOAT32_TOLERANCE, measure, random_prompts
 from tests.workers.driving import worker_config
 from tests.workers.loading.packers import Fp8, ModelOptNvfp4, declare, save_packed
 from tests.workers.loading.shards import assert_held_as_foretold, read_shard, rewrite
+from tests.workers.test_expert_parallel import parallel_config
 from tests.workers.thread_ranks import ThreadRanks
 
 EXPERTS = "model.layers.3.mlp.experts"
@@ -45,6 +46,12 @@ def gpt_oss(tmp_path_factory):
 def test_gpt_oss_in_mxfp4_matches_transformers(gpt_oss, backend, size):
     packed, plain = gpt_oss
     with ThreadRanks(size, worker_config(packed, backend=backend, quantization="mxfp4")) as ranks:
+        assert measure(ranks, plain, random_prompts(211, (19,)), max_tokens=2) < FLOAT32_TOLERANCE
+
+
+def test_whole_experts_in_mxfp4_match_transformers(gpt_oss):
+    packed, plain = gpt_oss
+    with ThreadRanks(3, parallel_config(packed)) as ranks:
         assert measure(ranks, plain, random_prompts(211, (19,)), max_tokens=2) < FLOAT32_TOLERANCE
 
 
