@@ -7,6 +7,9 @@ from lockstep.workers.protocol.cache_kinds import CacheKind, PagedKv, RecurrentS
 from lockstep.workers.protocol.config import WorkerConfig
 from lockstep.workers.protocol.parallel import ParallelLayout
 
+COMPUTE_BOUND_DECODES = {"cpu": 32, "cuda": 256}
+"""By device: with so many decodes, a step's time goes on arithmetic rather than on reading the weights."""
+
 
 @dataclass(frozen=True)
 class Speculation:
@@ -76,3 +79,4 @@ class EpochConfig:
     states: RecurrentState | None = None
     cache_kept: bool = False
     """Whether every rank holds the very cache that the last epoch's rank in its place held."""
+    compute_bound_decodes: int = COMPUTE_BOUND_DECODES["cuda"]

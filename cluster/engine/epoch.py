@@ -45,7 +45,7 @@ class Epoch:
         if config.enable_prefix_caching:
             plugins.append(ScoreCache(config.block_size))
         if (stages := offered.layout.stages) > 1:
-            plugins.append(Microbatches(stages, config.max_num_batched_tokens))
+            plugins.append(Microbatches(stages, config.max_num_batched_tokens, offered.compute_bound_decodes))
         if config.speculation is not None and self.cache.takes_drafts:
             drafts = DraftsAhead if stages > 1 and config.speculation.method != "ngram" else DraftTokens
             plugins.append(drafts(config.speculation, self.cache, stages))

@@ -14,16 +14,21 @@ from lockstep.workers.protocol.steps import StepPlan, StepResult
 
 
 class Microbatches(SchedulerPlugin):
-    def __init__(self, stages: int, step_tokens: int) -> None:
-        self._stages, self._step_tokens = stages, step_tokens
+    """A further step hides the way through the controller. It also reads all weights again, so it must not be small."""
+
+    def __init__(self, stages: int, step_tokens: int, compute_bound_decodes: int) -> None:
+        self._stages, self._step_tokens, self._compute_bound_decodes = stages, step_tokens, compute_bound_decodes
 
     def allows_step(self, running: dict[str, RunningSequence], steps_in_flight: int) -> bool:
-        """Each step reads all of the weights, so one more than the stages can work on must be a full one."""
-        return steps_in_flight < self._stages or sum([each.backlog for each in running.values()]) >= self._step_tokens
+        if steps_in_flight < self._stages:
+            return True
+        backlogs = [each.backlog for each in running.values() if not each.awaits_sample]
+        decodes = len(running) - len(backlogs) + backlogs.count(1)
+        return steps_in_flight < self._count(decodes) or sum(backlogs) >= self._step_tokens
 
     def most_decodes(self, ready: int, awaiting_sample: int) -> int:
-        """With a step of this size in each stage no decode is left over, so none can starve."""
-        return -(-(ready + awaiting_sample) // self._stages)
+        """With every microbatch of this size no decode is left over, so none can starve."""
+        return -(-(ready + awaiting_sample) // self._count(ready + awaiting_sample))
 
     def plan_fields(self, chunks: list[Chunk]) -> dict[str, Any]:
         rows = []
@@ -37,3 +42,6 @@ class Microbatches(SchedulerPlugin):
         for running, _, _, samples in chunks:
             if samples:
                 running.awaits_sample = False
+
+    def _count(self, decodes: int) -> int:
+        return self._stages + (decodes >= (self._stages + 1) * self._compute_bound_decodes)

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from lockstep.cluster.engine.config import EpochConfig
+from lockstep.cluster.engine.config import COMPUTE_BOUND_DECODES, EpochConfig
 from lockstep.cluster.engine.recovery.health import Remedy
 from lockstep.cluster.group.advice import explain_no_cache
 from lockstep.cluster.group.config import GroupConfig
@@ -119,7 +119,8 @@ class WorkerGroup:
         self.collective, self._joined = rendezvous.collective, True
         self._on_stage("connecting the ranks and allocating the KV cache")
         await self._finish("join the group", [self._join(rendezvous, offered.num_blocks)], self._config.load_timeout_s)
-        return replace(offered, cache_kept=self._cache_kept)
+        decodes = COMPUTE_BOUND_DECODES[self._config.worker.device]
+        return replace(offered, cache_kept=self._cache_kept, compute_bound_decodes=decodes)
 
     @property
     def backend(self) -> BackendName:

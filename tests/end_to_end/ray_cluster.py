@@ -28,7 +28,7 @@ signal.pause()
 
 
 class RayCluster:
-    def __init__(self, environment, *, haproxy):
+    def __init__(self, environment: dict[str, str], *, haproxy: bool) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="cluster-", dir="/tmp"))
         self.environment = environment | private_environment(self.folder, environment)
         self.environment |= {"RAY_TMPDIR": str(self.folder), "RAY_SERVE_ENABLE_HA_PROXY": str(int(haproxy))}

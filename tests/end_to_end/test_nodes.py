@@ -78,6 +78,22 @@ def test_too_few_slots_is_a_bounded_wait_and_then_the_numbers(nodes, tiny_model)
     assert "the group needs 3 CPUs, and the Ray cluster has 2" in last_line
 
 
+def test_two_stages_on_two_nodes_outlive_the_loss_of_one(nodes, tiny_model):
+    def replace_a_node():
+        nodes.remove(nodes.raylet_of(victim))
+        nodes.add()
+
+    flags = f"--address {nodes.address} -pp 2 --threads-per-rank 1 --runner-cls {paced_runner.NAME}"
+    with Server(tiny_model, *flags.split(), environment=nodes.environment) as server:
+        before, victim = rank_pids(server), rank_away_from_the_controller(nodes, server)
+        assert [rank["stage"] for rank in server.ready_group()["ranks"]] == [0, 1]
+        assert len({nodes.raylet_of(pid) for pid in before}) == 2
+        expected = stream_through(server, REQUESTS)
+        assert stream_through(server, REQUESTS, replace_a_node) == expected
+        assert_all_finished(expected)
+        assert set(before) - set(rank_pids(server)) == {victim}
+
+
 def test_a_node_that_joins_late_completes_the_group(nodes, server, expected):
     assert server.ready_group()["collective"] == "gloo"
     assert len({nodes.raylet_of(pid) for pid in rank_pids(server)}) == 3

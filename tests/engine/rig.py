@@ -20,7 +20,9 @@ def request(number, prompt=6, max_tokens=4, stop=(), temperature=1, **others):
 
 
 class Rig:
-    def __init__(self, num_blocks=64, poisons=None, windows=(None,), states=None, **settings):
+    def __init__(self, num_blocks=64, poisons=None, windows=(None,), states=None, offered=(), **settings):
+        """`offered` has further fields of `EpochConfig`."""
+        self._offered = dict(offered)
         self.config = EngineConfig(**{"max_model_len": 64, "block_size": 4, "max_num_seqs": 8} | settings)
         self.engine = Engine(self.config)
         self.now = 0.0
@@ -107,7 +109,8 @@ class Rig:
         self.rank = rank
         self.in_flight, self._id_in_slot = deque(), {}
         self.engine.next_epoch()
-        self.engine.begin_epoch(EpochConfig(self._num_blocks, self._kinds, states=self._states, cache_kept=kept))
+        offered = EpochConfig(self._num_blocks, self._kinds, states=self._states, cache_kept=kept, **self._offered)
+        self.engine.begin_epoch(offered)
         self.pump()
 
     def regroup(self, num_blocks=None, kept=False):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from random import Random
 
 from lockstep.cluster.engine.config import EpochConfig
@@ -137,9 +138,8 @@ class Controller:
         self._referee.context = self._scenario.demand.context(self._num_blocks, config.max_model_len)
         demand, switch = self._scenario.demand, self._scenario.rope_switch
         kept = self._last_group is not None and self._group.inherit(self._last_group)
-        self.engine.begin_epoch(
-            EpochConfig(self._num_blocks, demand.kinds, switch, self._group.layout, demand.states, cache_kept=kept)
-        )
+        offered = EpochConfig(self._num_blocks, demand.kinds, switch, self._group.layout, demand.states, kept)
+        self.engine.begin_epoch(replace(offered, compute_bound_decodes=1 + self._num_blocks % 3))
         stats = self.engine.stats()
         self._tally["caches kept"] += stats.cache_epoch < stats.epoch
         self._tally["caches kept, with recurrent state"] += stats.cache_epoch < stats.epoch and bool(demand.states)
