@@ -15,7 +15,6 @@ from lockstep.workers.drafting.backend import DraftingBackend, draft_model_conte
 from lockstep.workers.errors import DigestMismatchError
 from lockstep.workers.kernel_check.launch import check_kernels
 from lockstep.workers.loading.description import fetch_spec
-from lockstep.workers.loading.hub import fetch_weights
 from lockstep.workers.memory.interface import Memory
 from lockstep.workers.ops.lora import ADAPTER_CHOICES
 from lockstep.workers.planning.precision import check_cache_dtype
@@ -101,8 +100,6 @@ class Runner:
     def warm(cls, config: WorkerConfig) -> None:
         context = _context(config, Placement(threads=1), Watch())
         for each in (context, *draft_model_contexts(context)):
-            if config.load_format != "dummy":
-                fetch_weights(each.config.model, config.load_format)
             _backend_class(config).warm(each)
 
     @classmethod

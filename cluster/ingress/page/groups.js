@@ -10,8 +10,9 @@ function size(bytes) {
 
 function rankTable(ranks) {
   const row = (tag, className, cells) => element("tr", "", ...cells.map((text) => element(tag, className, text)));
+  const label = (rank) => (ranks.at(-1).stage ? `${rank.rank} (stage ${rank.stage})` : rank.rank);
   const cells = (rank) => [
-    rank.rank,
+    label(rank),
     rank.node,
     rank.device ?? "loading",
     rank.pid,

@@ -69,9 +69,10 @@ def _group_row(group: Json) -> list[Any]:
 
 def _rank_rows(groups: list[Json]) -> Iterator[list[Any]]:
     for group in groups:
-        for rank in group.get("ranks", []):
+        for rank in (ranks := group.get("ranks", [])):
+            name = f"{rank.get('rank')} (stage {rank.get('stage')})" if ranks[-1].get("stage") else rank.get("rank")
             weights = f"{rank['weight_bytes'] / 2**20:,.0f} MiB" if rank.get("weight_bytes") else None
-            yield [group.get("id"), *map(rank.get, ("rank", "node", "pid", "device")), weights]
+            yield [group.get("id"), name, *map(rank.get, ("node", "pid", "device")), weights]
 
 
 def _failed_kernel_rows(groups: list[Json]) -> Iterator[list[Any]]:
