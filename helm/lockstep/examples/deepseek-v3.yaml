@@ -8,7 +8,7 @@ settings:
   tensor-parallel-size: 8
   pipeline-parallel-size: 2
   enable-expert-parallel: true
-  # Each pod downloads the whole checkpoint, about 690 GB, when it first starts.
+  # A new pod downloads its half of the checkpoint, which has about 690 GB.
   load-timeout: 14400
 
 maxRanksPerPod: 8
@@ -18,8 +18,8 @@ secrets:
   apiKey:
     existingSecret: lockstep-keys
 
-# A disk for each pod, from the default storage class. To download only once, set createClaim instead, with a
-# storageClassName that offers ReadWriteMany.
+# A disk for each pod, from the default storage class. It has room for both stages, as a pod may come to hold either.
+# To keep the download when a pod is replaced, set createClaim instead, with a class that offers ReadWriteMany.
 modelCache:
   claimPerPod: true
   size: 800Gi
