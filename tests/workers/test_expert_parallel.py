@@ -36,6 +36,7 @@ from tests.workers.drafting.watching import WatchedRanks, drafting_config
 from tests.workers.driving import group_of, request, worker_config
 from tests.workers.loading.packers import Awq, CompressedInt4, Fp8, Gptq, ModelOptNvfp4, save_packed
 from tests.workers.thread_ranks import ThreadRanks
+from tests.workers.thread_stages import ThreadStages
 
 PROMPTS = random_prompts(211, (1, 19))
 
@@ -93,6 +94,12 @@ def test_a_rank_without_experts_still_has_its_slice_of_the_shared_one(tmp_path, 
     with ThreadRanks(3, parallel_config(model)) as ranks:
         assert held_by(ranks) == [1, 1, 0]
         assert measure(ranks, model, PROMPTS, max_tokens=2) < FLOAT32_TOLERANCE
+
+
+def test_two_stages_of_two_ranks_with_whole_experts_match_transformers(small_model):
+    model = small_model("gpt_oss")
+    with ThreadStages([1, 1], 2, parallel_config(model)) as stages:
+        assert measure(stages, model, PROMPTS, max_tokens=2) < FLOAT32_TOLERANCE
 
 
 def test_a_request_has_the_same_bits_alone_and_in_a_batch(small_model):
