@@ -3,12 +3,14 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
 import pytest
 
-from benchmarks.gpu_check.report import Check, MissedTargetError, held_to
+from benchmarks.gpu_check.part import run_check
+from benchmarks.gpu_check.report import Check, MissedTargetError, Setting, held_to
 from benchmarks.gpu_check.supervisor import Stage, run_stages
 
 ROOT = Path(__file__).parents[2]
@@ -39,8 +41,12 @@ def test_the_rehearsal_passes_without_the_servers_libraries(tmp_path):
     assert checks["product time, fp8, 1 x 256 by 32"]["figures"]["given_us"] == 5
 
 
-def test_the_served_product_is_started_and_loses_a_rank():
-    (result,) = run_stages([Stage(["served:checks"], 240)], "cpu", {})
+def test_the_served_product_is_started_and_loses_a_rank(tmp_path, monkeypatch):
+    """In this process, as the supervisor would give it an empty cache of kernels."""
+    from benchmarks.gpu_check import served  # It imports torch, and parts with a short deadline import this module.
+
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    (result,) = map(run_check, served.checks(Setting("cpu", tmp_path, {}, ExitStack())))
     assert (result.error, result.figures["ranks"], result.figures["backend"]) == (None, 2, "cpu")
 
 

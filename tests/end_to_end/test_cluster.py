@@ -13,13 +13,14 @@ import yaml
 
 from lockstep.v1.inference_pb2 import GenerateRequest
 from tests import faulty_runner
+from tests.end_to_end import paced_runner
 from tests.end_to_end.checks import complete, eight_requests, stream_through
 from tests.end_to_end.grpc_client import GrpcClient
 from tests.end_to_end.installing import write_users_modules
 from tests.end_to_end.nginx import READ_TIMEOUT_S, nginx_before
 from tests.end_to_end.ray_cluster import RayCluster
 from tests.helm.rendering import render, serve_config
-from tests.oracle import DISTILGPT2, SMOLLM, chat_model, model_folder
+from tests.oracle import DISTILGPT2, SMOLLM, chat_model
 from tests.server import Client, free_port, wait_for
 from tests.streams import Stream
 
@@ -151,11 +152,6 @@ def test_a_batch_runs_as_a_job_from_a_folder_with_the_users_own_modules(cluster,
     cluster.wait_until_freed()
 
 
-def example_model():
-    """That of the chart's example. Without it, a folder stands in, whose name differs from the update's."""
-    return SMOLLM if chat_model() == SMOLLM else str(model_folder(DISTILGPT2))
-
-
 def test_a_batch_job_refuses_an_output_in_its_working_folder(cluster, tmp_path):
     (tmp_path / "in.jsonl").write_text('{"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "A"}}')
     submission = cluster.submission("doomed", f"--working-dir={tmp_path}")
@@ -183,9 +179,10 @@ class TestServeDeploy:
 
     @pytest.fixture(scope="class")
     @classmethod
-    def update(cls, deploy):
+    def update(cls, deploy, tiny_model):
         """Deploy the file in `deploy/`, with two small groups."""
-        small = {"model": DISTILGPT2, "tensor-parallel-size": 1, "data-parallel-size": 2, "threads-per-rank": 1}
+        small = {"model": tiny_model, "tensor-parallel-size": 1, "data-parallel-size": 2, "threads-per-rank": 1}
+        small["runner-cls"] = paced_runner.NAME
         path = CHECKOUT / "deploy" / "serve.yaml"
         return lambda **settings: deploy(yaml.safe_load(path.read_text()), **small | settings)
 
@@ -196,23 +193,23 @@ class TestServeDeploy:
             config = serve_config(render("cpu", {"grpc": {"enabled": True}}))
             config["grpc_options"]["port"] = GRPC.port
             assert config["applications"][0]["args"]["model"] == SMOLLM
-            deploy(config, model=example_model(), **{"grpc-port": GRPC.port})
+            deploy(config, model=chat_model(), **{"grpc-port": GRPC.port})
             wait_for(lambda: Client(f"http://127.0.0.1:{port}").status("/ready") == 200, "/ready", 180)
             yield client
 
     def test_the_charts_cpu_example_answers(self, balancer):
         body = {"prompt": "The capital of France is", "temperature": 0, "max_tokens": 4}
         reply = complete(balancer, **body)
-        assert (reply["model"], reply["usage"]["completion_tokens"]) == (example_model(), 4)
+        assert (reply["model"], reply["usage"]["completion_tokens"]) == (chat_model(), 4)
         assert reply["model"] != SMOLLM or "Paris" in reply["choices"][0]["text"]
         assert GRPC.Generate(GenerateRequest(**body)).text == reply["choices"][0]["text"]
 
-    def test_an_update_to_another_model_fails_no_request(self, balancer, update):
+    def test_an_update_to_another_model_fails_no_request(self, balancer, update, tiny_model):
         update()
         models = []
-        while not models or models[-1] != DISTILGPT2 or len(ready_ids(balancer)) < 2:
+        while not models or models[-1] != tiny_model or len(ready_ids(balancer)) < 2:
             models.append(complete(balancer, prompt="A", max_tokens=8, ignore_eos=True)["model"])
-        assert models[0] == example_model()
+        assert models[0] == chat_model()
 
     def test_a_rolling_update_under_load_changes_no_stream(self, balancer, update):
         old = ready_ids(balancer)

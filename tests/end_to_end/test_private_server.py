@@ -1,6 +1,8 @@
-"""A server on loopback with two keys, as its own clients, another user and another host find it."""
+"""A server on loopback with two keys, as its own clients, another user and another host find it. Then SIGTERM."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +13,8 @@ import pytest
 from tests import oracle
 from tests.end_to_end.grpc_client import GrpcClient
 from tests.end_to_end.two_hosts import FAR, NEAR, two_hosts
-from tests.server import Server
+from tests.server import Server, is_running, wait_for
+from tests.streams import Stream
 
 KEYS = ["first-secret", "second-secret"]
 GRPC = GrpcClient()
@@ -44,7 +47,7 @@ def far():
 
 @pytest.fixture(scope="module")
 def server(environment, far):
-    flags = f"{oracle.DISTILGPT2} --grpc-port {GRPC.port} --api-key {KEYS[1]}"
+    flags = f"{oracle.DISTILGPT2} -tp 2 --grpc-port {GRPC.port} --api-key {KEYS[1]}"
     with Server(*flags.split(), environment=environment | {"OWN_HOSTS": f"{NEAR} {FAR}"}, api_key=KEYS[0]) as server:
         yield server
         print(server.log)
@@ -80,3 +83,15 @@ def test_rays_folder_is_private_and_no_log_holds_a_key(server):
     assert folder.stat().st_mode & 0o777 == 0o700
     logs = [path.read_bytes() for path in folder.rglob("logs/**/*") if path.is_file()]
     assert logs and not any(key.encode() in log for key in KEYS for log in [*logs, server.log.encode()])
+
+
+def test_sigterm_to_the_process_group_drains_and_reports_no_failure(server):
+    """That is how `timeout` and a shell's `kill %1` send it."""
+    processes = server.processes()
+    stream = Stream(server.http, {"prompt": "Once", "max_tokens": 400, "ignore_eos": True})
+    wait_for(lambda: stream.arrivals, "a token")
+    os.killpg(server.process.pid, signal.SIGTERM)
+    assert (stream.wait().done, stream.error, len(stream.tokens[0])) == (True, None, 400)
+    assert server.process.wait(60) == 0
+    assert not list(filter(is_running, processes))
+    assert not [word for word in ("ERROR", "WARNING", "Traceback", "died") if word in server.log], server.log

@@ -10,21 +10,23 @@ import yaml
 
 from lockstep.cluster.ingress.grpc import SERVICER_FUNCTIONS
 from lockstep.v1.inference_pb2 import ListModelsRequest
+from tests.end_to_end import paced_runner
 from tests.end_to_end.grpc_client import GrpcClient, code_of
 from tests.end_to_end.ray_cluster import BIN, RayCluster
-from tests.oracle import DISTILGPT2
 from tests.server import Client, free_port, wait_for
 from tests.streams import Stream
 
 FILE = Path(__file__).parents[2] / "deploy" / "serve.yaml"
+COMMON = {"threads-per-rank": 1, "runner-cls": paced_runner.NAME}
 KEY, PORT = "the-secret-key", free_port()
 OWNER, STRANGER = Client(f"http://127.0.0.1:{PORT}", KEY), Client(f"http://127.0.0.1:{PORT}")
 GUEST, GUEST_GRPC = Client(f"http://127.0.0.1:{PORT}", "another-key"), GrpcClient("another-key")
 
 
 @pytest.fixture(scope="module")
-def cluster(environment):
+def cluster(environment, tiny_model):
     with RayCluster(environment, haproxy=True) as cluster:
+        cluster.model = tiny_model
         cluster.start_head(cpus=2)
         yield cluster
 
@@ -35,9 +37,7 @@ def deploy(cluster, arguments, log_level=None):
     config["http_options"]["port"] = PORT
     config["grpc_options"] = {"port": GUEST_GRPC.port, "grpc_servicer_functions": SERVICER_FUNCTIONS}
     config["logging_config"] |= {"log_level": log_level} if log_level else {}
-    config["applications"][0]["args"] = (
-        {"threads-per-rank": 1} | ({} if "models" in arguments else {"model": DISTILGPT2}) | arguments
-    )
+    config["applications"][0]["args"] = COMMON | ({} if "models" in arguments else {"model": cluster.model}) | arguments
     (cluster.folder / "serve.yaml").write_text(yaml.safe_dump(config))
     cluster.run("serve", "deploy", f"--address={cluster.url}", cluster.folder / "serve.yaml")
 
@@ -122,11 +122,11 @@ def test_an_update_that_asks_to_be_open_is_made_and_its_new_model_restarts_no_gr
         return {group["model"]: group for group in STRANGER.groups() if group["state"] == "ready"}
 
     before = {group["id"] for group in OWNER.groups()}
-    second = {"model": DISTILGPT2, "served-model-name": "short", "max-model-len": 32}
-    assert deploy(cluster, {"allow-keyless": True, "models": [{"model": DISTILGPT2}, second]}) == ""
+    second = {"model": cluster.model, "served-model-name": "short", "max-model-len": 32}
+    assert deploy(cluster, {"allow-keyless": True, "models": [{"model": cluster.model}, second]}) == ""
     wait_for(lambda: STRANGER.status("/cluster") == 200 and len(ingresses(cluster)) == 1, "the open ingress", 180)
     wait_for(lambda: len(served()) == 2, "the new model", 180)
-    assert (served()[DISTILGPT2]["id"] in before, served()["short"]["max_model_len"]) == (True, 32)
+    assert (served()[cluster.model]["id"] in before, served()["short"]["max_model_len"]) == (True, 32)
     body = {"model": "short", "prompt": "Once", "max_tokens": 7, "ignore_eos": True}
     assert Stream(STRANGER.http, body).wait().done
     assert re.findall(r'generation_tokens_total{[^}]*"short"} (.*)', STRANGER.http.get("/metrics").text) == ["7.0"]
@@ -160,7 +160,8 @@ def test_the_manuals_deployment_gets_replies_and_refusals_through_the_handle(clu
 def serve_run(cluster, *arguments):
     """This runs the builder before it connects, so only the replicas can see the cluster. Return what it prints."""
     command = [BIN / "serve", "run", "--non-blocking", "--name=lockstep", f"--address={cluster.address}"]
-    command += ["lockstep.deploy.app:build", f"model={DISTILGPT2}", "threads-per-rank=1", *arguments]
+    command += ["lockstep.deploy.app:build", f"model={cluster.model}", *arguments]
+    command += [f"{name}={value}" for name, value in COMMON.items()]
     done = subprocess.run(command, env=cluster.environment, capture_output=True, text=True, timeout=240)
     return done.stdout + done.stderr
 

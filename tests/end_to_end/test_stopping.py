@@ -1,4 +1,4 @@
-"""SIGTERM to the server's whole process group, as `timeout` and a shell's `kill %1` send it."""
+"""SIGTERM at each stage of a start. `test_private_server.py` ends by sending it to a server that has started."""
 
 import os
 import signal
@@ -18,17 +18,6 @@ deploy = serve._deploy
 serve._deploy = lambda *arguments: (deploy(*arguments), time.sleep(600))
 sys.exit(cli.main())
 """
-
-
-def test_sigterm_to_the_process_group_drains_and_reports_no_failure(server):
-    processes = server.processes()
-    stream = Stream(server.http, {"prompt": "Once", "max_tokens": 400, "ignore_eos": True})
-    wait_for(lambda: stream.arrivals, "a token")
-    os.killpg(server.process.pid, signal.SIGTERM)
-    assert (stream.wait().done, stream.error, len(stream.tokens[0])) == (True, None, 400)
-    assert server.process.wait(60) == 0
-    assert not list(filter(is_running, processes))
-    assert not [word for word in ("ERROR", "WARNING", "Traceback", "died") if word in server.log], server.log
 
 
 def test_sigterm_drains_a_group_that_serves_before_the_deployment_has_finished(environment):
