@@ -44,7 +44,8 @@ class Epoch:
             plugins.append(AdapterSlots(config.max_loras))
         if config.enable_prefix_caching:
             plugins.append(ScoreCache(config.block_size))
-        if (stages := offered.layout.stages) > 1:
+        self._stages = stages = offered.layout.stages
+        if stages > 1:
             plugins.append(Microbatches(stages, config.max_num_batched_tokens, offered.compute_bound_decodes))
         if config.speculation is not None and self.cache.takes_drafts:
             drafts = DraftsAhead if stages > 1 and config.speculation.method != "ngram" else DraftTokens
@@ -58,11 +59,15 @@ class Epoch:
         self.scheduler = Scheduler(config, self.cache, steps, plugins)
 
     def commit(self, result: StepResult, now: float) -> list[Output]:
-        counts, next_is_queued = self.scheduler.in_flight[0].plan.counts.tolist(), len(self.scheduler.in_flight) > 1
-        self._times.record_step(sum(counts) - len(counts), now, next_is_queued=next_is_queued)
+        scheduler, stages = self.scheduler, self._stages
+        counts, steps = scheduler.in_flight[0].plan.counts.tolist(), len(scheduler.in_flight)
+        outputs = scheduler.commit(result)
+        # Under stages, a lone stream's steps follow each other at once too, and each takes the time of all stages.
+        next_is_queued, share = steps > 1 or (stages > 1 and bool(scheduler.running)), min(1, steps / stages)
+        self._times.record_step(sum(counts) - len(counts), now, next_is_queued=next_is_queued, share=share)
         if self._paced:
-            self.scheduler.tokens_a_prompt = self._times.take_tokens_a_prompt()
-        return self.scheduler.commit(result)
+            scheduler.tokens_a_prompt = self._times.take_tokens_a_prompt()
+        return outputs
 
     def next_command(self, *, drop_late_masks: bool = False) -> StepPlan | StepMasks | None:
         """A step's masks go out before the next plan."""

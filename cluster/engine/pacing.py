@@ -29,16 +29,17 @@ class StepTimes:
         tokens, self._saved_tokens = round(self._saved_tokens), 0.0
         return tokens
 
-    def record_step(self, prefill_tokens: int, now: float, *, next_is_queued: bool) -> None:
-        """A step can be timed only if the ranks had it when the one before ended."""
+    def record_step(self, prefill_tokens: int, now: float, *, next_is_queued: bool, share: float = 1) -> None:
+        """A step is timed only if the ranks had it when the one before ended. A stage worked `share` of the time."""
         self._steps += 1
         began, self._busy_since = self._busy_since, now if next_is_queued else None
         if began is None or now == began:
             return
+        step_s = share * (now - began)
         if prefill_tokens == 0:
-            self.decode_s = _smoothed(self.decode_s, now - began)
+            self.decode_s = _smoothed(self.decode_s, step_s)
         elif self.decode_s:
-            added_s = max(now - began - self.decode_s, (now - began) / 10)
+            added_s = max(step_s - self.decode_s, step_s / 10)
             self._token_s = _smoothed(self._token_s, added_s / prefill_tokens)
 
 

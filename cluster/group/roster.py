@@ -93,6 +93,9 @@ class Roster:
             self._tasks.add(task := asyncio.create_task(self._keep_spare(spare)))
             task.add_done_callback(self._tasks.discard)
 
+    def seat_of(self, link: RankLink) -> int:
+        return [seat.launch and seat.launch.link for seat in self._seats].index(link)
+
     def retire(self, link: RankLink) -> None:
         for index, seat in enumerate(self._seats):
             if seat.launch is not None and seat.launch.link is link:

@@ -206,7 +206,7 @@ class WorkerGroup:
             if len(seated) < fewest:
                 too_few_at = now  # The delay starts once there are enough, or slow launches would use it up.
             elif len(seated) == config.size or shrunk_already or now - too_few_at > config.reshard_delay_s:
-                return seated[: len(seated) - len(seated) % self._stages]
+                return self._even_out(seated)
             if not seated and waited_s > config.reshard_delay_s:
                 self.roster.settle_for(fewest)
             if waited_s > _UNREMARKED_WAIT_S and not remarked:
@@ -222,6 +222,15 @@ class WorkerGroup:
             self.roster.changed.clear()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self.roster.changed.wait(), TICK_S)
+
+    def _even_out(self, links: list[RankLink]) -> list[RankLink]:
+        """Leave out what the stages cannot share, from those that have the most, so that each keeps to its node."""
+        width, stages = self._config.size // self._stages, list[list[RankLink]]([] for _ in range(self._stages))
+        for link in links:
+            stages[self.roster.seat_of(link) // width].append(link)
+        for _ in range(len(links) % self._stages):
+            max(stages, key=len).pop()
+        return [link for stage in stages for link in stage]
 
     async def _load(self) -> None:
         worker, inherit = self._config.worker, self._trusts_memory

@@ -53,13 +53,15 @@ def test_a_group_starts_with_the_fewest_ranks_allowed_if_there_is_no_room_for_mo
 
 def test_stages_lose_ranks_only_together_and_leave_an_odd_process_out(worker, make_requests):
     launcher = ProcessLauncher()
-    launcher.retire(1)
+    launcher.retire(3)
     config = GroupConfig(replace(worker, stage_layers=[1, 1]), size=4, min_size=2, reshard_delay_s=0.5)
     with LocalGroup(config, launcher) as group:
         wait_for(lambda: len(group._controller.group.roster.seated) == 3, "the third process")
         time.sleep(1)  # It has been back for longer than the delay.
         assert group.generate(make_requests(1))[0].finish_reason == "length"
         assert ([rank.stage for rank in group.status().ranks], group.status().epoch) == ([0, 1], 1)
+        links = group._controller.group.roster.seated
+        assert group._controller.group._even_out(links) == [links[0], links[2]]
 
 
 @pytest.fixture

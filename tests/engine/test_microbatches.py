@@ -43,3 +43,28 @@ def test_a_prompt_keeps_to_its_share_of_a_step_while_the_only_stream_is_in_anoth
     rig.add(request(2, prompt=20))
     rig.step(4)
     assert {len(step["2"]) for step in rig.steps if "2" in step} == {4}
+
+
+@pytest.mark.parametrize(("stages", "streams", "most_s"), [(2, 1, 0.03), (4, 1, 0.045), (2, 8, 0.03), (4, 8, 0.03)])
+def test_a_long_prompt_is_paced_even_beside_fewer_streams_than_stages(stages, streams, most_s):
+    """A step takes 10 ms, and 1 ms more for each token of a prompt. Unpaced, a lone stream's token takes 150 ms."""
+    settings = {"max_model_len": 4096, "block_size": 16, "prompt_tokens_beside_streams": 128, "pace_prefills": True}
+    rig, free_at, ends = rig_of(stages, windows=(4,), **settings), [0.0] * stages, []
+
+    def step():
+        for plan in list(rig.in_flight)[len(ends) :]:
+            at, step_s = rig.now, 0.01 + 0.001 * (plan.counts.sum() - len(plan.counts))
+            for stage in range(stages):
+                at = free_at[stage] = max(at, free_at[stage]) + step_s / stages
+            ends.append(at)
+        rig.now = ends.pop(0)
+        rig.step()
+
+    rig.add(*(request(n, max_tokens=4000) for n in range(1, streams + 1)))
+    for _ in range(30):
+        step()
+    began, tokens = rig.now, len(rig.tokens(1))
+    rig.add(request(20, prompt=2500, max_tokens=1))
+    while not rig.tokens(20):
+        step()
+    assert (rig.now - began) / (len(rig.tokens(1)) - tokens) < most_s

@@ -53,9 +53,10 @@ class DistributedCollective:
         timeout_s: float,
         deterministic: bool = False,
         symmetric_bytes: int | None = None,
+        broadcasts: bool = False,
     ) -> None:
         """`symmetric_bytes` is the largest sum that this rank would make in symmetric memory. All give one, or none."""
-        self._symmetric_bytes = symmetric_bytes
+        self._symmetric_bytes, self._broadcasts = symmetric_bytes, broadcasts
         self._symmetric: SymmetricBuffer | None = None
         self._world_size, self._device = world_size, device
         self._fixed_order = deterministic or device.type != "cuda"
@@ -138,6 +139,8 @@ class DistributedCollective:
             options._timeout = timeout
             self._gloo = library.ProcessGroupGloo(store, rank, self._world_size, options)
         test.exchange(self.all_gather, self.all_reduce)
+        if self._broadcasts:
+            test.pass_on(self.broadcast)
         if self._nccl is not None and self._symmetric_bytes is not None and not self._fixed_order:
             self._symmetric = agree_on_buffer(
                 self._symmetric_bytes,

@@ -105,12 +105,12 @@ class NcclGroup:
             raise CollectiveError(f"NCCL failed: {error}") from error
 
     def _abort_when_told(self) -> None:
+        torch.cuda.set_device(self._device)  # Now, as the abort of another of this rank's groups may hold CUDA up.
         while not self._watch.words[ABORTED] and not self._interrupted.wait(_POLL_S):
             pass
         self._interrupted.set()
         group, self._group = self._group, None
         try:
-            torch.cuda.set_device(self._device)
             group.abort()
         except RuntimeError as error:
             logger.warning("NCCL's abort failed: %s", error)

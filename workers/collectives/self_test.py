@@ -83,6 +83,14 @@ class SelfTest:
             if not torch.equal(all_reduce(sent[self._rank].clone()), torch.stack(sent).sum(0)):
                 raise self._failure(f"a sum of {size} values came out wrong")
 
+    def pass_on(self, broadcast: Callable[[Tensor], None]) -> None:
+        """NCCL connects the path of each kind of collective at its first use."""
+        for size in _SIZES[self._device.type]:
+            pattern = torch.arange(size, dtype=torch.float32, device=self._device) % 251
+            broadcast(own := pattern + self._rank)
+            if not torch.equal(own, pattern):
+                raise self._failure(f"a broadcast of {size} values arrived changed")
+
     def explain(self, error: Exception) -> SelfTestError:
         return self._failure(" ".join(str(error).split("\nException raised")[0].split()))
 

@@ -1,6 +1,6 @@
 """A rank's connections for one epoch: the collective of its stage, and its links to the stages on either side."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lockstep.workers.backends.interface import RankContext
 from lockstep.workers.collectives.interface import Collective, StageLink
@@ -61,13 +61,15 @@ class Peers:
             from lockstep.workers.backends.cpu.backend import CpuBackend
 
             return CpuBackend.attach(context, command.address)
-        symmetric_bytes = None
+        largest = None
         if command.collective == "nccl" and context.config.tuning:
             import torch
 
             tuned = overrides_for(context.config.tuning, torch.cuda.get_device_name(placement.device_index))
-            symmetric_bytes = tuned.get("symmetric_bytes", 0) if command.on_one_node else 0
-        return self._join(command.address, command.own_host, placement.rank, placement.world_size, symmetric_bytes)
+            largest = tuned.get("symmetric_bytes", 0) if command.on_one_node else 0
+        return self._join(
+            command.address, command.own_host, placement.rank, placement.world_size, symmetric_bytes=largest
+        )
 
     def _link_next(self, command: Join) -> None:
         if (address := command.next_link) and self._context.config.backend == "cpu":
@@ -84,11 +86,9 @@ class Peers:
     def _join_pair(self, address: str, own_host: str, rank: int) -> StageLink:
         from lockstep.workers.collectives.broadcast_link import BroadcastLink
 
-        return BroadcastLink(self._join(address, own_host, rank, 2))
+        return BroadcastLink(self._join(address, own_host, rank, 2, broadcasts=True))
 
-    def _join(
-        self, address: str, own_host: str, rank: int, world_size: int, symmetric_bytes: int | None = None
-    ) -> "DistributedCollective":
+    def _join(self, address: str, own_host: str, rank: int, world_size: int, **options: Any) -> "DistributedCollective":
         import torch
 
         from lockstep.workers.collectives.distributed import DistributedCollective
@@ -103,5 +103,5 @@ class Peers:
             watch=self._context.watch,
             timeout_s=config.collective_timeout_s,
             deterministic=config.deterministic,
-            symmetric_bytes=symmetric_bytes,
+            **options,
         )
