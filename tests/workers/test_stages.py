@@ -16,6 +16,7 @@ from tests.workers.adapters.driving import error_from_peft
 from tests.workers.drafting.heads import ModelWithHead
 from tests.workers.drafting.watching import SMALL_STEPS, TOKENS, drafting_config, plainly
 from tests.workers.driving import request, worker_config
+from tests.workers.test_expert_parallel import with_whole_experts
 from tests.workers.thread_stages import ThreadStages
 
 PROMPTS = random_prompts(211, (1, 17, 40))
@@ -67,12 +68,13 @@ def test_adapters_match(small_model, tmp_path):
         assert error_from_peft(stages, base, [None, *folders]) < FLOAT32_TOLERANCE
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
-def test_images_match(tmp_path, family):
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "gemma3"])
+def test_images_match_with_whole_experts_too(tmp_path, family):
     """Qwen's features also enter later layers, and its positions and Gemma's mask hold in every stage."""
     folder = checkpoints.save(tmp_path, family)
     asked = images.request_for("a", images.admitted(folder, images.TWO_PICTURES), 4, score_from=1)
-    with ThreadStages(finest_cuts(folder), 1, images.with_tower(folder, max_num_batched_tokens=13), 512) as stages:
+    worker = with_whole_experts(images.with_tower(folder, max_num_batched_tokens=13))
+    with ThreadStages(finest_cuts(folder), 2, worker, 512) as stages:
         (generation,) = stages.generate([asked])
     inputs = checkpoints.prepared(checkpoints.processor(folder, family), images.TWO_PICTURES)
     assert images.largest_error(folder, inputs, asked, generation) < FLOAT32_TOLERANCE
