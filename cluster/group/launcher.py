@@ -25,6 +25,9 @@ class Launcher(Protocol):
     def launch_spare(self, node_id: str, invitation: Invitation) -> Process:
         """Start a process that takes up no seat."""
 
+    def note_ranks(self, node_ids: list[str]) -> None:
+        """Hear on which node each rank of a new epoch is."""
+
     def retire(self, seat: int) -> None:
         """Keep the seat's device from being used, and look for another."""
 

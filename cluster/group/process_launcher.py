@@ -52,6 +52,9 @@ class ProcessLauncher:
     def launch_spare(self, node_id: str, invitation: Invitation) -> ChildProcess:
         return ChildProcess(invitation, 0, child_environment())
 
+    def note_ranks(self, node_ids: list[str]) -> None:
+        """There is only this node."""
+
     def retire(self, seat: int) -> None:
         self._retired.add(seat)
 

@@ -83,7 +83,7 @@ class RayLauncher:
         # Asking for an environment rules out the processes that Ray has already started, so only if it differs.
         inherited = self._resource == "CPU" and len(ray.nodes()) == 1 and environment.items() <= os.environ.items()
         self._options = {} if inherited or not environment else {"runtime_env": {"env_vars": environment}}
-        self._seats = Seats(self._resource, self._amount, self._size, self._stages)
+        self._seats = Seats(self._resource, self._amount, self._size, self._stages, config.worker.model.name)
         self._fork_server: ForkServerLink | None = None
         if inherited and config.spares != 0:
             context = ray.get_runtime_context()
@@ -105,6 +105,11 @@ class RayLauncher:
             asyncio.get_running_loop().run_in_executor(None, self._fork_server.start)
         strategy = NodeAffinitySchedulingStrategy(node_id, soft=False)
         return ActorProcess(invitation, {**self._options, "num_cpus": 0, "scheduling_strategy": strategy})
+
+    def note_ranks(self, node_ids: list[str]) -> None:
+        if self._stages > 1:
+            stage_size = len(node_ids) // self._stages
+            asyncio.get_running_loop().run_in_executor(None, self._seats.homes.record, node_ids, stage_size)
 
     def retire(self, seat: int) -> None:
         self._seats.retire(seat)

@@ -14,9 +14,13 @@ import logging
 import random
 import time
 from collections import Counter
+from collections.abc import Mapping
+from itertools import islice
 
 from ray._private.state import available_resources_per_node
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
+
+from lockstep.cluster.group.stage_homes import StageHomes
 
 logger = logging.getLogger("lockstep.group")
 
@@ -32,8 +36,9 @@ _REPACK_TIMEOUT_S = 5.0
 class Seats:
     """Each of `size` seats takes `amount` of Ray's `resource`. They are numbered stage by stage."""
 
-    def __init__(self, resource: str, amount: int, size: int, stages: int) -> None:
+    def __init__(self, resource: str, amount: int, size: int, stages: int, model: str = "") -> None:
         self._resource, self._amount, self._size, self._stage_size = resource, amount, size, size // stages
+        self.homes = StageHomes(model)
         self._groups: list[PlacementGroup] = []
         self.bundles = self._reserve(size)
         self.are_arranged = stages == 1
@@ -52,13 +57,14 @@ class Seats:
                     continue
                 is_split = any(count % self._stage_size for count in Counter(nodes).values())
                 leftovers = await self._find_leftovers(nodes) if is_split and repacks_left else None
+                homes = await asyncio.to_thread(self.homes.read, nodes)
                 if self.are_arranged:  # It has settled for fewer seats meanwhile.
                     return
                 if leftovers is not None:
                     repacks_left -= 1
                     await self._repack(leftovers)
                     continue
-                self.bundles = [(group, index) for index in order_by_stage(nodes, self._stage_size)]
+                self.bundles = [(group, index) for index in order_by_stage(nodes, self._stage_size, homes)]
                 self.are_arranged = True
                 if is_split:
                     logger.warning(
@@ -116,18 +122,25 @@ class Seats:
             remove_placement_group(held)
 
 
-def order_by_stage(nodes: list[str], stage_size: int) -> list[int]:
-    """Order bundles, given each one's node: first the stages that a node holds whole, then the rest, node by node.
+def order_by_stage(nodes: list[str], stage_size: int, homes: Mapping[str, list[int]]) -> list[int]:
+    """Order bundles, given each one's node. A node that holds a whole stage gets one that `homes` says it had.
 
-    The same nodes give the same order, so the ranks of a new controller find the weights that were kept for them.
+    The places that are left go first to the other whole stages, and then to the rest, node by node.
     """
+    stages: dict[int, list[int]] = {}
     whole, rest = list[int](), list[int]()
     for node in sorted(set(nodes)):
         own = [index for index, each in enumerate(nodes) if each == node]
+        for stage in homes.get(node, []):
+            if len(own) >= stage_size and stage not in stages and stage < len(nodes) // stage_size:
+                stages[stage], own = own[:stage_size], own[stage_size:]
         cut = len(own) - len(own) % stage_size
         whole += own[:cut]
         rest += own[cut:]
-    return whole + rest
+    others = iter(whole + rest)
+    return [
+        index for stage in range(len(nodes) // stage_size) for index in stages.get(stage) or islice(others, stage_size)
+    ]
 
 
 def is_placed(group: PlacementGroup) -> bool:

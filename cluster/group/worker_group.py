@@ -99,6 +99,7 @@ class WorkerGroup:
                 link.drop()
             self.ranks = await self._gather_ranks()
         self.layout = ParallelLayout(len(self.ranks) // self._stages, self._stages)
+        self._launcher.note_ranks([link.hello.node_id for link in self.ranks])
         self._results = [deque() for _ in self.ranks]
         for rank, link in enumerate(self.ranks):
             link.on_fault, link.on_result = (

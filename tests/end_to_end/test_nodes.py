@@ -78,7 +78,7 @@ def test_too_few_slots_is_a_bounded_wait_and_then_the_numbers(nodes, tiny_model)
     assert "the group needs 3 CPUs, and the Ray cluster has 2" in last_line
 
 
-def test_two_stages_on_two_nodes_outlive_the_loss_of_one(nodes, tiny_model):
+def test_two_stages_on_two_nodes_outlive_the_loss_of_one_and_then_keep_their_nodes(nodes, tiny_model):
     def replace_a_node():
         nodes.remove(nodes.raylet_of(victim))
         nodes.add()
@@ -92,6 +92,11 @@ def test_two_stages_on_two_nodes_outlive_the_loss_of_one(nodes, tiny_model):
         assert stream_through(server, REQUESTS, replace_a_node) == expected
         assert_all_finished(expected)
         assert set(before) - set(rank_pids(server)) == {victim}
+
+        lost = server.ready_group()
+        psutil.Process(lost["controller_pid"]).kill()
+        wait_for(lambda: server.ready_group()["id"] != lost["id"], "a new controller")
+        assert [rank["weights_kept"] for rank in server.ready_group()["ranks"]] == [True, True]
 
 
 def test_a_node_that_joins_late_completes_the_group(nodes, server, expected):

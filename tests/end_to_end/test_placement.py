@@ -55,6 +55,21 @@ def test_a_stage_is_split_if_there_is_no_other_room(seen):
     [("BABABA", 3, "AAABBB"), ("ABBBBA", 3, "BBBAAB"), ("CABCAB", 1, "AABBCC"), ("ABCDABCD", 4, "AABBCCDD")],
 )
 def test_bundles_in_any_order_are_dealt_to_stages_by_node(nodes, stage_size, ordered):
-    order = order_by_stage(list(nodes), stage_size)
+    order = order_by_stage(list(nodes), stage_size, {})
+    assert sorted(order) == list(range(len(nodes)))
+    assert "".join(nodes[index] for index in order) == ordered
+
+
+@pytest.mark.parametrize(
+    ("nodes", "homes", "ordered"),
+    [
+        ("AABB", {"B": [0]}, "BBAA"),
+        ("AABB", {"A": [1]}, "BBAA"),
+        ("AAAABB", {"A": [0, 2], "B": [0]}, "AABBAA"),
+        ("ABCC", {"A": [0], "C": [1, 5]}, "ABCC"),
+    ],
+)
+def test_a_node_gets_the_stages_that_it_had(nodes, homes, ordered):
+    order = order_by_stage(list(nodes), 2, homes)
     assert sorted(order) == list(range(len(nodes)))
     assert "".join(nodes[index] for index in order) == ordered
