@@ -4,7 +4,6 @@ Each epoch has a store and a process group of its own, and torch's global group 
 nothing of a broken epoch is in the way of the next.
 """
 
-import socket
 import threading
 import time
 from collections.abc import Callable
@@ -21,6 +20,7 @@ from lockstep.workers.collectives.nccl import NcclGroup
 from lockstep.workers.collectives.self_test import SelfTest, SelfTestError
 from lockstep.workers.collectives.symmetric import SymmetricBuffer, agree_on_buffer
 from lockstep.workers.errors import AbortedError, CollectiveError
+from lockstep.workers.protocol.connection import listen_on
 from lockstep.workers.watch import Watch
 
 _POLL = timedelta(milliseconds=20)
@@ -28,8 +28,7 @@ _POLL = timedelta(milliseconds=20)
 
 def host_store(host: str) -> tuple[Store, str]:
     """Open an epoch's store on a free port of `host` alone, and return it with its address."""
-    family, *_, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
-    listener = socket.create_server((str(address[0]), 0), family=family)
+    listener = listen_on(host)
     port = listener.getsockname()[1]
     store = TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
     return store, f"{host}:{port}"

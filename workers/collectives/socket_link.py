@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lockstep.workers.errors import CollectiveError
+from lockstep.workers.protocol.connection import listen_on
 from lockstep.workers.watch import Watch
 
 _POLL_S = 0.02
@@ -70,8 +71,7 @@ class LinkListener:
     """The receiving end, until it is connected. Its address holds a ticket that admits one connection."""
 
     def __init__(self, host: str) -> None:
-        family, *_, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
-        self._socket = socket.create_server((str(address[0]), 0), family=family)
+        self._socket = listen_on(host)
         self._socket.settimeout(_POLL_S)
         self._ticket = secrets.token_hex(16)
         self.address = f"{self._ticket}@{host}:{self._socket.getsockname()[1]}"

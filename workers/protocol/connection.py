@@ -28,6 +28,12 @@ def prove(secret: str, challenge: bytes, *, as_server: bool) -> bytes:
     return hmac.digest(secret.encode(), bytes([as_server]) + challenge, "sha256")
 
 
+def listen_on(host: str) -> socket.socket:
+    """Listen on a free port of `host` alone."""
+    family, *_, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+    return socket.create_server((str(address[0]), 0), family=family)
+
+
 class Connection:
     """For one thread. Every method raises `OSError` once the other end is gone."""
 
