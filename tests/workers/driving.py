@@ -23,7 +23,7 @@ def worker_config(model, **options):
 
 def group_of(size, worker, check_kernels=False, **options):
     """Unless they are checked, a wrong kernel is not replaced by its definition, and so shows in the results."""
-    if not check_kernels and worker.runner_cls == WorkerConfig.runner_cls:
+    if not check_kernels and worker.runner_cls.startswith("lockstep."):
         worker = replace(worker, runner_cls=unchecked.NAME)
     return LocalGroup(GroupConfig(worker, size, **{"threads_per_rank": 1} | options))
 
