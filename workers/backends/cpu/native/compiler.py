@@ -29,6 +29,8 @@ _NUMBA_FILES = "*/*.nb[ic]"
 _ONE_AT_A_TIME = threading.Lock()
 """Numba has one cache folder for the whole process."""
 _OUR_IMPORT = re.compile(r"^from (lockstep[\w.]*) import (\(.*?\)|.*?$)", re.MULTILINE | re.DOTALL)
+_AT_IMPORT = {path: path.read_bytes() for path in Path(__file__).parents[3].rglob("*.py")}
+"""An upgrade may change the files before a spare compiles. Its kernels must not be cached as the new version's."""
 
 
 class _Locator(UserProvidedCacheLocator):  # type: ignore[misc]
@@ -59,7 +61,7 @@ def compile_kernel(function: Callable[..., int], argument_types: tuple[Any, ...]
     try:
         with _ONE_AT_A_TIME, _cache(cache_folder(function.__module__) / name):
             return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
-    except OSError:  # The disk is full, or something else stands where a file should.
+    except OSError:  # The disk is full, something else stands where a file should, or the source has changed.
         return numba.cfunc(signature, **_OPTIONS)(function)
 
 
@@ -114,4 +116,8 @@ def made_from(module: str) -> set[str]:
 
 @functools.cache
 def _source(module: str) -> str:
-    return Path(sys.modules[module].__file__ or "").read_text("utf-8")
+    path = Path(sys.modules[module].__file__ or "")
+    source = path.read_bytes()
+    if source != _AT_IMPORT.get(path, source):
+        raise OSError(f"{path} has changed since this process started")
+    return source.decode()

@@ -84,6 +84,25 @@ def test_a_second_process_compiles_nothing_even_from_a_copy_of_the_source(first_
     assert second_run["generations"] == first_run["generations"]
 
 
+UPGRADED_AFTER_IMPORT = """
+import ctypes, pathlib
+from lockstep.workers.backends.cpu.native.compiler import compile_kernel
+from lockstep.workers.backends.cpu.kernels import version
+path = pathlib.Path(version.__file__)
+path.write_text(path.read_text().replace("return 1", "return 200"))
+kernel = compile_kernel(version.number, ())
+print(ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(kernel.address)(0, 1))
+"""
+
+
+def test_a_process_whose_source_is_upgraded_leaves_no_old_kernel_for_the_new_version(tmp_path):
+    source = planting.plant(tmp_path / "source")
+    (source / "workers/backends/cpu/kernels/version.py").write_text("def number(thread, threads):\n    return 1\n")
+    options = {"cwd": source, "env": os.environ | {"XDG_CACHE_HOME": str(tmp_path)}}
+    old, new = (subprocess.check_output([sys.executable, "-c", UPGRADED_AFTER_IMPORT], **options) for _ in range(2))
+    assert (int(old), int(new)) == (1, 200)
+
+
 def test_a_kernel_is_cached_under_all_that_it_is_made_from_and_no_other_kernel():
     names = {name.removeprefix("lockstep.workers.backends.cpu.") for name in made_from(attention.__name__)}
     assert {
