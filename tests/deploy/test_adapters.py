@@ -66,7 +66,7 @@ def test_vllms_variable_allows_updates_unless_the_flag_forbids_them(monkeypatch)
 
 def test_the_plan_counts_the_slots_and_checks_the_adapters(base, adapter, capsys):
     def used_bytes(*flags):
-        plan([parse(base, *flags)], None, as_json=True)
+        plan([parse(base, *flags)], None, None, as_json=True)
         (rank,) = json.loads(capsys.readouterr().out)["ranks"]
         return rank["weight_bytes"] + rank["working_bytes"]
 

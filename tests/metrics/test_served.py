@@ -21,6 +21,8 @@ from tests.programs import require
 def started(tmp_path_factory):
     with Deployment() as deployment:
         deployment.start(tmp_path_factory.mktemp("model"))
+        # Or a spare could become warm between two scrapes that a test compares.
+        wait_until(lambda: [group["spares"] for group in deployment.first.groups()] == [1, 1], 60)
         yield deployment
 
 

@@ -41,7 +41,7 @@ def test_a_killed_run_leaves_no_rank_and_two_groups_finish_it_with_the_right_tok
     )
     environment = os.environ | {"RAY_ADDRESS": "", "VLLM_API_KEY": "for-servers", "PYTHONPROFILEIMPORTTIME": "1"}
     command, options = ["batch", *flags(model), *files.flags], {"env": environment, "stderr": subprocess.DEVNULL}
-    with spawn(*command, "--concurrency", 1, **options) as process:
+    with spawn(*command, "--concurrency", 1, "--spare-workers", 0, **options) as process:
         wait_until(lambda: files.count() or process.poll() is not None)
         ranks = psutil.Process(process.pid).children()
         process.kill()
