@@ -1,4 +1,5 @@
 import gc
+import os
 import re
 import signal
 from pathlib import Path
@@ -17,6 +18,8 @@ SLOW_NAMES = re.compile(
 """A file that names one of these starts ranks or other programs, or fuzzes a server."""
 QUICK_ANYWAY = ("controller/test_stopping.py", "deploy/compatibility/test_names.py")
 """These take requests through a real ingress, router, controller and rank, which no other quick test does."""
+THRIFTY_LIBRARIES = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1", "TRITON_DISABLE_LINE_INFO": "1"}
+"""There are more processes than cores, so no idle thread may spin. Nothing reads a kernel's line numbers."""
 
 
 def pytest_addoption(parser):
@@ -24,6 +27,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ.update(THRIFTY_LIBRARIES)
     if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # As under nohup. Servers would inherit that, but no handler.
         signal.signal(signal.SIGHUP, lambda *_: None)
     if gone := [name for name in QUICK_ANYWAY if not (TESTS / name).exists()]:
