@@ -6,6 +6,7 @@ import logging
 import socket
 import sys
 import threading
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Literal, TextIO
 
@@ -71,5 +72,7 @@ def configure_logging(level: LogLevel = "info", log_format: LogFormat = "text") 
 
 def _as_json(line: str) -> str:
     if line.startswith(_JSON_START):  # Ray has brought it from another of our processes.
-        return line
+        with suppress(ValueError):  # Ray cuts a line in two if it reads that while it is being written.
+            json.loads(line)
+            return line
     return JsonFormatter().format(logging.makeLogRecord({"name": "output", "levelname": "WARNING", "msg": line}))

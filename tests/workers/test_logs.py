@@ -1,10 +1,13 @@
 """Each test has a process of its own, as logging is set up for a whole process."""
 
+import io
 import json
 import re
 import subprocess
 import sys
 from datetime import datetime, timedelta
+
+from lockstep.workers.logs import JsonLines
 
 START = (
     "import logging, sys; from lockstep.workers.logs import configure_logging; log = logging.getLogger('lockstep.a')\n"
@@ -37,3 +40,9 @@ print('\r 0%\r50%\r100%', file=sys.stderr)
     assert (library["message"], library["logger"], bar["message"]) == ("from a library", "output", "100%")
     assert rank == {"time": "then", "message": "from a rank"}
     assert (bug["level"], bug["exception"].splitlines()[-1]) == ("critical", "ZeroDivisionError: division by zero")
+
+
+def test_a_line_that_ray_has_cut_in_two_is_still_json():
+    halves, out = ['{"time": "now", "message": "st', 'atus=200"}'], io.StringIO()
+    JsonLines(out).write("\n".join(halves) + "\n")
+    assert [json.loads(line)["message"] for line in out.getvalue().splitlines()] == halves
