@@ -30,3 +30,8 @@ class GroupConfig:
     log_format: LogFormat = "text"
     tokenizer: ModelSource | None = None
     """For grammars. It is loaded beside the ranks; without it, the model's own is loaded for the first grammar."""
+
+    @property
+    def tensor_size(self) -> int:
+        """The ranks of one stage, at full strength."""
+        return self.size // self.worker.stages

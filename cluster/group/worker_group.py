@@ -226,7 +226,7 @@ class WorkerGroup:
 
     def _even_out(self, links: list[RankLink]) -> list[RankLink]:
         """Leave out what the stages cannot share, from those that have the most, so that each keeps to its node."""
-        width, stages = self._config.size // self._stages, list[list[RankLink]]([] for _ in range(self._stages))
+        width, stages = self._config.tensor_size, list[list[RankLink]]([] for _ in range(self._stages))
         for link in links:
             stages[self.roster.seat_of(link) // width].append(link)
         for _ in range(len(links) % self._stages):

@@ -36,7 +36,7 @@ def tune(settings: Settings, only: Collection[str] | None) -> None:
     settings = settings.model_copy(update={"load_format": "dummy"})
     model = inspect_model(settings, download_weights=False)
     group = configure_server(settings, model, gpus, one_host=True).group
-    size = group.size // group.worker.stages
+    size = group.tensor_size
     worker = replace(group.worker, stage_layers=None)  # Every stage runs the same kernels at the same sizes.
     if SYMMETRIC in names and size > gpus:
         _say(f"The all-reduce is not tried, as it needs {size} GPUs and this machine has {gpus}.")

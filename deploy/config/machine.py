@@ -38,10 +38,9 @@ def local_gpus() -> Gpus:
 def fit_here(spec: ModelSpec, group: GroupConfig, gpu_bytes: int | None, groups: int = 1) -> Fit | None:
     """Place `groups` groups on GPUs of that size, or in this host's free memory. None if the size is not known."""
     fixed = group.num_blocks_override, 1 if group.spares is None else group.spares
-    size = group.size // group.worker.stages
     if group.worker.device == "cpu":
-        return Fit(spec, group.worker, size, available_memory_bytes(), groups, *fixed)
-    return Fit(spec, group.worker, size, gpu_bytes, None, *fixed) if gpu_bytes else None
+        return Fit(spec, group.worker, group.tensor_size, available_memory_bytes(), groups, *fixed)
+    return Fit(spec, group.worker, group.tensor_size, gpu_bytes, None, *fixed) if gpu_bytes else None
 
 
 def share_host(fits: list[Fit]) -> list[Fit]:

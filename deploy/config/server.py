@@ -125,7 +125,7 @@ def _tuned(group: GroupConfig, settings: Settings, model: Model) -> GroupConfig:
     if group.worker.backend != "cuda":
         return group
     table = table_to_serve_with(settings.tuning_table)
-    tuning = table.for_shape(shape_name(model.spec, group.worker, group.size // group.worker.stages))
+    tuning = table.for_shape(shape_name(model.spec, group.worker, group.tensor_size))
     return replace(group, worker=replace(group.worker, tuning=tuning))
 
 
